@@ -1,0 +1,66 @@
+"""Spreading work over devices and hosts: one mesh axis, with XLA inserting the communication."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from minillm.errors import RunError, require
+
+
+def split_along(axis: int | None) -> NamedSharding:
+    """An array divided among all devices along one axis, or with None, copied to each."""
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",), axis_types=(AxisType.Auto,))
+    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices"))
+
+
+def state_sharding(shapes: Any, shard: str) -> Any:
+    """`data` copies every array to every device. `fsdp` splits each along its first axis that divides evenly."""
+
+    def choose(array: jax.ShapeDtypeStruct) -> NamedSharding:
+        even = (axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0)
+        return split_along(next(even, None) if shard == "fsdp" else None)
+
+    return jax.tree.map(choose, shapes)
+
+
+def check_divides(rows: int, what: str) -> None:
+    count = jax.device_count()
+    require(rows % count == 0, f"{what} cannot be split evenly among {count} devices. Use a multiple of {count}.")
+
+
+def place(arrays: Any, shardings: Any) -> Any:
+    """Host arrays onto the devices, each of which receives only its own part."""
+    return jax.tree.map(lambda x, to: jax.make_array_from_callback(x.shape, to, x.__getitem__), arrays, shardings)
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """The whole array. Every process must call this together."""
+    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
+def on_any_host(condition: bool) -> bool:
+    """Every process must call this together, so it is a barrier too."""
+    return bool(multihost_utils.process_allgather(np.array(condition)).any()) if jax.process_count() > 1 else condition
+
+
+def fastest_dtype(width: int) -> str:
+    """bfloat16 where the hardware multiplies it natively. Elsewhere it is emulated, and slower than float32."""
+    device = jax.local_devices()[0]
+    if device.platform == "gpu":
+        return "float32" if str(device.compute_capability).startswith(("5.", "6.", "7.")) else "bfloat16"
+    return "bfloat16" if device.platform == "tpu" else "float32"
+
+
+@contextlib.contextmanager
+def explain_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:  # XLA's error arrives as any of these
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            raise RunError(f"The device ran out of memory. {remedy}") from error
+        raise

@@ -1,0 +1,34 @@
+"""The two ways a call can fail, and the checks that settings share."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class UsageError(ValueError):
+    """A mistake in the call or its input. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """Work that began properly and then failed."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_range(name: str, value: Any, low: float, high: float, label: str = "") -> None:
+    """Refuse a value outside [low, high]. Whole bounds ask for a whole number; None means not set."""
+    kind, noun = (Integral, "a whole number") if isinstance(low, int) else (Real, "a number")
+    label = label or (f"{name} ({flag(name)})" if "_" in name else flag(name))
+    valid = value is None or (isinstance(value, kind) and low <= value <= high)  # type: ignore[operator]
+    require(valid, f"{label} must be {noun} from {low:,} to {high:,}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    require(value is None or value in choices, f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")

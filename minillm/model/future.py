@@ -1,0 +1,56 @@
+"""The future encoder: it reads every layer of the trunk, and predicts the next token and those after it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from minillm.model.config import FutureConfig, ModelConfig
+from minillm.model.layers import Block, DropoutKeys, Hidden, LayerNorm, Linear, Positions, run_blocks, standardize
+
+
+class DepthMix(nnx.Module):
+    """Attention over depth. Each token weighs its own states; nothing crosses time here."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.query = Linear(config.width, config.layers + 1, config.dtype, rngs, std=0)
+        self.gain = nnx.Param(jnp.ones((config.layers + 1, config.width)))
+
+    def __call__(self, states: list) -> tuple[Hidden, Float[Array, "batch time depth"]]:
+        states = [standardize(state) for state in states]  # their sizes differ a hundredfold in GPT-2
+        weights = jax.nn.softmax(self.query(states[-1]))
+        mix = sum(weights[..., depth, None] * self.gain[depth] * state for depth, state in enumerate(states))
+        return jnp.asarray(mix), weights
+
+
+class LookaheadHead(nnx.Module):
+    """From the features that predict one token, and that token's embedding, makes features that predict the next."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.c_fc = Linear(2 * config.width, 2 * config.width, config.dtype, rngs)
+        self.c_proj = Linear(2 * config.width, config.width, config.dtype, rngs)
+
+    def __call__(self, features: Array, embedding: Array) -> Array:
+        both = jnp.concatenate([standardize(features), standardize(embedding)], axis=-1)
+        return features + self.c_proj(jax.nn.gelu(self.c_fc(both)))
+
+
+class FutureEncoder(nnx.Module):
+    def __init__(self, config: ModelConfig, future: FutureConfig, rngs: nnx.Rngs):
+        self.h = nnx.List([Block(config, rngs) for _ in range(future.layers)])
+        self.ln_f = LayerNorm(config.width)
+        self.fc_out = Linear(config.width, config.width, config.dtype, rngs, std=0)  # so attaching changes nothing
+        self.heads = nnx.List([LookaheadHead(config, rngs) for _ in range(future.lookahead - 1)])
+        self.mix = DepthMix(config, rngs) if future.input == "all" else None
+
+    def __call__(
+        self, states: list, positions: Positions, caches: list | None, keys: DropoutKeys
+    ) -> tuple[Hidden, Float[Array, "batch time depth"], list]:
+        """Returns what to add to the trunk's features, the weights over depth, and the new caches."""
+        if self.mix is None:
+            x = standardize(states[-1])
+            weights = jnp.zeros((*x.shape[:2], len(states))).at[..., -1].set(1)
+        else:
+            x, weights = self.mix(states)
+        outputs, caches = run_blocks(self.h, x, positions, caches, keys)
+        return self.fc_out(self.ln_f(outputs[-1])), weights, caches

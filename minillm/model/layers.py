@@ -1,0 +1,151 @@
+"""The transformer block and its parts. Attributes carry GPT-2's names, so its weights load as they are."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, Key
+
+from minillm.model.arithmetic import can_fuse_attention, fused_attention, matmul
+from minillm.model.config import ModelConfig
+from minillm.model.positions import rope
+
+Hidden = Float[Array, "batch time width"]
+Positions = Int[Array, "#batch time"]
+# A key per row, so a row's dropout is the same however the batch is split. None turns dropout off.
+DropoutKeys = Key[Array, "batch"] | None
+INIT_STD = 0.02
+
+
+class Cache(NamedTuple):
+    """One block's keys and values. A token's slot is its position."""
+
+    keys: Float[Array, "batch heads slots size"]
+    values: Float[Array, "batch heads slots size"]
+
+
+def subkeys(keys: DropoutKeys, index: int) -> DropoutKeys:
+    return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, index)
+
+
+def dropout(x: Array, rate: float, keys: DropoutKeys) -> Array:
+    if keys is None or rate == 0:
+        return x
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def standardize(x: Array) -> Array:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int):
+        self.weight = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: Array) -> Array:
+        return standardize(x) * self.weight[...] + self.bias[...]
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs, std: float = INIT_STD):
+        self.weight = nnx.Param(std * rngs.normal((rows, width)))
+
+    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
+        return self.weight[...].at[ids].get(mode="clip")  # padding may run past the table, and must stay finite
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, std: float = INIT_STD):
+        self.weight = nnx.Param(std * rngs.normal((inputs, outputs)))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.dtype = dtype
+
+    def __call__(self, x: Float[Array, "*shape inputs"]) -> Float[Array, "*shape outputs"]:
+        y = matmul(x.reshape(-1, x.shape[-1]), self.weight[...], self.dtype) + self.bias[...]
+        return y.reshape(*x.shape[:-1], -1)
+
+
+def residual_std(config: ModelConfig) -> float:
+    """Each layer adds to the residual stream twice. This scale keeps the sum's variance independent of depth."""
+    return INIT_STD / math.sqrt(2 * config.layers)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.c_attn = Linear(config.width, 3 * config.width, config.dtype, rngs)
+        self.c_proj = Linear(config.width, config.width, config.dtype, rngs, residual_std(config))
+        self.config = config
+
+    def __call__(
+        self, x: Hidden, positions: Positions, cache: Cache | None, keys: DropoutKeys
+    ) -> tuple[Hidden, Cache | None]:
+        config, (batch, time, _) = self.config, x.shape
+        q, k, v = (
+            part.reshape(batch, time, config.heads, -1).swapaxes(1, 2)  # [batch, heads, time, size]
+            for part in jnp.split(self.c_attn(x), 3, axis=-1)
+        )
+        if config.positions == "rope":
+            q, k = rope(q, positions[:, None]), rope(k, positions[:, None])
+        if cache is not None:
+            slots = jnp.arange(batch)[:, None], slice(None), positions
+            k = cache.keys.at[slots].set(k.swapaxes(1, 2), mode="drop")
+            v = cache.values.at[slots].set(v.swapaxes(1, 2), mode="drop")
+            cache = Cache(k, v)
+        if cache is None and (keys is None or config.dropout == 0) and can_fuse_attention(config):
+            mixed = fused_attention(q, k, v)
+        else:
+            mixed = self.attend(q, k, v, positions, keys)
+        return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
+
+    def attend(self, q: Array, k: Array, v: Array, positions: Positions, keys: DropoutKeys) -> Array:
+        """softmax(q·k / √size) v, where a query sees the slots up to its own position."""
+        scores = matmul(q / math.sqrt(q.shape[-1]), k.mT, self.config.dtype)
+        visible = jnp.arange(k.shape[2]) <= positions[:, None, :, None]
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        return matmul(dropout(weights, self.config.dropout, keys), v, self.config.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.c_fc = Linear(config.width, 4 * config.width, config.dtype, rngs)
+        self.c_proj = Linear(4 * config.width, config.width, config.dtype, rngs, residual_std(config))
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.c_proj(jax.nn.gelu(self.c_fc(x), approximate=True))
+
+
+class Block(nnx.Module):
+    """Serves training, scoring, prefill, decoding and the future encoder alike."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.ln_1 = LayerNorm(config.width)
+        self.attn = Attention(config, rngs)
+        self.ln_2 = LayerNorm(config.width)
+        self.mlp = MLP(config, rngs)
+        self.config = config
+
+    def __call__(
+        self, x: Hidden, positions: Positions, cache: Cache | None, keys: DropoutKeys
+    ) -> tuple[Hidden, Cache | None]:
+        attended, cache = self.attn(self.ln_1(x), positions, cache, subkeys(keys, 0))
+        x = x + dropout(attended, self.config.dropout, subkeys(keys, 1))
+        x = x + dropout(self.mlp(self.ln_2(x)), self.config.dropout, subkeys(keys, 2))
+        return x, cache
+
+
+def run_blocks(
+    blocks: nnx.List, x: Hidden, positions: Positions, caches: list | None, keys: DropoutKeys
+) -> tuple[list, list]:
+    """Returns x followed by every block's output, and the blocks' new caches."""
+    states, new_caches = [x], []
+    for index, block in enumerate(blocks):
+        call = jax.checkpoint(Block.__call__) if block.config.remat else Block.__call__
+        x, cache = call(block, x, positions, caches[index] if caches else None, subkeys(keys, index))
+        states.append(x)
+        new_caches.append(cache)
+    return states, new_caches

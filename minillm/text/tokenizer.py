@@ -1,0 +1,92 @@
+"""Text to ids and back. Bytes, GPT-2's and trained vocabularies are all byte-pair encodings, run by tiktoken."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+import numpy as np
+import tiktoken
+
+from minillm.errors import require
+from minillm.hub import fetch
+
+END_OF_TEXT = "<|endoftext|>"
+# GPT-2 first cuts text into words, numbers, punctuation and white space. No token crosses these cuts.
+WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# A long run of white space before a word overflows tiktoken's stack. WORDS cuts before the run's last character
+# anyway, so cutting there beforehand changes no token.
+_LONG_SPACE = re.compile(r"[^\S\x1c-\x1f]{10000,}")
+
+# GPT-2's files spell each byte as one visible character: itself if it is one, else a letter from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELLING = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+_UNSPELLING = {letter: byte for byte, letter in _SPELLING.items()}
+
+
+def spell(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_SPELLING)
+
+
+class Tokenizer:
+    """`pieces[id]` holds a token's bytes. Lower ids merge first, and one piece is the end-of-text marker."""
+
+    def __init__(self, pieces: Iterable[bytes]):
+        self.pieces = tuple(pieces)
+        ranks = {piece: token for token, piece in enumerate(self.pieces)}
+        needed = [END_OF_TEXT.encode(), *(bytes([byte]) for byte in range(256))]
+        require(all(piece in ranks for piece in needed), f"A vocabulary must hold all 256 bytes and {END_OF_TEXT}.")
+        self.end_of_text = ranks.pop(END_OF_TEXT.encode())
+        self._encoding = tiktoken.Encoding(
+            "minillm", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: self.end_of_text}
+        )
+
+    @classmethod
+    def from_merged(cls, merged: Iterable[bytes] = ()) -> "Tokenizer":
+        """The 256 bytes, then `merged`, then end-of-text. With nothing merged, this is the bytes tokenizer."""
+        return cls([*(bytes([byte]) for byte in range(256)), *merged, END_OF_TEXT.encode()])
+
+    @classmethod
+    def from_vocabulary(cls, vocabulary: Mapping[str, int]) -> "Tokenizer":
+        """From a map in the form of GPT-2's vocab.json."""
+        require(sorted(vocabulary.values()) == list(range(len(vocabulary))), "A vocabulary's ids must have no gaps.")
+        spellings = sorted(vocabulary, key=vocabulary.__getitem__)
+        return cls(spelling.translate(_UNSPELLING).encode("latin-1") for spelling in spellings)
+
+    @classmethod
+    def gpt2(cls) -> "Tokenizer":
+        path = fetch("openai-community/gpt2", "vocab.json")
+        assert path is not None
+        return cls.from_vocabulary(json.loads(path.read_bytes()))
+
+    @classmethod
+    def named(cls, name: str) -> "Tokenizer | None":
+        return cls.from_merged() if name == "bytes" else cls.gpt2() if name == "gpt2" else None
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return {spell(piece): token for token, piece in enumerate(self.pieces)}
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    def encode_array(self, text: str) -> np.ndarray:
+        cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text) if _before_word(text, run.end())), len(text)]
+        parts = (text[begin:end] for begin, end in pairwise(cuts))
+        return np.concatenate([self._encoding.encode_to_numpy(part, allowed_special="all") for part in parts])
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_array(text).tolist()
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Bytes that form no whole character become U+FFFD."""
+        return self._encoding.decode([int(token) for token in tokens])
+
+    def piece(self, token: int) -> str:
+        r"""One token for display. Part of a character shows as its bytes, such as \xe2\x80."""
+        return self.pieces[token].decode(errors="backslashreplace")
+
+
+def _before_word(text: str, index: int) -> bool:
+    return index < len(text) and not text.startswith(END_OF_TEXT, index)

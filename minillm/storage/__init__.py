@@ -1,0 +1,1 @@
+"""Models on disk, in our format and in Hugging Face's."""

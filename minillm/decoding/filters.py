@@ -1,0 +1,79 @@
+"""Penalties and filters on a batch of scores. A removed token scores -inf."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from minillm.decoding.strategies import Sample
+
+Scores = Float[Array, "batch vocab"]
+History = Int[Array, "batch slots"]  # prompt and output; only the first `length` of a row count
+Lengths = Int[Array, "batch"]
+
+
+def _marked(history: History, where: Bool[Array, "batch slots"], vocab: int) -> Bool[Array, "batch vocab"]:
+    rows = jnp.arange(len(history))[:, None]
+    return jnp.zeros((len(history), vocab), bool).at[rows, jnp.where(where, history, vocab)].set(True, mode="drop")
+
+
+def repetition_penalty(scores: Scores, history: History, length: Lengths, penalty: ArrayLike) -> Scores:
+    """Divide a seen token's positive score, or multiply its negative one."""
+    seen = _marked(history, jnp.arange(history.shape[1]) < length[:, None], scores.shape[1])
+    return jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
+
+
+def no_repeat_ngram(scores: Scores, history: History, length: Lengths, n: int) -> Scores:
+    """Remove each token that has followed the last n - 1 tokens before."""
+    slots = jnp.arange(history.shape[1])
+    follows = (slots >= n - 1) & (slots < length[:, None])
+    for back in range(1, n):
+        recent = jnp.take_along_axis(history, length[:, None] - back, axis=1, mode="clip")
+        follows &= jnp.roll(history, back, axis=1) == recent
+    return jnp.where(_marked(history, follows, scores.shape[1]), -jnp.inf, scores)
+
+
+def keep_best(scores: Scores, weights: Scores, total: ArrayLike) -> Scores:
+    """Keep the fewest best-scoring tokens whose weights reach `total`. Scores must be at most 0.
+
+    Sorting GPT-2's vocabulary would take half as long as running the model. Instead, find the cut-off one bit at a
+    time: read as integers, the bits of floats of one sign are in the same order as the floats.
+    """
+    cost = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # 0 for the best
+
+    def weight_below(limit: Array) -> Array:
+        return jnp.where(cost < limit, weights, 0).sum(-1, keepdims=True)
+
+    def try_bit(index: Array, limit: Array) -> Array:
+        higher = limit | (1 << (30 - index))
+        return jnp.where(weight_below(higher) < total, higher, limit)
+
+    limit = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(cost[:, :1]))
+    tied = cost == limit  # of tokens that tie at the cut-off, take as many as are needed, lowest id first
+    ahead = jnp.cumsum(tied, axis=-1) - 1
+    needed = (ahead == 0) | (weight_below(limit) + ahead * weights < total)
+    return jnp.where((cost < limit) | (tied & needed), scores, -jnp.inf)
+
+
+class Filters(NamedTuple):
+    """A Sample's numbers as arrays, so that other values compile nothing new."""
+
+    temperature: np.float32
+    top_k: np.float32 | None
+    top_p: np.float32
+    min_p: np.float32
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Filters":
+        top_k = np.float32(sample.top_k) if sample.top_k else None
+        return cls(np.float32(sample.temperature), top_k, np.float32(sample.top_p or 1), np.float32(sample.min_p or 0))
+
+    def apply(self, scores: Scores) -> Scores:
+        scores = (scores - scores.max(-1, keepdims=True)) / jnp.maximum(self.temperature, 1e-30)
+        if self.top_k is not None:
+            scores = keep_best(scores, jnp.ones_like(scores), self.top_k)
+        # p = 1 keeps everything, even where rounding lets the sum reach 1 early.
+        scores = keep_best(scores, jax.nn.softmax(scores), jnp.where(self.top_p < 1, self.top_p, jnp.inf))
+        return jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)  # p / p_max = exp(score)

@@ -1,0 +1,5 @@
+import sys
+
+from minillm.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""The entry point: parse, run a command, and turn failures into short messages and exit statuses."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from minillm.cli.parser import parse
+from minillm.errors import RunError, UsageError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        args = parse(sys.argv[1:] if arguments is None else arguments)
+        from minillm.cli import commands, terminal
+
+        with terminal.notes():
+            commands.run(args)
+        sys.stdout.flush()
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (UsageError, RunError, OSError) as error:
+        from minillm.cli.terminal import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        # A path that is missing, forbidden or of the wrong kind is a mistake in the call; a full disk is not.
+        return 1 if type(error) in (RunError, OSError) else 2

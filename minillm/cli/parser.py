@@ -1,0 +1,160 @@
+"""The commands and their flags. Nothing here imports JAX, so help and mistakes are answered at once."""
+
+import argparse
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any, NoReturn, get_args
+
+from minillm.errors import UsageError, flag
+from minillm.model.config import DTYPES
+from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
+
+MODEL_HELP = "a run folder, a checkpoint, a GPT-2 folder, or a hub name such as openai-community/gpt2"
+MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any):
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:  # refuse here, in the command that knows which flags could have been meant
+            close = difflib.get_close_matches(unknown[0].split("=")[0], self._option_string_actions, n=1)
+            self.error(f"Unknown argument {unknown[0]}" + (f"; the closest flag is {close[0]}" if close else ""))
+        return parsed, unknown
+
+
+def text(argument: str) -> str:
+    """Read as UTF-8 in any locale. Python holds bytes that the locale cannot decode as surrogates."""
+    return argument.encode(errors="surrogateescape").decode()
+
+
+text.__name__ = "UTF-8 text"  # argparse names the type in its message
+
+
+def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> None:
+    """Flags for fields of TrainConfig."""
+    known = {field.name: field for field in fields(TrainConfig)}
+    for name in names:
+        kind = (get_args(known[name].type) or [known[name].type])[0]
+        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
+        if kind is bool:
+            options = {"action": "store_true", "default": None}
+        elif name in CHOICES:
+            options = {"choices": CHOICES[name]}
+        elif name in ("data", "val_data"):
+            options = {"nargs": "+", "action": "extend", "metavar": "DATA"}
+        parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata["help"]), **options)
+
+
+def add_data(parser: Parser) -> None:
+    explanation = "text, JSON Lines or Parquet files, folders of them, or wikitext-2:test"
+    add_settings(parser, ["data", "text_field", "encoding"], data=explanation)
+
+
+def add_filters(parser: Parser) -> None:
+    group = parser.add_argument_group("sampling, in the order applied")
+    group.add_argument("--temperature", type=float, metavar="T", help="below 1 sharpens, above flattens, 0 is greedy")
+    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="P", help="keep the fewest likeliest tokens whose mass reaches P")
+    group.add_argument("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
+
+
+def add_hosts(parser: Parser) -> None:
+    group = parser.add_argument_group("several hosts")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address, on a private network")
+    group.add_argument("--processes", type=int, metavar="N", help="how many processes take part")
+    group.add_argument("--process-index", type=int, metavar="N", help="which of them this is, from 0")
+    group.add_argument("--distributed", action="store_true", help="let JAX detect those three, on Slurm or a TPU pod")
+
+
+def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
+    commands = parser.add_subparsers(dest=dest, required=True, metavar=dest.upper())
+
+    def command(name: str, summary: str, *shared: str) -> Parser:
+        new = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        options: dict[str, dict[str, Any]] = {
+            "model": {"metavar": "MODEL", "help": MODEL_HELP},
+            "--json": {"action": "store_true", "help": "print the result as one JSON object"},
+            "--dtype": {"choices": DTYPES, "default": "float32", "help": "the arithmetic (default: float32)"},
+            "--prompt": {"type": text, "required": True, "metavar": "TEXT", "help": "the text so far"},
+            "--out": {"required": True, "metavar": "FILE", "help": "a .png or .svg file"},
+        }
+        for argument in shared:
+            new.add_argument(argument, **options[argument])
+        return new
+
+    return command
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="minillm", description="Train, evaluate and sample GPT-2-style language models.")
+    parser.add_argument("--version", action="version", version=f"minillm {version('minillm')}")
+    command = group_of_commands(parser, "command")
+
+    train = command("train", "train a model, or resume a run", "--json")
+    add_settings(train, [field.name for field in fields(TrainConfig)])
+    add_hosts(train)
+
+    evaluate = command("eval", "measure perplexity on your text", "model", "--json", "--dtype")
+    add_data(evaluate)
+    add = evaluate.add_argument
+    add("--window", type=int, metavar="N", help="tokens fed at once (default: the model's context)")
+    add("--stride", type=int, metavar="N", help="tokens between windows (default: half the window)")
+    add("--no-start-token", action="store_true", help="do not put end-of-text before each document")
+    add("--batch-size", type=int, metavar="N", help="windows scored at once, over all devices")
+    add("--per-token", metavar="FILE", help="write each target's log-probability as JSON Lines")
+    add("--show", action="store_true", help="print the text, coloured by surprise")
+    add_hosts(evaluate)
+
+    generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype")
+    add = generate.add_argument
+    add("--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 100")
+    add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
+    add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
+    add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
+    add("--seed", type=int, metavar="N", help="repeat a sample (default: a new one each time)")
+    add("--no-repeat-ngram", type=int, metavar="N", help="never repeat N tokens in a row")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
+    add("--stop", type=text, action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--speculative", action="store_true", help="draft with the look-ahead heads: the same text in fewer passes")
+    add_filters(generate)
+
+    predict = command("predict", "show the likeliest next tokens", "model", "--prompt", "--json", "--dtype")
+    predict.add_argument("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")
+    add_filters(predict)
+
+    params = command("params", "count parameters exactly, without allocating them", "--json")
+    params.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    params.add_argument("--vocab-size", type=int, metavar="N", help="instead of the tokenizer's")
+    add_settings(params, MODEL_FLAGS)
+
+    tokenize = command("tokenize", "show how a text is cut into tokens", "--json")
+    tokenize.add_argument("text", type=text, metavar="TEXT")
+    tokenize.add_argument("--tokenizer", default="gpt2", help="gpt2 (the default), bytes, or a MODEL")
+
+    compare = command("compare", "set models side by side", "--json")
+    compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
+    add_data(compare)
+
+    export = command("export", "write a folder that transformers opens", "model")
+    export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+
+    plot = group_of_commands(command("plot", "draw a picture"), "kind")
+    plot("temperature", "the next token at several temperatures, and its entropy", "model", "--prompt", "--out")
+    plot("positions", "the sinusoid table, and a RoPE score against distance", "--out")
+    plot("layers", "the future encoder's weight on each layer at each token", "model", "--prompt", "--out")
+    plot("runs", "training and validation curves", "--out").add_argument("runs", nargs="+", metavar="RUN")
+    return parser.parse_args(arguments or ["--help"])
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The flags among `names` that the user set."""
+    return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -1,0 +1,100 @@
+"""The pictures of `minillm plot`. They draw on a bare Figure, which needs no display."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from minillm.checkpoint import Checkpoint
+from minillm.cli.terminal import printable, quoted
+from minillm.errors import require
+from minillm.insight import entropy, next_logits, softmax, visible_tokens
+from minillm.model.positions import rope, sinusoids
+from minillm.storage.sources import load
+from minillm.training.run import read_metrics
+
+MOST_TOKENS = 256  # that `layers` can label
+
+
+def draw(args: Namespace) -> None:
+    out = Path(args.out)
+    require(out.suffix.lower() in (".png", ".svg"), f"--out {out} must end in .png or .svg.")
+    # A dollar sign in a label is not mathematics. An SVG keeps text as text, so its viewer's fonts apply.
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # PNG shows a box for a letter that the font lacks
+        figure = Figure(figsize=(10, 4), layout="constrained")
+        if args.kind == "positions":
+            positions(figure)
+        elif args.kind == "runs":
+            runs(figure, args.runs)
+        else:
+            (layers if args.kind == "layers" else temperature)(figure, load(args.model), args.prompt)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(out, dpi=120)
+
+
+def temperature(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
+    logits = next_logits(checkpoint, prompt)[0]
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    best, sweep = np.argsort(-logits)[:8], np.linspace(0.05, 3, 60)
+    right.plot(sweep, [entropy(softmax(logits / value)) for value in sweep], color="black")
+    for index, value in enumerate([0.5, 1, 1.5, 2]):
+        probabilities = softmax(logits / value)
+        left.bar(np.arange(len(best)) + (index - 1.5) / 5, probabilities[best], 1 / 5, label=f"T = {value}")
+        right.plot(value, entropy(probabilities), "o")
+    left.set_xticks(range(len(best)), [quoted(checkpoint.tokenizer.piece(token)) for token in best], rotation=30)
+    left.set(ylabel="probability", title=f"After {'…' * (len(prompt) > 40)}{quoted(prompt[-40:])}")
+    left.legend()
+    right.axhline(np.log(len(logits)), color="grey", linestyle=":", label="uniform")
+    right.set(xlabel="temperature", ylabel="entropy (nats)", title="Entropy never falls as T rises")
+    right.legend(loc="lower right")
+
+
+def positions(figure: Figure) -> None:
+    left, right = figure.subplots(1, 2)
+    distances, size = jnp.arange(128), 64
+    table = left.imshow(sinusoids(distances, size), aspect="auto", cmap="RdBu_r", interpolation="nearest")
+    figure.colorbar(table)
+    left.set(xlabel="dimension", ylabel="position", title="Sinusoids")
+    vectors = jnp.ones((len(distances), size))
+    for key_at, style in (0, "-"), (500, "."):
+        query, key = rope(vectors, key_at + distances), rope(vectors, jnp.full_like(distances, key_at))
+        right.plot(distances, (query * key).sum(-1) / size**0.5, style, markersize=4, label=f"key at position {key_at}")
+    right.set(xlabel="distance from key to query", ylabel="score, with q = k = 1", title="RoPE sees distance alone")
+    right.legend()
+
+
+def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
+    model, tokens = checkpoint.model, visible_tokens(checkpoint, prompt)
+    require(model.config.future, "This model has no future encoder. Train one with --future-layers 1.")
+    require(len(tokens) <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens. Shorten --prompt.")
+    weights = jax.jit(lambda model, ids: model.inspect(ids).depth_weights[0])(model, np.array([tokens]))
+    figure.set_figwidth(max(10, len(tokens) / 5))
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(weights.T, aspect="auto", origin="lower", vmin=0), label="weight")
+    axes.set_xticks(range(len(tokens)), [quoted(checkpoint.tokenizer.piece(token)) for token in tokens], rotation=90)
+    depths = range(model.config.layers + 1)
+    axes.set_yticks(depths, [f"layer {depth}" if depth else "embedding" for depth in depths])
+    axes.set_title("What the future encoder reads at each token")
+
+
+def runs(figure: Figure, folders: Sequence[str]) -> None:
+    left, right = figure.subplots(1, 2, sharey=True)
+    lines = []
+    for folder in folders:
+        rows = read_metrics(Path(folder))
+        require(rows, f"{folder} has no steps yet. Train on first.")
+        points = np.array([(row["step"], row["loss"]) for row in rows])
+        means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])
+        lines += left.plot(*means.T)
+        validated = [row for row in rows if "val_loss" in row]
+        right.plot([row["step"] for row in validated], [row["val_loss"] for row in validated], "o-")
+    left.set(xlabel="step", ylabel="loss (nats per token)", title="Training")
+    right.set(xlabel="step", title="Validation")
+    right.legend(lines, map(printable, folders))

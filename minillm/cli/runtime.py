@@ -1,0 +1,67 @@
+"""Process-wide JAX settings. They belong to the command: the library never changes a host program's."""
+
+import argparse
+import logging
+import os
+import sys
+
+import jax
+
+from minillm.cli.parser import given
+from minillm.errors import UsageError, check_range, require
+from minillm.progress import log
+from minillm.text.store import cache_folder
+
+MOST_CPU_DEVICES = 8
+
+
+def cache_compilations() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def split_cpu(rows: int | None) -> None:
+    """Make a CPU device of each core, as far as that divides `rows`, unless the user has set a count.
+
+    XLA spreads small operations over cores poorly, so a core that works through its own rows is much faster.
+    """
+    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        counts = range(1, min(cores, MOST_CPU_DEVICES) + 1)
+        jax.config.update("jax_num_cpu_devices", max(count for count in counts if not rows or rows % count == 0))
+
+
+def join_hosts(args: argparse.Namespace) -> bool:
+    """Start JAX's distributed runtime if the flags ask for it, and say whether they did."""
+    manual = given(args, ["coordinator", "processes", "process_index"])
+    if not (manual or args.distributed):
+        return False
+    options = {}
+    if manual:
+        require(
+            not args.distributed, "--distributed detects --coordinator, --processes and --process-index. Drop them."
+        )
+        require(len(manual) == 3, "--coordinator, --processes and --process-index go together. Give all three.")
+        host, _, port = args.coordinator.rpartition(":")
+        require(host and port.isdecimal() and 0 < int(port) < 2**16, "--coordinator must have the form HOST:PORT.")
+        check_range("processes", args.processes, 1, 2**16)
+        check_range("process_index", args.process_index, 0, args.processes - 1)
+        options = dict(
+            coordinator_address=args.coordinator,
+            coordinator_bind_address=args.coordinator,  # or it would listen on every interface
+            num_processes=args.processes,
+            process_id=args.process_index,
+            cluster_detection_method="deactivate",
+        )
+    try:
+        jax.distributed.initialize(**options, heartbeat_timeout_seconds=30, shutdown_timeout_seconds=30)
+    except ValueError as error:
+        raise UsageError(f"No cluster found ({error}) Give --coordinator, --processes and --process-index.") from None
+    # Gloo prints to the standard output's descriptor. Results move to a copy of it, and only process 0 has any.
+    results = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = open(results if jax.process_index() == 0 else os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+    if jax.process_index():
+        log.setLevel(logging.ERROR)
+    return True

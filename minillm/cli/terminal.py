@@ -1,0 +1,82 @@
+"""Notes and progress on stderr, and the rule that users' text stays text."""
+
+import contextlib
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator
+
+import rich.progress
+from rich.console import Console
+
+from minillm.progress import Progress, Reporter, log
+
+# Control characters could drive the terminal, and bidirectional overrides reorder what follows them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def quoted(piece: str) -> str:
+    """A token on one line, with its spaces in sight."""
+    return "'" + printable(piece).replace("\n", "\\n").replace("\t", "\\t") + "'"
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def notes() -> Iterator[None]:
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := _Notes())
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Reporter]:
+    """A bar in a terminal. Through a pipe, a plain line as each task begins and then every few seconds."""
+    bar = rich.progress.Progress(
+        "{task.description}",
+        rich.progress.BarColumn(bar_width=None),
+        rich.progress.TextColumn("{task.fields[status]}", markup=False),
+        console=console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+    row = bar.add_task("Starting", total=None, status="")
+    first, began, printed = Progress("", 0, 0), 0.0, 0.0
+
+    def report(now: Progress) -> None:
+        nonlocal first, began, printed
+        clock = time.monotonic()
+        if now.task != first.task or now.total != first.total or now.done < first.done:
+            first, began, printed = now, clock, 0.0
+        parts = [f"{now.done:,}/{now.total:,}", now.detail]
+        if now.done > first.done:
+            minutes, seconds = divmod(round((clock - began) / (now.done - first.done) * (now.total - now.done)), 60)
+            parts.append(f"{minutes}:{seconds:02d} left")
+        status = ", ".join(filter(None, parts))
+        bar.update(row, description=now.task, completed=now.done, total=now.total, status=status)
+        if bar.disable and clock - printed >= 5 and now.done < now.total:
+            log.info(f"{now.task} {status}")
+            printed = clock
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield report

@@ -1,0 +1,164 @@
+"""Results as a person reads them. Each view also works narrow, without colour and through a pipe."""
+
+import codecs
+import math
+import shlex
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from minillm.cli.terminal import console, printable, quoted
+
+if TYPE_CHECKING:  # importing these for real would slow every command's start
+    from minillm.comparison import Comparison
+    from minillm.decoding.generation import Completion
+    from minillm.evaluation import Evaluation, TokenScore
+    from minillm.insight import Prediction, Tokenization
+    from minillm.model.weights import ParameterCount
+    from minillm.text.tokenizer import Tokenizer
+    from minillm.training.loop import TrainResult
+
+# Up to this many bits: a colour, and the mark that stands for it where there is no colour.
+SURPRISE = [
+    (2, "", ""),
+    (5, "black on yellow", "¹"),
+    (10, "black on dark_orange", "²"),
+    (math.inf, "white on red", "³"),
+]
+
+
+def _coloured(out: Console) -> bool:
+    return out.color_system is not None and not out.no_color
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column to the left, and figures to the right. Cells fold; nothing is cut off."""
+    columns = (
+        Column(printable(title), justify="right" if i else "left", overflow="fold") for i, title in enumerate(header)
+    )
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(header))
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
+
+
+def _figure(value: float | None, digits: int = 2) -> str:
+    return "too large" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
+
+
+def evaluation(result: "Evaluation", dtype: str) -> None:
+    rows = [
+        ("Perplexity", _figure(result.perplexity)),
+        ("Loss (nats per token)", _figure(result.loss, 4)),
+        ("Bits per byte", _figure(result.bits_per_byte, 4)),
+        ("Word perplexity", _figure(result.word_perplexity)),
+    ]
+    _table(["", ""], rows)
+    print(f"Scored {result.tokens:,} tokens ({result.bytes:,} bytes, {result.words:,} words) in {dtype}:")
+    print(f"window {result.window}, stride {result.stride}, {'with' if result.start_token else 'no'} start token.")
+
+
+def training(result: "TrainResult", steps: int) -> None:
+    run = printable(shlex.quote(result.run))
+    print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
+    print(
+        f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s, best step {result.best_step:,}."
+    )
+    print("\nValidation")
+    evaluation(result.validation, "float32")
+    print(f'\nNext: minillm generate {run} --prompt "The "')
+
+
+def streamed(prompt: str, pieces: Iterable[str]) -> None:
+    print(printable(prompt), end="", flush=True)
+    for piece in pieces:
+        print(printable(piece), end="", flush=True)
+    print()
+
+
+def completions(results: Sequence["Completion"]) -> None:
+    for number, result in enumerate(results, 1):
+        print(f"--- {number} of {len(results)} ---")
+        streamed(result.prompt, [result.text])
+
+
+def parameters(count: "ParameterCount") -> None:
+    groups = [(name, exact, count.estimate_groups.get(name, 0)) for name, exact in count.groups.items()]
+    groups = [*(group for group in groups if any(group[1:])), ("total", count.total, count.estimate)]
+    rows = [(name, f"{exact:,}", f"{guess:,}", f"{exact - guess:+,}") for name, exact, guess in groups]
+    _table(["", "exact", "estimate", "difference"], rows)
+    print(f"Without embeddings: {count.non_embedding:,}.")
+    print("The estimate, 12·L·D² + 2·V·D, assumes an untied output and leaves out norms, biases and positions.")
+
+
+def tokenization(result: "Tokenization") -> None:
+    out = console()
+    pieces = [quoted(piece)[1:-1] for piece in result.pieces]
+    if _coloured(out):
+        styles = "black on bright_cyan", "black on bright_yellow"
+        out.print(Text.assemble(*((piece, styles[i % 2]) for i, piece in enumerate(pieces))), soft_wrap=True)
+    else:
+        print("|".join(pieces))
+    print(*result.tokens)
+    if result.tokens:
+        sizes = f"{result.characters_per_token:.2f} characters and {result.words_per_token:.2f} words per token"
+        print(f"{len(result.tokens):,} tokens; {sizes}.")
+
+
+def prediction(result: "Prediction", filtered: bool) -> None:
+    room = max(2, min(40, console().width - (42 if filtered else 30)))
+    rows = []
+    for candidate in result.candidates:
+        bar = "█" * round(room * candidate.probability / result.candidates[0].probability)
+        after = f"{candidate.sampling_probability:.1%}" if candidate.kept else "removed"
+        rows.append(
+            [quoted(candidate.piece), f"{candidate.probability:.1%}", *[after] * filtered, bar.ljust(room, "·")]
+        )
+    _table(["token", "model", *["filtered"] * filtered, ""], rows)
+    print(f"Entropy {result.entropy:.3f} nats, as of {math.exp(result.entropy):,.1f} equally likely tokens.")
+    if filtered:
+        print(f"The filters keep {result.kept:,} tokens, with an entropy of {result.sampling_entropy:.3f} nats.")
+    for offset, candidates in enumerate(result.lookahead, 2):
+        guesses = ", ".join(f"{quoted(guess.piece)} {guess.probability:.0%}" for guess in candidates[:3])
+        print(f"Look-ahead, token {offset}: {guesses}")
+
+
+def surprise(scores: Sequence["TokenScore"], tokenizer: "Tokenizer") -> None:
+    """A character that spans several tokens is shown once, with their surprise summed."""
+    out, text, bits = console(), Text(), 0.0
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    for score, following in zip(scores, [*scores[1:], None], strict=True):
+        last = following is None or following.document != score.document
+        bits -= score.logprob / math.log(2)
+        if piece := printable(decoder.decode(tokenizer.pieces[score.token], final=last)):
+            _, style, mark = next(level for level in SURPRISE if bits < level[0])
+            text.append(piece if _coloured(out) else piece + mark, style)
+            bits = 0.0
+        text.append("\n\n" if last else "")
+    text.append("Surprise in bits: under 2 plain")
+    for (low, _, _), (_, style, mark) in pairwise(SURPRISE):
+        text.append(", ").append(f"{low} or more{'' if _coloured(out) else mark}", style)
+    out.print(text.append(".\n"), soft_wrap=True)
+
+
+def comparison(result: "Comparison") -> None:
+    def cell(name: str, value: object) -> str:
+        if name in ("data", "val_data") and value:
+            return str(value)[:6]  # a digest of the text
+        return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+    columns = []
+    for entry in result.models:
+        cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
+        cells |= {"tokens trained": entry.tokens_trained, "perplexity": None, "loss": None, "bits per byte": None}
+        if scored := entry.result:
+            cells |= {"perplexity": _figure(scored.perplexity), "loss": _figure(scored.loss, 4)}
+            cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
+        columns.append({name: cell(name, value) for name, value in cells.items()})
+    rows = ([name, *(column[name] for column in columns)] for name in columns[0])
+    _table(["", *(entry.model for entry in result.models)], rows)
+    print(result.reason)

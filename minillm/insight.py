@@ -1,0 +1,101 @@
+"""How a text is cut into tokens, and what a model expects next: the figures behind the views."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from minillm.checkpoint import Checkpoint
+from minillm.decoding.filters import Filters
+from minillm.decoding.generation import window_start
+from minillm.decoding.strategies import Sample
+from minillm.errors import check_range
+from minillm.model.gpt import GPT
+from minillm.progress import log
+from minillm.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    tokens: list[int]
+    pieces: list[str]
+    characters_per_token: float | None  # None for an empty text
+    words_per_token: float | None
+
+
+def tokenize(text: str, tokenizer: Tokenizer) -> Tokenization:
+    tokens = tokenizer.encode(text)
+    characters, words = (size / len(tokens) if tokens else None for size in (len(text), len(text.split())))
+    return Tokenization(tokens, list(map(tokenizer.piece, tokens)), characters, words)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: int
+    piece: str
+    probability: float  # the model's own
+    sampling_probability: float  # after temperature and filters; 0 if they remove it
+    kept: bool
+
+
+@dataclass(frozen=True)
+class Prediction:
+    candidates: list[Candidate]  # likeliest first
+    entropy: float  # of the model's own distribution, in nats
+    sampling_entropy: float
+    kept: int  # tokens of the whole vocabulary that survive the filters
+    lookahead: list[list[Candidate]]  # each further head's, if the likeliest tokens before it come true
+
+
+def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
+    """What `generate` would show the model."""
+    tokens = checkpoint.tokenizer.encode(prompt) or [checkpoint.tokenizer.end_of_text]
+    if start := window_start(len(tokens), checkpoint.model.config.context):
+        log.info(f"The prompt exceeds the model's context: it sees the last {len(tokens) - start} tokens.")
+    return tokens[start:]
+
+
+@jax.jit
+def _last_logits(model: GPT, tokens: jax.Array) -> list[jax.Array]:
+    return [model.logits(features[0, -1]) for features in model.inspect(tokens[None]).future_features]
+
+
+def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
+    """[lookahead, vocab]: the logits of the next token, then of each one after it."""
+    logits = _last_logits(checkpoint.model, np.array(visible_tokens(checkpoint, prompt)))
+    return np.array(logits)[:, : checkpoint.tokenizer.vocab_size]
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores.astype(np.float64) - scores.max())
+    return weights / weights.sum()
+
+
+def entropy(probabilities: np.ndarray) -> float:
+    possible = probabilities[probabilities > 0]
+    return abs(float(possible @ np.log(possible)))
+
+
+def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
+    """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
+    check_range("top", top, 1, 2**22)
+    logits, strategy = next_logits(checkpoint, prompt), strategy or Sample()
+    filters = Filters.of(strategy if strategy.temperature else Sample(top_k=1))
+    filtered = np.array(jax.jit(Filters.apply)(filters, logits))
+
+    def candidates(row: int) -> list[Candidate]:
+        own, sampling = softmax(logits[row]), softmax(filtered[row])
+        return [
+            Candidate(
+                i, checkpoint.tokenizer.piece(i), float(own[i]), float(sampling[i]), bool(filtered[row, i] > -np.inf)
+            )
+            for i in np.argsort(-own, kind="stable")[:top].tolist()
+        ]
+
+    return Prediction(
+        candidates=candidates(0),
+        entropy=entropy(softmax(logits[0])),
+        sampling_entropy=entropy(softmax(filtered[0])),
+        kept=int(np.isfinite(filtered[0]).sum()),
+        lookahead=[candidates(row) for row in range(1, len(logits))],
+    )

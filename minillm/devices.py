@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -49,11 +50,13 @@ def on_any_host(condition: bool) -> bool:
 
 
 def fastest_dtype(width: int) -> str:
-    """bfloat16 where the hardware multiplies it natively. Elsewhere it is emulated, and slower than float32."""
+    """bfloat16 where the hardware multiplies it natively. On a CPU, only wide matrices repay the conversions."""
     device = jax.local_devices()[0]
     if device.platform == "gpu":
         return "float32" if str(device.compute_capability).startswith(("5.", "6.", "7.")) else "bfloat16"
-    return "bfloat16" if device.platform == "tpu" else "float32"
+    features = Path("/proc/cpuinfo")
+    wide_and_native = width >= 512 and features.exists() and "avx512_bf16" in features.read_text()
+    return "bfloat16" if device.platform == "tpu" or wide_and_native else "float32"
 
 
 @contextlib.contextmanager

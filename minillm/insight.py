@@ -79,9 +79,8 @@ def entropy(probabilities: np.ndarray) -> float:
 def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
     """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
     check_range("top", top, 1, 2**22)
-    logits, strategy = next_logits(checkpoint, prompt), strategy or Sample()
-    filters = Filters.of(strategy if strategy.temperature else Sample(top_k=1))
-    filtered = np.array(jax.jit(Filters.apply)(filters, logits))
+    logits = next_logits(checkpoint, prompt)
+    filtered = np.array(jax.jit(Filters.apply)(Filters.of(strategy or Sample()), logits))
 
     def candidates(row: int) -> list[Candidate]:
         own, sampling = softmax(logits[row]), softmax(filtered[row])

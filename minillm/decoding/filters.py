@@ -68,7 +68,8 @@ class Filters(NamedTuple):
     @classmethod
     def of(cls, sample: Sample) -> "Filters":
         top_k = np.float32(sample.top_k) if sample.top_k else None
-        return cls(np.float32(sample.temperature), top_k, np.float32(sample.top_p or 1), np.float32(sample.min_p or 0))
+        top_p = (sample.top_p or 1) if sample.temperature else 0  # greedy: one token, even of several that tie
+        return cls(np.float32(sample.temperature), top_k, np.float32(top_p), np.float32(sample.min_p or 0))
 
     def apply(self, scores: Scores) -> Scores:
         scores = (scores - scores.max(-1, keepdims=True)) / jnp.maximum(self.temperature, 1e-30)
@@ -77,3 +78,14 @@ class Filters(NamedTuple):
         # p = 1 keeps everything, even where rounding lets the sum reach 1 early.
         scores = keep_best(scores, jax.nn.softmax(scores), jnp.where(self.top_p < 1, self.top_p, jnp.inf))
         return jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)  # p / p_max = exp(score)
+
+
+def draw(scores: Float[Array, "vocab"], key: Array) -> Array:
+    """A sample from softmax(scores): the best score after adding Gumbel noise.
+
+    Noise for a whole vocabulary is slow to make, so first draw a group of 256 tokens by its mass, then a token in it.
+    """
+    groups = jnp.pad(scores, (0, -len(scores) % 256), constant_values=-jnp.inf).reshape(-1, 256)
+    noise = jax.random.gumbel(key, (256 + len(groups),))
+    group = (jax.nn.logsumexp(groups, -1) + noise[256:]).argmax()
+    return 256 * group + (groups[group] + noise[:256]).argmax()

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.decoding.filters import Filters, History, Lengths, Scores, no_repeat_ngram, repetition_penalty
+from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
 from minillm.model.gpt import GPT
 
 T = TypeVar("T")
@@ -42,20 +42,16 @@ class Rules:
         return scores
 
     def choose(self, logits: Scores, history: History, length: Lengths) -> Int[Array, "batch"]:
-        """To sample is to take the best score after adding Gumbel noise.
-
-        The noise depends on the seed, the row and the position alone, so a draw is the same however it was reached.
-        """
+        """A draw depends on the seed, the row and the position alone, so it is the same however it was reached."""
         scores = self.penalize(logits, history, length)
         if self.filters is None:
             return scores.argmax(-1)
 
-        def noise(row: Array, position: Array) -> Array:
+        def one_row(scores: Array, row: Array, position: Array) -> Array:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), row), position)
-            return jax.random.gumbel(key, scores.shape[1:])
+            return draw(scores, key)
 
-        drawn = jax.vmap(noise)(jnp.arange(len(length)), length)
-        return (self.filters.apply(scores) + jnp.where(self.filters.temperature > 0, drawn, 0)).argmax(-1)
+        return jax.vmap(one_row)(self.filters.apply(scores), jnp.arange(len(length)), length)
 
 
 class State(NamedTuple):

@@ -13,7 +13,7 @@ class DepthMix(nnx.Module):
     """Attention over depth. Each token weighs its own states; nothing crosses time here."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.query = Linear(config.width, config.layers + 1, config.dtype, rngs, std=0)
+        self.query = Linear(config.width, config.layers + 1, config.dtype, rngs, std=0.0)
         self.gain = nnx.Param(jnp.ones((config.layers + 1, config.width)))
 
     def __call__(self, states: list) -> tuple[Hidden, Float[Array, "batch time depth"]]:
@@ -39,7 +39,7 @@ class FutureEncoder(nnx.Module):
     def __init__(self, config: ModelConfig, future: FutureConfig, rngs: nnx.Rngs):
         self.h = nnx.List([Block(config, rngs) for _ in range(future.layers)])
         self.ln_f = LayerNorm(config.width)
-        self.fc_out = Linear(config.width, config.width, config.dtype, rngs, std=0)  # so attaching changes nothing
+        self.fc_out = Linear(config.width, config.width, config.dtype, rngs, std=0.0)  # so attaching changes nothing
         self.heads = nnx.List([LookaheadHead(config, rngs) for _ in range(future.lookahead - 1)])
         self.mix = DepthMix(config, rngs) if future.input == "all" else None
 

@@ -1,6 +1,7 @@
 """The transformer block and its parts. Attributes carry GPT-2's names, so its weights load as they are."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -56,7 +57,8 @@ class Embedding(nnx.Module):
         self.weight = nnx.Param(std * rngs.normal((rows, width)))
 
     def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
-        return self.weight[...].at[ids].get(mode="clip")  # padding may run past the table, and must stay finite
+        # Padding may run past the table of positions, and must stay finite.
+        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)
 
 
 class Linear(nnx.Module):
@@ -92,14 +94,20 @@ class Attention(nnx.Module):
         if config.positions == "rope":
             q, k = rope(q, positions[:, None]), rope(k, positions[:, None])
         if cache is not None:
-            slots = jnp.arange(batch)[:, None], slice(None), positions
-            k = cache.keys.at[slots].set(k.swapaxes(1, 2), mode="drop")
-            v = cache.values.at[slots].set(v.swapaxes(1, 2), mode="drop")
-            cache = Cache(k, v)
-        if cache is None and (keys is None or config.dropout == 0) and can_fuse_attention(config):
+            slots = jnp.arange(batch)[:, None, None], jnp.arange(config.heads)[:, None], positions[:, None]
+            k = cache.keys.at[slots].set(k, mode="drop")
+            v = cache.values.at[slots].set(v, mode="drop")
+            mixed, cache = self.attend(q, k, v, positions, keys), Cache(k, v)
+        elif can_fuse_attention(config) and (keys is None or config.dropout == 0):
             mixed = fused_attention(q, k, v)
-        else:
-            mixed = self.attend(q, k, v, positions, keys)
+        else:  # queries go in spans, each with only the keys up to its end: the rest would all be masked
+            span, parts = max(256, time // 4), []
+            for begin in range(0, time, span):
+                now, past = slice(begin, begin + span), slice(begin + span)
+                parts.append(
+                    self.attend(q[:, :, now], k[:, :, past], v[:, :, past], positions[:, now], subkeys(keys, begin))
+                )
+            mixed = jnp.concatenate(parts, axis=2)
         return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
 
     def attend(self, q: Array, k: Array, v: Array, positions: Positions, keys: DropoutKeys) -> Array:
@@ -139,7 +147,7 @@ class Block(nnx.Module):
 
 
 def run_blocks(
-    blocks: nnx.List, x: Hidden, positions: Positions, caches: list | None, keys: DropoutKeys
+    blocks: Iterable[Block], x: Hidden, positions: Positions, caches: list | None, keys: DropoutKeys
 ) -> tuple[list, list]:
     """Returns x followed by every block's output, and the blocks' new caches."""
     states, new_caches = [x], []

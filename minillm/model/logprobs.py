@@ -16,21 +16,21 @@ def target_logprobs(
     """log p(target) at each position, and whether the target was the likeliest token."""
     config, (batch, time) = model.config, targets.shape
     hardware = "cpu" if jax.default_backend() == "cpu" else "accelerator"
-    # Tensor cores want a multiple of 128 rows, which 50,257 is not. The padding gets no probability.
+    # Tensor cores want a multiple of 128 rows, which 50,257 is not.
     matrix = jnp.pad(model.output_matrix, ((0, 0 if hardware == "cpu" else -config.vocab_size % 128), (0, 0)))
-    ids = jnp.arange(len(matrix))
+    needed = batch * time * len(matrix) * config.lookahead / (LOGITS_AT_ONCE[hardware] * jax.device_count())
+    chunks = next((n for n in range(1, time) if n >= needed and time % n == 0), time)
 
     def score(chunk: tuple) -> tuple:
-        rows, wanted = chunk[0].reshape(-1, config.width), chunk[1].reshape(-1, 1)
-        logits = jnp.where(ids < config.vocab_size, matmul(rows, matrix.T, config.dtype), -jnp.inf)
-        logprobs = jnp.take_along_axis(logits, wanted, -1)[:, 0] - jax.nn.logsumexp(logits, -1)
-        return logprobs.reshape(batch, -1), (logits.argmax(-1) == wanted[:, 0]).reshape(batch, -1)
+        # A column per position: a CPU sums down columns faster, and the large matrix needs no transposing.
+        columns, wanted = chunk
+        logits = matmul(matrix, columns, config.dtype)[: config.vocab_size]
+        logprobs = jnp.take_along_axis(logits, wanted[None], 0)[0] - jax.nn.logsumexp(logits, 0)
+        return logprobs, logits.argmax(0) == wanted
 
-    needed = batch * time * len(matrix) * config.lookahead / (LOGITS_AT_ONCE[hardware] * jax.device_count())
-    if needed <= 1:
-        return score((features, targets))
-    # Go through time in chunks. The backward pass recomputes each chunk's logits instead of keeping them all.
-    chunks = next((n for n in range(1, time) if n >= needed and time % n == 0), time)
-    split = tuple(x.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1) for x in (features, targets))
-    logprobs, correct = (x.swapaxes(0, 1).reshape(batch, time) for x in jax.lax.map(jax.checkpoint(score), split))
+    columns = features.reshape(batch, chunks, -1, config.width).transpose(1, 3, 0, 2).reshape(chunks, config.width, -1)
+    wanted = targets.reshape(batch, chunks, -1).swapaxes(0, 1).reshape(chunks, -1)
+    # With many chunks of time, the backward pass recomputes each one's logits instead of keeping them all.
+    scored = jax.lax.map(jax.checkpoint(score) if chunks > 4 else score, (columns, wanted))
+    logprobs, correct = (x.reshape(chunks, batch, -1).swapaxes(0, 1).reshape(batch, time) for x in scored)
     return logprobs, correct

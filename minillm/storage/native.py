@@ -62,7 +62,9 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_arrays(file: Path, arrays: Weights, metadata: dict[str, str] | None = None) -> None:
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}  # or they are scrambled
+    contiguous = {
+        name: np.asarray(array, np.float32, order="C") for name, array in arrays.items()
+    }  # or they are scrambled
     safetensors.numpy.save_file(contiguous, file, metadata)
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 

@@ -23,8 +23,11 @@ def load(source: Source, *, dtype: str = "float32") -> Checkpoint:
     """Open a run folder at its best checkpoint, one checkpoint, a GPT-2 folder, or a GPT-2 on the hub."""
     check_choice("dtype", dtype, DTYPES)
     checkpoint = read(source)
-    model = checkpoint.model
-    return replace(checkpoint, model=assemble(replace(model.config, dtype=dtype), jax.device_put(weights_of(model))))
+    weights = {  # matrices are rounded once here, instead of in every product
+        name: jax.device_put(x.astype(dtype, copy=False) if name.endswith(".weight") and x.ndim == 2 else x)
+        for name, x in weights_of(checkpoint.model).items()
+    }
+    return replace(checkpoint, model=assemble(replace(checkpoint.model.config, dtype=dtype), weights))
 
 
 def save(checkpoint: Checkpoint, path: Source) -> None:

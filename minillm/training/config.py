@@ -9,16 +9,19 @@ from typing import Any
 from minillm.errors import check_choice, check_range, flag, require
 from minillm.model.config import DTYPES, MAX_CONTEXT, POSITIONS, FutureConfig, ModelConfig
 
-_TINY = dict(tokenizer="bytes", positions="rope", layers=2, heads=4, width=128, context=64, dropout=0.0, untied=False)
-_TINY |= dict(steps=1200, batch_size=16, learning_rate=6e-3, optimizer="muon", val_tokens=2**15)
-_GPT2 = _TINY | dict(tokenizer="gpt2", positions="learned", context=1024)
+_COMMON = dict(positions="rope", dropout=0.0, untied=False, optimizer="muon", val_tokens=2**14)
+_GPT2 = _COMMON | dict(tokenizer="gpt2", positions="learned", context=1024)
 _GPT2 |= dict(steps=20_000, batch_size=32, learning_rate=1e-3, val_tokens=2**20)
 PRESETS: dict[str, dict[str, Any]] = {
-    "micro": _TINY | dict(width=64, steps=400),
-    "tiny": _TINY,
-    "small": _TINY
-    | dict(tokenizer="bytes", layers=6, heads=6, width=384, context=256, dropout=0.2)
-    | dict(steps=2000, batch_size=64, learning_rate=2e-3, val_tokens=2**17),
+    "micro": _COMMON
+    | dict(tokenizer="bpe:1024", layers=1, heads=2, width=64, context=64)
+    | dict(steps=120, batch_size=16, learning_rate=0.02),
+    "tiny": _COMMON
+    | dict(tokenizer="bpe:1024", layers=2, heads=4, width=128, context=64)
+    | dict(steps=650, batch_size=16, learning_rate=0.01),
+    "small": _COMMON
+    | dict(tokenizer="bpe:1024", layers=6, heads=6, width=384, context=256, dropout=0.2)
+    | dict(steps=600, batch_size=32, learning_rate=3e-3, val_tokens=2**17),
     "gpt2": _GPT2 | dict(layers=12, heads=12, width=768),
     "gpt2-medium": _GPT2 | dict(layers=24, heads=16, width=1024, learning_rate=6e-4),
     "gpt2-large": _GPT2 | dict(layers=36, heads=20, width=1280, learning_rate=5e-4),

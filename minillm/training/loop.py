@@ -183,7 +183,7 @@ class _Loop:
             self.rising = True
             log.warning(
                 f"Validation loss has turned upward from {run.best_loss:.4f} at step {run.best_step}, which stays the "
-                "best checkpoint. If it keeps rising the model is overfitting: use more text, --dropout or fewer --steps."
+                "best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
             )
         return {"val_loss": loss}
 

@@ -3,8 +3,8 @@
 optax does the arithmetic. The state is a flat dictionary of our own, so checkpoints do not depend on optax's classes.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ class Optimizer:
     name: str
     peak_rate: float
     steps: int
+    shard: str = "data"
 
     def rate(self, step: Array) -> Array:
         """A trapezoid: up, level, then down toward zero. `step` counts from 0."""
@@ -44,13 +45,9 @@ class Optimizer:
         updates, new = optax.scale_by_adam(b2=0.95).update(adam, optax.ScaleByAdamState(step, *moments))
         momentum, variance = new.mu, new.nu
 
-        by_shape = defaultdict(list)
-        for name in filter(self.uses_muon, grads):
-            by_shape[grads[name].shape].append(name)
-        for names in by_shape.values():
-            stacked = _muon([grads[name] for name in names], [state[f"momentum.{name}"] for name in names], step)
-            updates |= zip(names, stacked[0], strict=True)
-            momentum |= zip(names, stacked[1], strict=True)
+        if matrices := {name: grad for name, grad in grads.items() if self.uses_muon(name)}:
+            directions, momenta = _muon(matrices, {name: state[f"momentum.{name}"] for name in matrices}, self.shard)
+            updates, momentum = updates | directions, momentum | momenta
 
         decays = {name: name.endswith(".weight") and x.ndim == 2 for name, x in weights.items()}  # no norm or bias
         rate = self.rate(step)
@@ -61,12 +58,29 @@ class Optimizer:
         return weights, state
 
 
-def _muon(grads: list[Array], momenta: list[Array], step: Array) -> tuple[Array, Array]:
-    """Orthogonalize the momenta of same-shaped matrices as one stack: less to compile, and the devices share it."""
-    grad, momentum = jnp.stack(grads), jnp.stack(momenta)
-    if len(grad) % jax.device_count() == 0:
-        grad, momentum = jax.lax.with_sharding_constraint((grad, momentum), devices.split_along(0))
-    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2))
-    update, state = muon.update(grad, muon.init(grad)._replace(count=step, mu=momentum))
-    # An orthogonal matrix has RMS 1 / √(longer side). At 0.2, as AdamW's updates have, one rate serves both.
-    return update * 0.2 * max(grad.shape[1:]) ** 0.5, state.mu
+def _muon(grads: Weights, momenta: Weights, shard: str) -> tuple[Weights, Weights]:
+    """Nesterov momentum, orthogonalized: every direction in the update moves at the same pace.
+
+    Each matrix is a whole number of squares (queries, keys and values are three). All the squares go through
+    Newton-Schulz as one stack, which is one loop to compile and one share for each device.
+    """
+    nesterov, state = optax.trace(0.95, nesterov=True).update(grads, optax.TraceState(momenta))
+    side = min(min(x.shape) for x in grads.values())
+    squares = [x.reshape(-1, side, x.shape[1] // side, side).swapaxes(1, 2) for x in nesterov.values()]
+    stack = jnp.concatenate([x.reshape(-1, side, side) for x in squares])
+
+    def orthogonalize(share: Array) -> Array:
+        muon = optax.contrib.scale_by_muon(beta=0, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2))
+        return muon.update(share, muon.init(share))[0]
+
+    # Left alone, XLA would split a copied state here too, at the price of many small exchanges.
+    rows, home = devices.split_along(0), devices.split_along(0 if shard == "fsdp" else None)
+    stack = jnp.pad(stack, ((0, -len(stack) % jax.device_count()), (0, 0), (0, 0)))
+    shared = jax.shard_map(orthogonalize, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
+    stack = jax.lax.with_sharding_constraint(shared(jax.lax.with_sharding_constraint(stack, home)), home)
+    stack *= 0.2 * side**0.5  # an RMS of 0.2, as AdamW's updates have, so that one rate serves both
+    parts = jnp.split(stack, list(accumulate(x.size // side**2 for x in squares)))
+    return {
+        name: part.reshape(x.shape).swapaxes(1, 2).reshape(grads[name].shape)
+        for name, x, part in zip(nesterov, squares, parts, strict=False)
+    }, state.trace

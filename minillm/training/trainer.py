@@ -22,7 +22,7 @@ class Trainer:
         self.config, self.model_config, self.store = config, model, store
         self.context = config.context or model.context
         self.seed = np.uint32(config.seed)
-        optimizer = Optimizer(config.optimizer, config.learning_rate, config.steps)
+        optimizer = Optimizer(config.optimizer, config.learning_rate, config.steps, config.shard)
 
         shapes = weights_of(skeleton(model))
         trains = {name: not config.freeze_trunk or name.startswith("future.") for name in shapes}

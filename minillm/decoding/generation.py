@@ -169,8 +169,9 @@ class _Decoder:
     def _run(self, stretch: int) -> State:
         state, options, context = self.state, self.options, self.model.config.context
         going = np.array([not row.finish for row in self.rows])
-        start = np.where(going, window_start(self.length, context), state.start).astype(np.int32)
-        if not state.caches or (start != state.start).any():
+        before = np.array(state.start)
+        start = np.where(going, window_start(self.length, context), before).astype(np.int32)
+        if not state.caches or (start != before).any():
             window = start[:, None] + np.arange(min(context, _bucket((self.length - start).max())))
             tokens = np.take_along_axis(self.tokens, np.minimum(window, self.tokens.shape[1] - 1), axis=1)
             caches = prefill(self.model, tokens, min(context, self.tokens.shape[1]))

@@ -61,26 +61,30 @@ class Optimizer:
 def _muon(grads: Weights, momenta: Weights, shard: str) -> tuple[Weights, Weights]:
     """Nesterov momentum, orthogonalized: every direction in the update moves at the same pace.
 
-    Each matrix is a whole number of squares (queries, keys and values are three). All the squares go through
-    Newton-Schulz as one stack, which is one loop to compile and one share for each device.
+    Each matrix is a whole number of squares (queries, keys and values are three), which are treated one by one.
     """
     nesterov, state = optax.trace(0.95, nesterov=True).update(grads, optax.TraceState(momenta))
     side = min(min(x.shape) for x in grads.values())
-    squares = [x.reshape(-1, side, x.shape[1] // side, side).swapaxes(1, 2) for x in nesterov.values()]
-    stack = jnp.concatenate([x.reshape(-1, side, side) for x in squares])
-
-    def orthogonalize(share: Array) -> Array:
-        muon = optax.contrib.scale_by_muon(beta=0, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2))
-        return muon.update(share, muon.init(share))[0]
-
-    # Left alone, XLA would split a copied state here too, at the price of many small exchanges.
-    rows, home = devices.split_along(0), devices.split_along(0 if shard == "fsdp" else None)
-    stack = jnp.pad(stack, ((0, -len(stack) % jax.device_count()), (0, 0), (0, 0)))
-    shared = jax.shard_map(orthogonalize, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)
-    stack = jax.lax.with_sharding_constraint(shared(jax.lax.with_sharding_constraint(stack, home)), home)
-    stack *= 0.2 * side**0.5  # an RMS of 0.2, as AdamW's updates have, so that one rate serves both
-    parts = jnp.split(stack, list(accumulate(x.size // side**2 for x in squares)))
+    grids = {name: x.reshape(-1, side, x.shape[1] // side, side).swapaxes(1, 2) for name, x in nesterov.items()}
+    squares = [grid.reshape(-1, side, side) for grid in grids.values()]
+    done = map(_orthogonalize, squares) if shard == "fsdp" else _orthogonalize_together(squares)
+    pairs = zip(grids.items(), done, strict=True)
     return {
-        name: part.reshape(x.shape).swapaxes(1, 2).reshape(grads[name].shape)
-        for name, x, part in zip(nesterov, squares, parts, strict=False)
+        name: x.reshape(grid.shape).swapaxes(1, 2).reshape(grads[name].shape) for (name, grid), x in pairs
     }, state.trace
+
+
+def _orthogonalize(squares: Array) -> Array:
+    """Newton-Schulz, scaled to an RMS of 0.2 as AdamW's updates have, so that one learning rate serves both."""
+    muon = optax.contrib.scale_by_muon(beta=0, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2))
+    return muon.update(squares, muon.init(squares))[0] * 0.2 * squares.shape[-1] ** 0.5
+
+
+def _orthogonalize_together(squares: list[Array]) -> list[Array]:
+    """Where every device holds every matrix, one stack is one loop to compile, and each device takes a share of it."""
+    stack, rows = jnp.concatenate(squares), devices.split_along(0)
+    stack = jnp.pad(stack, ((0, -len(stack) % jax.device_count()), (0, 0), (0, 0)))
+    stack = jax.lax.with_sharding_constraint(stack, devices.split_along(None))  # or XLA splits what comes before, too
+    stack = jax.shard_map(_orthogonalize, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)(stack)
+    stack = jax.lax.with_sharding_constraint(stack, devices.split_along(None))
+    return jnp.split(stack, list(accumulate(map(len, squares))))[:-1]

@@ -1,7 +1,7 @@
 """Spreading work over devices and hosts: one mesh axis, with XLA inserting the communication."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,15 @@ def check_divides(rows: int, what: str) -> None:
 def place(arrays: Any, shardings: Any) -> Any:
     """Host arrays onto the devices, each of which receives only its own part."""
     return jax.tree.map(lambda x, to: jax.make_array_from_callback(x.shape, to, x.__getitem__), arrays, shardings)
+
+
+def load_rows(names: np.ndarray, length: int, load: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
+    """A row of `length` for each of `names`, whose last axis is split. A process loads its own devices' rows only."""
+
+    def share(index: Any) -> np.ndarray:
+        return load(names[index[:-1]])
+
+    return jax.make_array_from_callback((*names.shape, length), split_along(names.ndim - 1), share)
 
 
 def to_host(array: jax.Array) -> np.ndarray:

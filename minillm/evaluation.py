@@ -163,8 +163,8 @@ def total_nats(
     windows = islice(protocol.windows(store), 0, None, every)
     nats, tokens, done = 0.0, 0, 0
     while group := list(islice(windows, 4096)):
-        scored = {}
-        for batch, shape in _batches(group, model.config, protocol):
+        scored: dict[Window, np.ndarray] = {}
+        for batch, shape in _batches(group, model.config, protocol, count):
             scored |= _score_batch(model, store, batch, shape)
             done += len(batch)
             progress(Progress("Scoring", done, count))
@@ -179,17 +179,17 @@ def total_nats(
 
 
 def _batches(
-    windows: list[Window], config: ModelConfig, protocol: Protocol
+    windows: list[Window], config: ModelConfig, protocol: Protocol, count: int
 ) -> Iterator[tuple[list[Window], tuple[int, int]]]:
     """Windows of like length go together, padded to a power of two: little is wasted and few shapes are compiled."""
 
     def padded(window: Window) -> int:
         return min(protocol.window, max(64, 1 << (window.length - 1).bit_length()))
 
-    # A CPU is fastest while a batch's activations fit its cache; an accelerator wants far more.
-    tokens_per_device = (2**17 if jax.default_backend() == "cpu" else 2**24) // config.width
+    tokens_per_device = 1024 if jax.default_backend() == "cpu" else 2**24 // config.width
+    most_rows = 1 << ((count - 1) // jax.device_count()).bit_length()  # a short text needs no full batch
     for length, alike in groupby(sorted(windows, key=padded), padded):
-        rows = protocol.batch_size or max(1, tokens_per_device // length) * jax.device_count()
+        rows = protocol.batch_size or min(most_rows, max(1, tokens_per_device // length)) * jax.device_count()
         while batch := list(islice(alike, rows)):
             yield batch, (rows, length)
 
@@ -198,9 +198,7 @@ def _score_batch(model: GPT, store: TokenStore, batch: list[Window], shape: tupl
     rows, length = shape
     # A short window runs on into whatever follows it. Being causal, the model's earlier outputs cannot tell.
     begins = np.resize([window.begin for window in batch], rows)
-    tokens = jax.make_array_from_callback(
-        (rows, length + 1), devices.split_along(0), lambda index: store.read(begins[index[0]], length + 1)
-    )
+    tokens = devices.load_rows(begins, length + 1, lambda own: store.read(own, length + 1))
     with devices.explain_memory("Lower eval's --batch-size or --window."):
         return dict(zip(batch, devices.to_host(score(model, tokens)), strict=False))
 

@@ -14,7 +14,7 @@ import minillm
 from minillm.cli import runtime, terminal, views
 from minillm.cli.parser import MODEL_FLAGS, given
 from minillm.errors import flag, require
-from minillm.storage.sources import read
+from minillm.storage.sources import on_device, read
 from minillm.text.tokenizer import Tokenizer
 from minillm.training.config import TrainConfig, model_config, resolve, vocab_size
 
@@ -36,7 +36,7 @@ def corpus(args: Namespace) -> Any:
 def train(args: Namespace) -> None:
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     resolved = resolve(config)
-    # Each CPU device holds a copy of the state, which only small models can afford.
+    # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
     if not runtime.join_hosts(args) and (config.shard == "fsdp" or (resolved.width or 768) < 512):
         runtime.split_cpu(resolved.batch_size // resolved.accumulate)
     with terminal.progress() as progress:
@@ -47,12 +47,13 @@ def train(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     require(args.data, "eval needs --data: the files or folders to score.")
     require(not (args.show and args.json), "--show prints text, so it cannot go with --json. Use --per-token FILE.")
-    if not runtime.join_hosts(args):
-        runtime.split_cpu(args.batch_size)
-    data = corpus(args)
+    several_hosts, data = runtime.join_hosts(args), corpus(args)
     fits = data.survey.characters <= MOST_SHOWN
     require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
-    checkpoint, shown = minillm.load(args.model, dtype=args.dtype), []
+    checkpoint, shown = read(args.model), []
+    if not several_hosts:
+        runtime.split_cpu(args.batch_size, 4 * minillm.count_parameters(checkpoint.model).total)
+    checkpoint = on_device(checkpoint, args.dtype)
     with _per_token_file(args.per_token, data) as write, terminal.progress() as progress:
 
         def on_token(score: Any) -> None:
@@ -163,4 +164,5 @@ def plot(args: Namespace) -> None:
 
 def run(args: Namespace) -> None:
     runtime.cache_compilations()
-    (evaluate if args.command == "eval" else globals()[args.command])(args)
+    with runtime.leaving_if_a_host_is_lost():
+        (evaluate if args.command == "eval" else globals()[args.command])(args)

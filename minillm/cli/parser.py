@@ -42,7 +42,7 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
     """Flags for fields of TrainConfig."""
     known = {field.name: field for field in fields(TrainConfig)}
     for name in names:
-        kind = (get_args(known[name].type) or [known[name].type])[0]
+        kind: Any = (get_args(known[name].type) or [known[name].type])[0]
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
         if kind is bool:
             options = {"action": "store_true", "default": None}
@@ -116,7 +116,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype")
     add = generate.add_argument
     add("--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 100")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or fewer if beams would pass the context")
     add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
     add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
     add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")

@@ -1,9 +1,11 @@
 """Process-wide JAX settings. They belong to the command: the library never changes a host program's."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 import jax
 
@@ -13,22 +15,23 @@ from minillm.progress import log
 from minillm.text.store import cache_folder
 
 MOST_CPU_DEVICES = 8
+ROOM_FOR_COPIES = 2 * 10**9  # bytes, since each CPU device holds its own weights
 
 
 def cache_compilations() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def split_cpu(rows: int | None) -> None:
+def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
     """Make a CPU device of each core, as far as that divides `rows`, unless the user has set a count.
 
     XLA spreads small operations over cores poorly, so a core that works through its own rows is much faster.
     """
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        counts = range(1, min(cores, MOST_CPU_DEVICES) + 1)
+        counts = range(1, min(cores, MOST_CPU_DEVICES, max(1, ROOM_FOR_COPIES // copy_bytes)) + 1)
         jax.config.update("jax_num_cpu_devices", max(count for count in counts if not rows or rows % count == 0))
 
 
@@ -65,3 +68,19 @@ def join_hosts(args: argparse.Namespace) -> bool:
     if jax.process_index():
         log.setLevel(logging.ERROR)
     return True
+
+
+@contextlib.contextmanager
+def leaving_if_a_host_is_lost() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not jax.distributed.is_initialized():
+            raise
+        cause = str(error).splitlines()[0]
+        print(
+            f"Error: the processes could not go on together ({cause}). The same commands resume.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # an orderly exit would wait for the process that is gone

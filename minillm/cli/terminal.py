@@ -31,7 +31,7 @@ def console(stderr: bool = False) -> Console:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 

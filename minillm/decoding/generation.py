@@ -38,7 +38,7 @@ class Options:
     """The keywords of `generate` and `stream`."""
 
     strategy: Strategy = Sample()
-    max_new_tokens: int = 100
+    max_new_tokens: int | None = None  # 100, or for beams as many of those as fit the context
     seed: int | None = None  # None draws a new one
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0
@@ -109,8 +109,11 @@ class _Decoder:
         tokenizer, config, strategy = checkpoint.tokenizer, checkpoint.model.config, options.strategy
         encoded = [tokenizer.encode(prompt) or [tokenizer.end_of_text] for prompt in prompts]
         self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
-        self._check(int(self.length.max()))
-        self.rows = [Transcript(tokenizer, options.stop, options.max_new_tokens) for _ in prompts]
+        longest = int(self.length.max())
+        usual = min(100, max(1, config.context - longest)) if isinstance(strategy, Beam) else 100
+        self.limit = usual if options.max_new_tokens is None else options.max_new_tokens
+        self._check(longest)
+        self.rows = [Transcript(tokenizer, options.stop, self.limit) for _ in prompts]
         self.rules = Rules(
             filters=Filters.of(strategy) if isinstance(strategy, Sample) else None,
             seed=np.uint32(secrets.randbits(32) if options.seed is None else options.seed),
@@ -119,7 +122,7 @@ class _Decoder:
             end_of_text=tokenizer.end_of_text,
             vocab_size=tokenizer.vocab_size,
         )
-        self.tokens = np.zeros((len(prompts), _bucket(self.length.max()) + _bucket(options.max_new_tokens)), np.int32)
+        self.tokens = np.zeros((len(prompts), _bucket(longest) + _bucket(self.limit)), np.int32)
         for row, ids in zip(self.tokens, encoded, strict=True):
             row[: len(ids)] = ids
         zeros = np.zeros_like(self.length)
@@ -144,9 +147,9 @@ class _Decoder:
             "--speculative needs look-ahead heads. Train with --future-layers 1 and a --lookahead of 2 or more.",
         )
         require(
-            not isinstance(options.strategy, Beam) or longest + options.max_new_tokens <= config.context,
+            not isinstance(options.strategy, Beam) or longest + self.limit <= config.context,
             f"Beam search cannot slide past the context of {config.context} tokens, and the prompt's {longest} plus "
-            f"--max-new-tokens {options.max_new_tokens} exceed it. Shorten either, or drop --beams.",
+            f"--max-new-tokens {self.limit} exceed it. Shorten either, or drop --beams.",
         )
         if longest > config.context:
             log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
@@ -177,11 +180,9 @@ class _Decoder:
             caches = prefill(self.model, tokens, min(context, self.tokens.shape[1]))
             state = state._replace(start=jax.device_put(start), caches=caches)
         if isinstance(beam := options.strategy, Beam):
-            penalty, limit = np.float32(beam.length_penalty), np.int32(options.max_new_tokens)
+            penalty, limit = np.float32(beam.length_penalty), np.int32(self.limit)
             return beam_search(self.model, self.rules, state, beam.width, penalty, limit)
-        until = np.min(
-            [self.length + stretch, self.prompt_length + options.max_new_tokens, start + context + 1], axis=0
-        )
+        until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
         return run(
             speculative_step if options.speculative else plain_step, self.model, self.rules, state, until * going
         )

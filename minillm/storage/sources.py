@@ -22,7 +22,10 @@ Source = str | os.PathLike[str]
 def load(source: Source, *, dtype: str = "float32") -> Checkpoint:
     """Open a run folder at its best checkpoint, one checkpoint, a GPT-2 folder, or a GPT-2 on the hub."""
     check_choice("dtype", dtype, DTYPES)
-    checkpoint = read(source)
+    return on_device(read(source), dtype)
+
+
+def on_device(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     weights = {  # matrices are rounded once here, instead of in every product
         name: jax.device_put(x.astype(dtype, copy=False) if name.endswith(".weight") and x.ndim == 2 else x)
         for name, x in weights_of(checkpoint.model).items()
@@ -61,7 +64,7 @@ def locate(source: Source) -> Path | None:
         return None
     for step in steps:  # each records the best so far; before the first validation, the latest stands in
         try:
-            best = native.read_header(native.step_folder(run, step))["training"]["best_step"]
+            best = (native.read_header(native.step_folder(run, step))["training"] or {}).get("best_step")
         except native.DamagedError as error:
             log.warning(f"{error.file} is damaged, so the best of the checkpoints before it is used.")
         else:

@@ -43,7 +43,7 @@ class Corpus:
     def from_files(cls, data: Paths, *, text_field: str | None = None, encoding: str | None = None) -> "Corpus":
         """Text, JSON Lines and Parquet files, folders of them, and `wikitext-2:SPLIT`."""
         sources = [data] if isinstance(data, str | os.PathLike) else data
-        return cls.from_groups([list(map(os.fspath, sources))], text_field, encoding)[0]
+        return cls.from_groups([[os.fspath(source) for source in sources]], text_field, encoding)[0]
 
     @classmethod
     def from_groups(cls, groups: list[Sequence[str]], text_field: str | None, encoding: str | None) -> list["Corpus"]:

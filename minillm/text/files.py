@@ -29,6 +29,8 @@ def find_files(source: str | os.PathLike[str], encoding: str) -> list[Path]:
     if not path.is_dir():
         require(path.is_file(), f"{path} is a pipe or a device, and data is read twice. Save it to a file first.")
         require(_reason_to_skip(path, encoding) != "empty", f"{path} is empty. Give a file that holds text.")
+        if path.suffix.lower() == ".json":
+            log.info(f"{path} is read as plain text. If each line is a JSON row, name it .jsonl.")
         return [path]
     files: list[Path] = []
     skipped: dict[str, list[Path]] = {}

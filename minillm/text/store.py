@@ -14,6 +14,7 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from minillm.errors import UsageError
 from minillm.progress import Progress, Reporter, log
 from minillm.text.corpus import Corpus, Piece
 from minillm.text.files import BLOCK
@@ -36,7 +37,10 @@ class TokenStore:
         """The store for this text and this tokenizer, built unless an earlier run left it."""
         key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.pieces)).encode()).hexdigest()[:32]
         store = cls(cache_folder() / "tokens" / key, tokenizer)
-        store.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            store.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot store tokens: {error}. Set MINILLM_CACHE to a folder you can write.") from None
         with FileLock(store.folder / "lock"):
             if store.finished():
                 log.info(f"Reusing the tokens of {corpus.name}.")

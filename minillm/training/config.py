@@ -21,7 +21,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | dict(steps=650, batch_size=16, learning_rate=0.01),
     "small": _COMMON
     | dict(tokenizer="bpe:1024", layers=6, heads=6, width=384, context=256, dropout=0.2)
-    | dict(steps=600, batch_size=32, learning_rate=3e-3, val_tokens=2**17),
+    | dict(steps=500, batch_size=32, learning_rate=3e-3, val_tokens=2**17),
     "gpt2": _GPT2 | dict(layers=12, heads=12, width=768),
     "gpt2-medium": _GPT2 | dict(layers=24, heads=16, width=1024, learning_rate=6e-4),
     "gpt2-large": _GPT2 | dict(layers=36, heads=20, width=1280, learning_rate=5e-4),

@@ -60,8 +60,8 @@ def _train(config: Any, progress: Reporter) -> TrainResult:
         resumed_from = run.step
         if resumed_from == config.steps and (stored := read_result(run.path)):
             log.info(f"{run.path} has already finished.")
-            result = TrainResult(**stored | {"validation": Evaluation(**stored["validation"])})
-            return replace(result, run=str(run.path), resumed_from=resumed_from)
+            stored |= dict(run=str(run.path), resumed_from=resumed_from, validation=Evaluation(**stored["validation"]))
+            return TrainResult(**stored)
         ahead = (config.pause_at or config.steps) >= resumed_from
         require(ahead, f"{run.path} is already at step {resumed_from}. Raise or drop --pause-at.")
 

@@ -79,6 +79,7 @@ class Run:
             folder = native.step_folder(self.path, step)
             try:
                 training = native.read_header(folder)["training"]
+                require(training, f"{self.path} exists and is not a minillm run. Choose another --out.")
                 self._refuse_changes(training["settings"])
                 saved = native.read(folder), native.read_optimizer(folder)
             except native.DamagedError as error:

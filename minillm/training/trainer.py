@@ -50,14 +50,11 @@ class Trainer:
         )
 
     def batch(self, step: int) -> jax.Array:
-        """A function of the seed and the step alone. Each process reads only the rows of its own devices."""
+        """A function of the seed and the step alone."""
         size, passes = self.config.batch_size, self.config.accumulate
         numbers = (step * size + np.arange(size)).reshape(passes, -1)
-        return jax.make_array_from_callback(
-            (*numbers.shape, self.context + 1),
-            devices.split_along(1),
-            lambda index: self.store.sequences(numbers[index[:2]], self.context, self.config.seed),
-        )
+        seed, context = self.config.seed, self.context
+        return devices.load_rows(numbers, context + 1, lambda own: self.store.sequences(own, context, seed))
 
     @functools.cached_property
     def compiled(self) -> jax.stages.Compiled:

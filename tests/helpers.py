@@ -1,0 +1,76 @@
+import functools
+import os
+import random
+import subprocess
+import sys
+
+import jax
+import numpy as np
+
+from minillm import Checkpoint, FutureConfig, ModelConfig
+from minillm.model.weights import assemble, skeleton, weights_of
+from minillm.storage import native
+from minillm.text.tokenizer import Tokenizer
+
+SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
+PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
+SMALL = dict(tokenizer="bytes", layers=1, heads=2, width=16, context=32, batch_size=8, steps=20, dropout=0.1)
+BYTES = Tokenizer.from_merged()
+FUTURE = FutureConfig(layers=1, lookahead=3)
+POSITIONS = ["rope", "sinusoidal", "learned"]
+
+
+def flags(**settings):
+    return [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", str(value))]
+
+
+@functools.cache
+def random_model(seed=0, scale=0.3, **settings):
+    """Every weight is random and large, so that none can be ignored without showing."""
+    config = ModelConfig(**dict(layers=2, heads=2, width=16, context=32) | settings)
+    rng = np.random.default_rng(seed)
+    weights = {
+        name: np.float32(("ln_" in name and name.endswith("weight")) + scale * rng.standard_normal(x.shape))
+        for name, x in weights_of(skeleton(config)).items()
+    }
+    return assemble(config, jax.device_put(weights))
+
+
+def random_checkpoint(**settings):
+    return Checkpoint(random_model(**settings), BYTES)
+
+
+forward = jax.jit(lambda model, tokens: model(tokens))
+
+
+def next_logprobs(model, tokens, length=None):
+    """Without a cache. Padding on the right keeps to one compiled shape."""
+    padded = np.zeros((1, length or model.config.context), np.int32)
+    padded[0, : len(tokens)] = tokens
+    logits = np.asarray(forward(model, padded), np.float64)[0, len(tokens) - 1]
+    return logits - np.logaddexp.reduce(logits)
+
+
+def stored_arrays(run, step):
+    folder = native.step_folder(run, step)
+    return {name: (folder / name).read_bytes() for name in (native.WEIGHTS, native.OPTIMIZER)}
+
+
+def spawn(*arguments, **environment):
+    command = [sys.executable, "-m", "minillm", *map(str, arguments)]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
+    return subprocess.Popen(command, env=os.environ | environment, **pipes)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def wait_for(process, words):
+    """Read the process's notes until one contains `words`."""
+    assert any(words in line for line in process.stderr), f"it ended without saying {words!r}"

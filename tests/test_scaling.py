@@ -1,0 +1,140 @@
+"""Simulated CPU devices, real processes on loopback, and lowering for hardware that is not here."""
+
+import functools
+import json
+import socket
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
+
+from minillm import Beam, Greedy, Sample, evaluation, generate, save
+from minillm.decoding import generation
+from minillm.model.weights import weights_of
+from minillm.training.optimizer import Optimizer
+from minillm.training.step import State, train_step
+from minillm.training.trainer import Trainer
+
+
+def on_devices(count, *arguments):
+    return spawn(*arguments, "--json", JAX_NUM_CPU_DEVICES=str(count), JAX_PLATFORMS="cpu")
+
+
+def result_on(count, *arguments):
+    return json.loads(finish(on_devices(count, *arguments))[0])
+
+
+def test_one_device_and_four_agree_and_resume_each_other(cli, prose, tmp_path):
+    def command(name, **more):
+        settings = SMALL | dict(future_layers=1, lookahead=2, dtype="float32", eval_every=20)
+        return "train", *flags(data=prose, out=tmp_path / name, **settings, **more)
+
+    one = cli(*command("one"), "--json").json
+    cli(*command("mixed", pause_at=5))
+    split = result_on(4, *command("mixed", pause_at=10, shard="fsdp", accumulate=2), "--remat")
+    copied = result_on(4, *command("mixed", pause_at=15))
+    last = cli(*command("mixed"), "--json").json
+    assert [(r["resumed_from"], r["devices"]) for r in (split, copied, last)] == [(5, 4), (10, 4), (15, 1)]
+    assert split["state_bytes_per_device"] <= 0.35 * copied["state_bytes_per_device"]
+    assert copied["state_bytes_per_device"] == one["state_bytes_per_device"]
+    assert last["validation"]["loss"] == pytest.approx(one["validation"]["loss"], abs=1e-3)
+
+
+def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, tmp_path):
+    save(random_checkpoint(layers=1), tmp_path / "base")
+    settings = dict(data=prose, init=tmp_path / "base", future_layers=1, steps=20, optimizer="muon", dtype="float32")
+    command = "train", *flags(**settings), "--freeze-trunk", "--out"
+    one, four = cli(*command, tmp_path / "a", "--json").json, result_on(4, *command, tmp_path / "b", "--shard", "fsdp")
+    assert four["validation"]["loss"] == pytest.approx(one["validation"]["loss"], abs=1e-3)
+    assert four["state_bytes_per_device"] <= 0.35 * one["state_bytes_per_device"]
+
+
+def test_a_batch_that_the_devices_do_not_divide_is_refused():
+    assert "--batch-size 6" in finish(on_devices(4, "train", "--batch-size", 6), status=2)[1]
+
+
+def test_running_out_of_memory_names_the_flags(cli, prose, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "__init__", lambda *_: jax.numpy.zeros(2**48, np.int8).block_until_ready())
+    assert "--accumulate" in cli("train", *flags(data=prose, out=tmp_path, **SMALL), status=1).err
+
+
+def test_two_processes_match_one_and_survive_a_kill(prose, tmp_path):
+    def command(name):
+        return "train", *flags(data=prose, out=tmp_path / name, **SMALL | dict(steps=100, shard="fsdp"))
+
+    def both(name):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            hosts = flags(coordinator=f"127.0.0.1:{probe.getsockname()[1]}", processes=2)
+        return [on_devices(1, *command(name), *hosts, "--process-index", index) for index in (0, 1)]
+
+    first, second = both("killed")
+    wait_for(first, "Step 40")
+    second.kill()
+    first.communicate(timeout=200)
+    second.communicate()
+    assert first.returncode != 0
+    resumed, silent = (finish(process)[0] for process in both("killed"))
+    alone, resumed = result_on(2, *command("alone")), json.loads(resumed)
+    assert silent == "" and resumed["devices"] == 2 and 20 <= resumed["resumed_from"] < 100
+    assert resumed["validation"] == pytest.approx(alone["validation"])
+    assert stored_arrays(tmp_path / "killed", 100) == stored_arrays(tmp_path / "alone", 100)
+
+
+def lowered(platform, function, *arguments):
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(f"__cudnn$fmhaSoftmax{end}") for end in ("", "Backward")]
+    flat, structure = jax.tree.flatten(arguments)
+    call = jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves))))
+    exported = jax.export.export(call, platforms=[platform], disabled_checks=unchecked)(*flat)
+    assert exported.platforms == (platform,)
+    return exported.mlir_module()
+
+
+@pytest.fixture(params=["cuda", "tpu"])
+def platform(request, monkeypatch):
+    """Take the paths written for that hardware. Lowering is all that this can check."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if request.param == "cuda" else "tpu")
+    if request.param == "cuda":
+        from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+        monkeypatch.setattr("minillm.model.layers.can_fuse_attention", lambda config: True)
+        monkeypatch.setattr(cudnn, "cuda_versions", SimpleNamespace(cudnn_get_version=lambda: 91500))
+        monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True, raising=False)
+        monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: True, raising=False)
+    yield request.param
+    jax.clear_caches()
+
+
+def test_the_training_step_and_the_scorer_lower(platform):
+    model, optimizer = random_model(future=FUTURE, dtype="bfloat16", layers=1), Optimizer("muon", 0.01, 10)
+    state = State(weights_of(model), {}, jax.eval_shape(optimizer.init, weights_of(model)))
+    batch, step = np.zeros((2, 2, 33), np.int32), functools.partial(train_step, model.config, optimizer)
+    for text in lowered(platform, step, state, batch, 0, 0), lowered(platform, evaluation.score, model, batch[0]):
+        assert ("cudnn" in text) == (platform == "cuda")
+        assert "384x16" in text  # 257 tokens, padded
+
+
+@pytest.mark.parametrize(
+    "options", [dict(strategy=Greedy()), dict(strategy=Sample(top_k=5)), dict(strategy=Beam()), dict(speculative=True)]
+)
+def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatch, options):
+    class Lowered(Exception):
+        pass
+
+    def lower_instead(function, static):
+        def call(*arguments):
+            def bound(*rest):
+                return function(*rest[:static], arguments[static], *rest[static:])
+
+            raise Lowered(lowered(platform, bound, *arguments[:static], *arguments[static + 1 :]))
+
+        return call
+
+    monkeypatch.setattr(generation, "run", lower_instead(generation.run, 0))
+    monkeypatch.setattr(generation, "beam_search", lower_instead(generation.beam_search, 3))
+    checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
+    with pytest.raises(Lowered, match="stablehlo.while") as caught:
+        generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, **options)
+    assert "callback" not in str(caught.value)

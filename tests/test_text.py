@@ -1,0 +1,174 @@
+import codecs
+import json
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+import regex
+from helpers import BYTES, PROSE
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minillm import Corpus, UsageError
+from minillm.progress import quiet
+from minillm.text import bpe, corpus, files
+from minillm.text.store import TokenStore
+from minillm.text.tokenizer import END_OF_TEXT, WORDS, Tokenizer
+
+BPE = bpe.train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
+AWKWARD = st.lists(st.sampled_from([*" \n\t\xa0\x1ca'sé1.🙂", "  ", "the", END_OF_TEXT]), max_size=40).map("".join)
+
+
+def documents(source):
+    found = []
+    for text, first in source.pieces():
+        found += [""] * first
+        found[-1] += text
+    return found
+
+
+@given(st.text() | AWKWARD)
+def test_any_text_round_trips(text):
+    assert BYTES.decode(BYTES.encode(text)) == BPE.decode(BPE.encode(text)) == text
+
+
+@pytest.mark.parametrize("ending", ["", "a", END_OF_TEXT, "\x1c"])
+def test_long_white_space_round_trips_with_the_same_tokens(ending):
+    assert BPE.decode(BPE.encode(" " * 10**6 + ending)) == " " * 10**6 + ending
+    short_enough = " " * 20_000 + ending
+    assert BPE.encode(short_enough) == BPE._encoding.encode(short_enough, allowed_special="all")
+
+
+@given(st.text("ab c", max_size=60))
+def test_bpe_equals_recounting_after_every_merge(text):
+    words, merged = [[bytes([byte]) for byte in word.encode()] for word in regex.findall(WORDS, text)], []
+    while len(merged) < 8 and (counts := Counter(pair for word in words for pair in pairwise(word))):
+        merged.append(min(counts, key=lambda pair: (-counts[pair], pair)))
+        words = [bpe.merge(word, merged[-1]) for word in words]
+    assert bpe.recover_merges(bpe.train_bpe([text], 257 + 8)) == merged
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("codec", "mark", "option"),
+    [("utf-8", b"", None), ("utf-8-sig", b"", None), ("utf-16-be", codecs.BOM_UTF16_BE, None), ("cp850", b"", "cp850")],
+)
+def test_encodings_and_line_ends_read_alike(tmp_path, monkeypatch, codec, mark, option, newline):
+    monkeypatch.setattr(files, "BLOCK", 5)  # so that characters and CRLFs straddle blocks
+    text = "déjà\nvu\n\ncafé\n"
+    rows = json.dumps({"text": text.replace("\n", newline)}, ensure_ascii=False) + "\n\n"
+    for name, content in ("a.txt", text), ("b.JSONL", rows):
+        (tmp_path / name).write_bytes(mark + content.replace("\n", newline).encode(codec))
+    assert documents(Corpus.from_files(tmp_path, encoding=option)) == [text, text]
+
+
+def test_folders_skip_and_count_what_is_not_text(tmp_path, caplog):
+    contents = {"b.md": "two", "a/x.py": "one", ".git/x": "no", "c.png": "\0", "d": "", "r/run.json": "{}"}
+    for name, content in (contents | {"r/metrics.jsonl": "{}"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    with caplog.at_level("INFO", "minillm"):
+        assert documents(Corpus.from_files(tmp_path)) == ["one", "two"]
+    assert all(words in caplog.text for words in ("Skipped 4", "1 hidden", "1 binary", "1 empty", "1 run folder"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", None, "does not exist"),
+        ("a.txt", codecs.BOM_UTF8, "is empty"),
+        ("a.txt", b"one\r\ntwo\r\ncaf\xe9 ", "line 3: byte 0xe9.*--encoding"),
+        ("a.txt", "text".encode("utf-16-le"), "line 1.*UTF-16.*--encoding"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"body": "a"}', "line 1.*'body'.*--text-field"),
+        ("a.jsonl", b'{"text": null}', "line 1.*not a string"),
+        ("a.jsonl", b'["a"]', "line 1.*not an object"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1.*half a character"),
+        ("a.jsonl", b'{"text": ""}', "is empty"),
+        ("a.parquet", b"text", "not a whole Parquet file"),
+        pytest.param("a.jsonl", b"x" * (2**24 + 1), "line 1: a row may hold", id="long row"),
+        pytest.param("a.txt", b"x" * (2**24 + 1), "without a word break", id="long word"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_place(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
+        _ = Corpus.from_files(tmp_path / name).survey
+
+
+def test_parquet_rows_are_documents_and_wikitext_is_one(tmp_path, monkeypatch):
+    rows, path, asked = ["", " = Title = \n", "", " Words . \n"], tmp_path / "rows.parquet", []
+    pyarrow.parquet.write_table(pyarrow.table({"text": rows, "other": list("abcd")}), path)
+    assert documents(Corpus.from_files(path, text_field="other")) == list("abcd")
+    with pytest.raises(UsageError, match="row 1: no field 'body'.*other"):
+        documents(Corpus.from_files(path, text_field="body"))
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, **_: asked.append(names) or str(path))
+    assert documents(Corpus.from_files("wikitext-2:test")) == ["\n\n = Title = \n\n\n\n\n Words . \n"]
+    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")]
+
+
+@given(st.lists(AWKWARD, min_size=1, max_size=4).filter(any), st.integers(1, 9))
+def test_the_store_holds_whole_documents_tokens_wherever_pieces_end(tmp_path_factory, texts, block):
+    store, source = TokenStore(tmp_path_factory.mktemp("store"), BPE), Corpus.from_texts(texts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(corpus, "BLOCK", block)
+        store.build(source, quiet)
+    stored = [store.read(np.array(begin), end - begin).tolist() for begin, end in store.documents()]
+    assert stored == [[BPE.end_of_text, *BPE.encode(text)] for text in texts]
+    assert source.survey.words == sum(len(text.split()) for text in texts)
+
+
+@given(st.lists(st.text("ab \n", max_size=30), max_size=8).filter(lambda texts: len("".join(texts)) >= 10))
+def test_the_held_out_tenth_is_exactly_what_training_lacks(texts):
+    training, held_out = ("".join(documents(part)) for part in Corpus.from_texts(texts).split())
+    assert training + held_out == "".join(texts)
+    assert len(held_out) == len("".join(texts)) // 10
+
+
+def test_the_bpe_sample_is_bounded_and_spread(monkeypatch):
+    monkeypatch.setattr(corpus, "BPE_SAMPLE", 1000)
+    sample = "".join(Corpus.from_texts(["a" * 50] * 1000 + ["b" * 50_000]).sample())
+    assert 400 < sample.count("a") < 600
+    assert len(sample) <= 1001
+
+
+def test_the_embedded_corpus_repeats_no_paragraph():
+    paragraphs = documents(Corpus.embedded())[0].split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_large_ids_survive():
+    tokenizer = Tokenizer.from_merged([*(b"\xff%d" % number for number in range(70_000)), b"ab"])
+    store = TokenStore.cached(Corpus.from_texts(["ab"]), tokenizer, quiet)
+    assert store.read(np.array(0), 2).tolist() == [70_257, 70_256]
+
+
+def test_a_store_is_reused_only_if_finished_and_unchanged(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINILLM_CACHE", str(tmp_path))
+
+    def builds(text, tokenizer=BYTES):
+        reports = []
+        store = TokenStore.cached(Corpus.from_texts([text]), tokenizer, reports.append)
+        assert tokenizer.decode(store.read(np.array(1), len(store) - 1)) == text
+        return bool(reports)
+
+    with pytest.raises(ZeroDivisionError):
+        TokenStore.cached(Corpus.from_texts(["a cat"]), BYTES, lambda _: 1 / 0)
+    assert [builds("a cat"), builds("a cat"), builds("a bat"), builds("a cat", BPE)] == [True, False, True, True]
+    for tokens in tmp_path.glob("tokens/*/tokens"):
+        tokens.write_bytes(b"")
+    assert builds("a cat")
+
+
+@given(st.integers(1, 60), st.integers(0, 100))
+def test_an_epoch_visits_each_window_once(context, seed):
+    store = TokenStore.cached(Corpus.from_texts(["".join(map(chr, range(127)))]), BYTES, quiet)
+    windows = max(1, 128 // context - 1)
+    rows = (store.sequences(np.arange(windows), context, seed) + 1) % 257  # each token's index in the store
+    assert (np.diff(rows) == 1).all()
+    assert (np.diff(np.sort(rows[:, 0])) == context).all()

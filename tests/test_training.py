@@ -1,0 +1,141 @@
+import re
+import shutil
+from dataclasses import asdict, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
+
+from minillm import TrainConfig, load, perplexity, save, train
+from minillm.model.weights import weights_of
+from minillm.storage import native
+from minillm.training.optimizer import Optimizer
+from minillm.training.run import read_metrics
+from minillm.training.step import State, objective, train_step
+
+BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
+
+
+def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
+    rows = read_metrics(trained)
+    assert [row["step"] for row in rows] == list(range(1, 301))
+    assert rows[-1]["loss"] < 0.5 < 5 < rows[0]["loss"]
+    assert min(rows[-1]["accuracy_2"], rows[-1]["accuracy_3"]) > 0.7
+    assert load(trained).step == min((row["val_loss"], row["step"]) for row in rows if "val_loss" in row)[1]
+    expected = perplexity(load(native.step_folder(trained, 300)), PROSE[-(len(PROSE) // 10) :])
+    assert rows[-1]["val_loss"] == pytest.approx(expected.loss)
+    assert cli("compare", trained, "--json").json["models"][0]["result"] == pytest.approx(asdict(expected))
+
+
+def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
+    model = random_model(future=FUTURE)
+    total, metrics = jax.tree.map(float, jax.jit(objective)(model, BATCH[:1], None))
+    ids = BATCH[0]
+    assert metrics["loss"] == pytest.approx(
+        -np.mean([next_logprobs(model, ids[:n])[ids[n]] for n in range(1, 17)]), 1e-5
+    )
+
+    @jax.jit
+    def third(ids):  # position t, given tokens t + 1 and t + 2, predicts token t + 3
+        features = model.read(ids[None, :-3])[0].features[0]
+        logits = model.logits(model.look_ahead(1, model.look_ahead(0, features, ids[1:-2]), ids[2:-1]))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[3:]).mean()
+
+    assert metrics["loss_3"] == pytest.approx(float(third(ids)), 1e-5)
+    assert total == pytest.approx(metrics["loss"] + 0.15 * (metrics["loss_2"] + metrics["loss_3"]), 1e-5)
+
+
+def test_accumulation_equals_one_large_batch_with_dropout_on():
+    model, optimizer = random_model(dropout=0.2, layers=1), Optimizer("adamw", 0.01, 10)
+    state = State(weights_of(model), {}, optimizer.init(weights_of(model)))
+    step = jax.jit(train_step, static_argnums=(0, 1))
+    whole, split = (step(model.config, optimizer, state, BATCH.reshape(n, -1, 17), 0, 0) for n in (1, 4))
+    np.testing.assert_allclose(split[1]["loss"], whole[1]["loss"], rtol=1e-6)
+    for name, moment in whole[0].optimizer.items():  # after one step, these are the gradient and its square
+        np.testing.assert_allclose(split[0].optimizer[name], moment, atol=1e-7)
+
+
+def test_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
+    weights, grads = (weights_of(random_model(seed, layers=1, future=FUTURE)) for seed in (0, 1))
+    ours, decayed = Optimizer("adamw", 0.01, 10), {name: "weight" in name and "ln_" not in name for name in weights}
+    theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(ours.rate, b2=0.95, weight_decay=0.1, mask=decayed))
+
+    @jax.jit
+    def two_steps():
+        mine, state, expected, their_state = weights, ours.init(weights), weights, theirs.init(weights)
+        for step, grad in enumerate([grads, weights]):
+            mine, state = ours.update(mine, grad, state, jnp.int32(step))
+            updates, their_state = theirs.update(grad, their_state, expected)
+            expected = optax.apply_updates(expected, updates)
+        return mine, expected
+
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *two_steps())
+
+
+def test_muon_orthogonalizes_the_blocks_matrices_only():
+    grads, optimizer = weights_of(random_model(layers=1)), Optimizer("muon", 1.0, 1)
+    zeros = jax.tree.map(np.zeros_like, grads)
+    moved, state = jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0)
+    assert {name for name in grads if f"variance.{name}" not in state} == {
+        f"h.0.{part}.weight" for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    }
+    for name, square in ("h.0.attn.c_attn.weight", np.s_[:, 16:32]), ("h.0.mlp.c_proj.weight", np.s_[32:48]):
+        u, _, v = np.linalg.svd(grads[name][square])
+        assert np.linalg.norm(-moved[name][square] / 0.8 - u @ v) < 0.35 * np.linalg.norm(u @ v)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 1000])
+def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
+    rates = np.array(Optimizer("muon", 2.0, steps).rate(jnp.arange(steps)))
+    assert rates.min() > 0 and rates.max() == 2
+    assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
+
+
+def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose):
+    save(base := random_checkpoint(positions="learned", layers=1), tmp_path / "base")
+    config = TrainConfig(data=prose, init=tmp_path / "base", out=tmp_path / "run", context=16, steps=30)
+    config = replace(config, future_layers=1, freeze_trunk=True, learning_rate=0.01)
+    train(replace(config, pause_at=10))
+    shutil.rmtree(tmp_path / "base")  # a run holds all that it needs
+    result, tuned = train(config), weights_of(load(tmp_path / "run").model)
+    for name, before in weights_of(base.model).items():
+        np.testing.assert_array_equal(tuned[name], before)
+    assert all(".future." in name for name in native.read_optimizer(native.step_folder(tmp_path / "run", 30)))
+    assert result.validation.loss < perplexity(base, PROSE[-800:]).loss - 1
+
+
+def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("abc cab " * 450 + "zq" * 200)
+    settings = SMALL | dict(tokenizer="bpe:300", learning_rate=0.03, out=tmp_path / "run", data=tmp_path / "a.txt")
+    result = cli("train", *flags(**settings), "--json")
+    merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
+    assert b" cab" in merged and not any(b"z" in piece for piece in merged)
+    assert "fewer than bpe:300" in result.err and "turned upward" in result.err
+    assert result.json["best_step"] < 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--context 20000", "prose.txt.*fewer than the context"),
+        ("--lookahead 2", "--future-layers"),
+        ("--freeze-trunk", "--init"),
+        ("--batch-size 8 --accumulate 3", "--accumulate 3"),
+        ("--steps 5 --pause-at 6", "--pause-at"),
+        ("--tokenizer bpe:10", "--tokenizer"),
+        ("--text-field body", "--text-field"),
+        ("--encoding klingon", "--encoding"),
+        ("--init {run} --preset tiny", "--preset"),
+        ("--init {run} --layers 7", "--layers"),
+        ("--init {run} --lookahead 2", "--lookahead"),
+        ("--init {run} --context 64", "--context"),
+    ],
+)
+def test_mistakes_are_refused_and_leave_nothing_behind(cli, trained, prose, tmp_path, arguments, message):
+    given = [part.format(run=trained) for part in arguments.split()]
+    error = cli("train", "--data", prose, "--out", tmp_path / "run", *given, status=2).err
+    assert re.search(message, error.splitlines()[-1])
+    assert not (tmp_path / "run").exists()

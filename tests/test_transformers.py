@@ -1,0 +1,159 @@
+"""Live comparisons with transformers, and known answers from OpenAI's weights."""
+
+import json
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import BYTES, PROSE, SENTENCES, finish, random_checkpoint, random_model, spawn
+
+from minillm import Beam, Checkpoint, Greedy, Sample, UsageError, export, generate, load, perplexity
+from minillm.decoding.filters import Filters
+from minillm.model.weights import weights_of
+from minillm.text.bpe import train_bpe
+from minillm.text.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.compare
+KNOWN = json.loads((Path(__file__).parent / "fixtures" / "gpt2-completions.json").read_text())
+DISTIL = "distilbert/distilgpt2"
+TEXT = "It's 2024:  naïve 🙂 text,\n\n\twith the cat.<|endoftext|> More"
+
+
+@pytest.fixture(scope="module")
+def hf():
+    import transformers
+
+    return transformers
+
+
+@pytest.fixture(scope="module")
+def distil(hf):
+    return load(DISTIL), hf.AutoModelForCausalLM.from_pretrained(DISTIL)
+
+
+def tensor(values):
+    import torch
+
+    return torch.tensor(values)
+
+
+def assert_same_completion(ours, theirs, prompt, width, penalty, limit, **penalties):
+    ids, end = ours.tokenizer.encode(prompt), ours.tokenizer.end_of_text
+    strategy = Beam(width=width, length_penalty=penalty) if width > 1 else Greedy()
+    [result] = generate(ours, prompt, strategy=strategy, max_new_tokens=limit, **penalties)
+    options = dict(num_beams=width, length_penalty=penalty) if width > 1 else {}
+    options |= dict(
+        no_repeat_ngram_size=penalties["no_repeat_ngram"], repetition_penalty=penalties["repetition_penalty"]
+    )
+    mask = tensor([[1] * len(ids)])
+    expected = theirs.generate(tensor([ids]), attention_mask=mask, max_new_tokens=limit, pad_token_id=end, **options)
+    assert result.tokens + [end] * (result.finish == "end") == expected[0, len(ids) :].tolist()
+    return result.finish
+
+
+@pytest.mark.parametrize("case", KNOWN, ids=lambda case: " ".join(case["flags"]))
+def test_known_completions(cli, case):
+    result = cli("generate", case["model"], "--prompt", case["prompt"], *case["flags"], "--json").json
+    assert result["completions"][0]["tokens"] == case["tokens"]
+
+
+def test_gpt2s_tokenizer_works_offline_once_cached(hf):
+    assert Tokenizer.gpt2().encode(TEXT) == hf.AutoTokenizer.from_pretrained(DISTIL).encode(TEXT)
+    load(DISTIL)
+    out, _ = finish(spawn("tokenize", "przepytonowany", "--tokenizer", DISTIL, "--json", HF_HUB_OFFLINE="1"))
+    assert json.loads(out)["tokens"] == [1050, 89, 538, 31616, 322, 1092]
+
+
+def test_logits_loss_and_gradients(distil):
+    ours, theirs = distil
+    ids = np.array([ours.tokenizer.encode(TEXT)])
+    output = theirs(tensor(ids), labels=tensor(ids))
+    output.loss.backward()
+
+    def loss(model):
+        logits = model(ids)
+        return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:]).mean(), logits
+
+    grads, logits = jax.jit(jax.grad(loss, has_aux=True))(ours.model)
+    np.testing.assert_allclose(logits, output.logits.detach(), atol=1e-3)
+    assert perplexity(ours, TEXT, start_token=False, batch_size=1).loss == pytest.approx(output.loss.item(), abs=1e-4)
+    for name, grad in weights_of(grads).items():
+        expected = theirs.transformer.get_parameter(name).grad.numpy()
+        assert np.linalg.norm(grad - expected) < 1e-3 * np.linalg.norm(expected), name
+
+
+def test_random_requests_on_real_weights(distil):
+    rng, finishes = random.Random(0), []
+    prompts = [
+        "Thanks for reading!",
+        "All rights reserved",
+        "Follow us on Twitter",
+        "In 1492,",
+        "def f(x):",
+        *SENTENCES,
+    ]
+    for _ in range(24):
+        width, ngram = rng.choice([(1, 0), (1, 3), (4, 0), (3, 2)])
+        settings = dict(penalty=rng.choice([0.0, 0.6, 1.0, 2.0]), limit=rng.randint(4, 20), no_repeat_ngram=ngram)
+        settings["repetition_penalty"] = rng.choice([0.9, 1.3])
+        finishes.append((width > 1, assert_same_completion(*distil, rng.choice(prompts), width, **settings)))
+    assert {(True, "end"), (True, "length"), (False, "length")} <= set(finishes)
+
+
+def test_random_beams_that_often_end_early(hf, tmp_path):
+    rng, finishes = random.Random(1), []
+    ours = random_checkpoint(positions="learned", untied=True, seed=7)
+    ours = Checkpoint(jax.tree.map(np.array, ours.model), BYTES)
+    weights = weights_of(ours.model)
+    weights["lm_head.weight"][256] = 0.9 * weights["ln_f.bias"] / np.square(weights["ln_f.bias"]).sum() * 2.5
+    export(ours, tmp_path)
+    ours, theirs = load(tmp_path), hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for _ in range(60):
+        prompt, settings = (
+            PROSE[rng.randrange(99) :][: rng.randint(1, 9)],
+            dict(no_repeat_ngram=2, repetition_penalty=1.2),
+        )
+        penalty, limit = rng.choice([-0.5, 0.0, 0.7, 1.0, 2.0]), rng.randint(1, 16)
+        finishes.append(assert_same_completion(ours, theirs, prompt, rng.choice([2, 5]), penalty, limit, **settings))
+    assert min(finishes.count("end"), finishes.count("length")) >= 10
+
+
+def test_filters_keep_what_transformers_keeps(hf):
+    rng = np.random.default_rng(0)
+    for _ in range(12):
+        logits = np.float32(3 * rng.standard_normal((2, 50257)))
+        sample = Sample(
+            temperature=rng.uniform(0.5, 1.5), top_k=int(rng.integers(50, 999)), top_p=rng.uniform(), min_p=0.02
+        )
+        warpers = hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper
+        expected = tensor(logits)
+        for warper, value in zip(warpers, vars(sample).values(), strict=True):
+            expected = warper(value)(None, expected)
+        np.testing.assert_array_equal(np.isinf(jax.jit(Filters.apply)(Filters.of(sample), logits)), expected.isinf())
+
+
+@pytest.mark.parametrize(
+    ("name", "positions", "untied"),
+    [("bytes", "sinusoidal", False), ("bpe", "sinusoidal", True), ("gpt2", "learned", False)],
+)
+def test_transformers_opens_an_export_and_we_open_what_it_saves(hf, tmp_path, name, positions, untied):
+    tokenizer = Tokenizer.named(name) or train_bpe([PROSE, TEXT], 340)
+    model = random_model(positions=positions, untied=untied, vocab_size=tokenizer.vocab_size, context=128)
+    export(Checkpoint(model, tokenizer), tmp_path / "ours")
+    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    their_tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "ours")
+    assert their_tokenizer.encode(TEXT + PROSE) == tokenizer.encode(TEXT + PROSE)
+    ids = tensor([their_tokenizer.encode(TEXT)])
+    expected = theirs(ids, labels=ids).loss.item()
+    assert perplexity(Checkpoint(model, tokenizer), TEXT, start_token=False).loss == pytest.approx(expected, abs=1e-4)
+
+    theirs.half().save_pretrained(tmp_path / "theirs", max_shard_size="10KB")
+    their_tokenizer.save_pretrained(tmp_path / "theirs")
+    assert perplexity(load(tmp_path / "theirs"), TEXT, start_token=False).loss == pytest.approx(expected, abs=1e-2)
+    their_tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    their_tokenizer.save_pretrained(tmp_path / "theirs")
+    with pytest.raises(UsageError, match="PAD"):
+        load(tmp_path / "theirs")

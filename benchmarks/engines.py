@@ -1,0 +1,184 @@
+"""The same work for minillm and for each peer. Each function prepares, and returns the call to be timed.
+
+A call returns a figure to check the engines against each other: a checksum of the tokens, or a loss. Every engine
+runs in a process of its own, so that memory is measured apart and thread pools do not mix.
+"""
+
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], float]
+STEPS = 20  # in one timed call of training
+
+
+def text() -> str:
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(topics.values()).encode("ascii", "ignore").decode().split())[:100_000]
+
+
+def _prompts(tokenizer: Any, batch: int, length: int) -> list[list[int]]:
+    ids = [tokenizer.encode(text()[row * 1000 :][: 10 * length].strip()) for row in range(batch)]
+    return [row[:length] for row in ids]
+
+
+@functools.cache
+def _ours(model: str, dtype: str) -> Any:
+    import minillm
+
+    return minillm.load(model, dtype=dtype)
+
+
+@functools.cache
+def _theirs(model: str, dtype: str, device: str) -> tuple[Any, Any]:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    return network, transformers.AutoTokenizer.from_pretrained(model)
+
+
+@functools.cache
+def _converted(model: str) -> Any:
+    import ctranslate2
+
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
+        return ctranslate2.Generator(folder, compute_type="float32", intra_threads=len(os.sched_getaffinity(0)))
+
+
+def decode(
+    engine: str, device: str, model: str, dtype: str, batch: int, prompt: int, new: int, beams: int, top_p: float | None
+) -> Call:
+    def checksum(rows: list[list[int]]) -> float:
+        assert [len(row) for row in rows] == [new] * batch, "a text ended early, so the work was not equal"
+        return float(np.sum(np.array(rows) * np.arange(1, new + 1)))
+
+    if engine == "minillm":
+        import minillm
+
+        ours = _ours(model, dtype)
+        texts = list(map(ours.tokenizer.decode, _prompts(ours.tokenizer, batch, prompt)))
+        strategy = (
+            minillm.Beam(width=beams) if beams > 1 else minillm.Sample(top_p=top_p) if top_p else minillm.Greedy()
+        )
+        options = dict(strategy=strategy, max_new_tokens=new, seed=0)
+        return lambda: checksum([result.tokens for result in minillm.generate(ours, texts, **options)])
+    import torch
+
+    if engine == "ctranslate2":
+        import transformers
+
+        generator, tokenizer = _converted(model), transformers.AutoTokenizer.from_pretrained(model)
+        pieces = list(map(tokenizer.convert_ids_to_tokens, _prompts(tokenizer, batch, prompt)))
+        options = dict(beam_size=beams, max_length=new, include_prompt_in_result=False)
+        return lambda: checksum([result.sequences_ids[0] for result in generator.generate_batch(pieces, **options)])
+    network, tokenizer = _theirs(model, dtype, device)
+    ids = torch.tensor(_prompts(tokenizer, batch, prompt), device=device)
+    options = dict(attention_mask=torch.ones_like(ids), num_beams=beams, max_new_tokens=new)
+    return lambda: checksum(network.generate(ids, **options)[:, prompt:].tolist())
+
+
+def score(engine: str, device: str, model: str, dtype: str, window: int, tokens: int) -> Call:
+    if engine == "minillm":
+        import minillm
+
+        ours = _ours(model, dtype)
+        scored = ours.tokenizer.decode(_prompts(ours.tokenizer, 1, tokens + 1)[0])
+        return lambda: minillm.perplexity(ours, scored, window=window, stride=window, start_token=False).loss
+    import torch
+
+    network, tokenizer = _theirs(model, "float32", device)
+    rows = torch.tensor(_prompts(tokenizer, 1, tokens + 1)[0], device=device).unfold(0, window + 1, window)
+
+    @torch.inference_mode()
+    def call() -> float:
+        total = 0.0
+        for part in rows.split(max(1, 1024 // window)):
+            logits = network(part[:, :-1], use_cache=False).logits
+            total += torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), part[:, 1:].ravel(), reduction="sum"
+            ).item()
+        return total / tokens
+
+    return call
+
+
+def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
+    if engine == "minillm":
+        from minillm import Corpus, ModelConfig, TrainConfig, devices
+        from minillm.progress import quiet
+        from minillm.text.store import TokenStore
+        from minillm.text.tokenizer import Tokenizer
+        from minillm.training.trainer import Trainer
+
+        config = replace(ModelConfig(**shape, positions="learned"), dtype=devices.fastest_dtype(shape["width"]))
+        store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)
+        settings = TrainConfig(optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch)
+        trainer = Trainer(settings, config, store, {}, {})
+        return lambda: float([trainer.advance(step) for step in range(STEPS)][-1]["loss"])
+    import torch
+
+    from benchmarks.torch_gpt import GPT, stepper
+
+    step = stepper(GPT(**shape | {"vocab_size": 50304 if device == "cuda" else shape["vocab_size"]}).to(device))
+    rows = torch.tensor(list(text().encode()), device=device).unfold(0, shape["context"] + 1, 1)
+    return lambda: float([step(rows[torch.randint(len(rows), (batch,))], 1e-3) for _ in range(STEPS)][-1])
+
+
+def limit(engine: str, device: str, rows: int, size: int, dtype: str) -> Call:
+    """[rows, size] times [size, size]: bound by memory with one row, and by arithmetic with many."""
+    a, b = (np.random.default_rng(0).random((count, size), np.float32) for count in (rows, size))
+    if engine == "minillm":
+        import jax
+
+        x, y = jax.device_put((a.astype(dtype), b.astype(dtype)))
+        product = jax.jit(lambda x, y: jax.numpy.dot(x, y.T, preferred_element_type="float32", precision="highest"))
+        return lambda: float([product(x, y) for _ in range(3)][-1].block_until_ready().size)
+    import torch
+
+    x, y = (torch.tensor(array).to(device, getattr(torch, dtype)) for array in (a, b))
+    return lambda: float([x @ y.T for _ in range(3)][-1][0, 0])
+
+
+_prepared: dict[str, Call] = {}
+
+
+def timed(work: str, engine: str, device: str, settings: dict[str, Any]) -> tuple[float, float, float]:
+    """Seconds, the call's figure, and the peak resident megabytes during it. Needs Linux."""
+    if (key := repr((work, settings))) not in _prepared:
+        _prepared.clear()
+        _prepared[key] = globals()[work](engine, device, **settings)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    began = time.perf_counter()
+    figure = _prepared[key]()
+    seconds = time.perf_counter() - began
+    return seconds, figure, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def split_cpu(rows: int) -> None:
+    """As `minillm train` and `minillm eval` do."""
+    from minillm.cli import runtime
+
+    runtime.split_cpu(rows)
+
+
+def write_random_gpt2(folder: str) -> None:
+    """GPT-2's shape without a download, with byte pairs for a vocabulary."""
+    import jax
+
+    import minillm
+    from minillm.text.tokenizer import Tokenizer
+
+    config = minillm.ModelConfig(vocab_size=50257, context=1024, layers=12, heads=12, width=768, positions="learned")
+    tokenizer = Tokenizer.from_merged(pair.to_bytes(2) for pair in range(2**16 - 50_000, 2**16))
+    minillm.export(minillm.Checkpoint(minillm.GPT(config, key=jax.random.key(0)), tokenizer), folder)

@@ -1,0 +1,182 @@
+"""minillm beside its peers: the same work on the same cores, in turns, so that a noisy machine treats all alike."""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks import engines
+from benchmarks.common import command, table
+
+HEADER = ["Work", "Engine", "Tokens/s (range)", "minillm's ratio", "Peak MB", "Compile s", "Share of limit", "Check"]
+QUICK_START = dict(vocab_size=257, context=64, layers=4, heads=4, width=128)
+GPT2 = dict(vocab_size=50257, context=1024, layers=12, heads=12, width=768)
+
+
+def flops_per_token(vocab_size: int, context: int, layers: int, heads: int, width: int) -> int:
+    """Of a forward pass, in which a token attends to half the context on average. Training takes three times this."""
+    return 2 * (12 * layers * width**2 + vocab_size * width + layers * context * width)
+
+
+@dataclass
+class Bench:
+    device: str
+    model: str
+    rounds: int
+    pools: dict[str, ProcessPoolExecutor]
+
+    @contextlib.contextmanager
+    def processes(self, *names: str, split: int = 0) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            spawn = multiprocessing.get_context("spawn")
+            self.pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+            if split:
+                self.pools["minillm"].submit(engines.split_cpu, split).result()
+            yield
+
+    def race(self, work: str, settings: dict[str, Any], only: str = "") -> dict[str, list]:
+        """Each engine's (seconds, figure, peak) in every round. Round 0 includes compiling."""
+        results: dict[str, list] = {name: [] for name in self.pools if only in name}
+        for _ in range(self.rounds + 1):
+            for name, rounds in results.items():
+                rounds.append(self.pools[name].submit(engines.timed, work, name, self.device, settings).result())
+        return results
+
+    def rows(self, label: str, results: dict[str, list], tokens: int, at_limit: float) -> list[list[str]]:
+        """`at_limit` is the seconds that the work would take at the machine's measured limit."""
+        times = {name: [seconds for seconds, _, _ in rounds[1:]] for name, rounds in results.items()}
+        return [
+            [
+                label * (name == "minillm"),
+                name,
+                f"{tokens / median(own):,.1f} ({tokens / max(own):,.0f} to {tokens / min(own):,.0f})",
+                f"{median(own) / median(times['minillm']):.2f}" * (name != "minillm"),
+                f"{results[name][-1][2]:,.0f}",
+                f"{max(0, results[name][0][0] - median(own)):.1f}",
+                f"{at_limit / median(own):.0%}",
+                f"{results[name][-1][1]:.10g}" if results[name][-1][1] > 100 else f"{results[name][-1][1]:.5f}",
+            ]
+            for name, own in times.items()
+        ]
+
+    def limits(self) -> dict[str, float]:
+        """The best that either library does on a bare product: bytes a second, and FLOPS in each type."""
+        size = 8192 if self.device == "cuda" else 2048
+
+        def fastest(**settings: Any) -> float:
+            return min(seconds for rounds in self.race("limit", settings).values() for seconds, _, _ in rounds) / 3
+
+        with self.processes("minillm", "pytorch"):
+            found = {"memory": 4 * 12288**2 / fastest(rows=1, size=12288, dtype="float32")}
+            return found | {t: 2 * size**3 / fastest(rows=size, size=size, dtype=t) for t in ("float32", "bfloat16")}
+
+    def decoding(self, label: str, limits: dict[str, float], only: str = "", **changes: Any) -> list[list[str]]:
+        dtype, size = ("bfloat16", 2) if self.device == "cuda" else ("float32", 4)
+        settings = dict(model=self.model, dtype=dtype, batch=1, prompt=32, new=64, beams=1, top_p=None) | changes
+        batch, new, weights = settings["batch"], settings["new"], 124e6
+        arithmetic = 2 * batch * (settings["prompt"] * 85e6 + settings["beams"] * new * weights) / limits[dtype]
+        at_limit = max(new * size * weights / limits["memory"], arithmetic)
+        return self.rows(label, self.race("decode", settings, only), batch * new, at_limit)
+
+    def scoring(self, limits: dict[str, float], window: int, dtype: str) -> list[list[str]]:
+        results = self.race("score", dict(model=self.model, dtype=dtype, window=window, tokens=2048))
+        at_limit = 2048 * flops_per_token(**GPT2 | {"context": window}) / limits[dtype]
+        return self.rows(f"Scoring, window {window}, ours in {dtype}", results, 2048, at_limit)
+
+
+def side_by_side(bench: Bench) -> None:
+    gpu, limits = bench.device == "cuda", bench.limits()
+    print(
+        "Limits: {:,.0f} GB/s; {:,.0f} GFLOPS in float32, {:,.0f} in bfloat16.".format(
+            *(x / 1e9 for x in limits.values())
+        )
+    )
+    shape, batch = (GPT2, 16) if gpu else (QUICK_START, 12)
+    tokens = engines.STEPS * batch * shape["context"]
+    with bench.processes("minillm", "pytorch", split=batch):
+        at_limit = 3 * tokens * flops_per_token(**shape) / limits["bfloat16" if gpu else "float32"]
+        rows = bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
+    with bench.processes("minillm", "transformers", split=2):
+        rows += bench.scoring(limits, 1024, "float32") + bench.scoring(limits, 1024, "bfloat16")
+    with bench.processes("minillm", "transformers", *["ctranslate2"] * (not gpu)):
+        rows += bench.decoding("Greedy", limits)
+        rows += bench.decoding("Top-p 0.95", limits, "minillm", top_p=0.95)
+        rows += bench.decoding("5 beams", limits, beams=5)
+        rows += bench.decoding("Greedy, batch of 16", limits, batch=16)
+        rows += bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
+        rows += bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
+        rows += bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
+    table(HEADER, rows)
+
+
+def whole_commands(args: argparse.Namespace, scratch: Path) -> None:
+    """From the start of the process to its end, with nothing compiled or tokenized beforehand."""
+    if not args.data:
+        cut = len(text := engines.text()) * 9 // 10
+        args.data, args.val_data = scratch / "train.txt", scratch / "val.txt"
+        args.data.write_text(text[:cut])
+        args.val_data.write_text(text[cut:])
+
+    def ours(name: str) -> dict[str, Any]:
+        data = "--data", args.data, "--val-data", args.val_data
+        run, cache = scratch / name, str(scratch / f"{name}-cache")
+        trained = command(
+            "train", "--preset", "small" if args.gpu else "micro", *data, "--out", run, MINILLM_CACHE=cache
+        )
+        window = 256 if args.gpu else 64
+        return command("eval", run, "--data", args.val_data, "--stride", window, "--json") | trained
+
+    def row(label: str, runs: list[dict[str, Any]]) -> list[str]:
+        times = [run["seconds"] for run in runs]
+        bits = f"{runs[0]['bits_per_byte']:.3f}" if "bits_per_byte" in runs[0] else ""
+        return [
+            label,
+            f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
+            f"{runs[0]['peak_mb']:,.0f}",
+            bits,
+        ]
+
+    runs, rows = [ours("first")], []
+    if args.gpu:
+        score = "eval", scratch / "first", "--data", args.val_data, "--json"
+        print("float32 loss on GPU and CPU:", command(*score)["loss"], command(*score, JAX_PLATFORMS="cpu")["loss"])
+    else:
+        steps = "--steps", 20 if args.quick else 2000, "--json"
+        rows.append(
+            row("PyTorch, quick start", [command(args.data, args.val_data, *steps, module="benchmarks.torch_gpt")])
+        )
+    rows.append(row("minillm train", runs + [ours(name) for name in ("second", "third") if not args.quick]))
+    rows.append(row("minillm generate, again", [command("generate", scratch / "first") for _ in range(4)][1:]))
+    rows.append(row("minillm --help", [command("--help") for _ in range(3)]))
+    table(["Whole command", "Seconds (range)", "Peak MB", "Bits per byte"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="text for the race to a trained model (default: Python's help topics)")
+    parser.add_argument("--val-data")
+    parser.add_argument("--gpu", action="store_true", help="GPT-2's shape in bfloat16, with random weights")
+    parser.add_argument("--quick", action="store_true", help="one round, and a short race")
+    args = parser.parse_args()
+    if bool(args.data) != bool(args.val_data):
+        parser.error("--data and --val-data go together")
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | ({} if args.gpu else {"JAX_PLATFORMS": "cpu"})
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench("cuda" if args.gpu else "cpu", "openai-community/gpt2", 1 if args.quick else 3, {})
+        if args.gpu:
+            bench.model = f"{scratch}/gpt2"
+            with bench.processes("minillm"):
+                bench.pools["minillm"].submit(engines.write_random_gpt2, bench.model).result()
+        side_by_side(bench)
+        whole_commands(args, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

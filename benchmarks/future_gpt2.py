@@ -14,7 +14,6 @@ from minillm.cli import runtime
 from minillm.model.weights import Weights, assemble, weights_of
 
 WINDOW = 1024
-RATES = 1e-3, 3e-3
 
 
 def score_together(runs: list[str], file: Path) -> list[float]:
@@ -47,6 +46,7 @@ def main() -> None:
     parser.add_argument("--test", type=Path, required=True, help="its test split")
     parser.add_argument("--novel", type=Path, required=True, help="other prose, of which the start is scored")
     parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4], help="the held-out text chooses among these")
     study = Study("future-gpt2", parser)
     args, folder = study.args, study.folder
     text, most = args.train.read_text("utf-8"), 3000 if args.quick else None
@@ -55,10 +55,10 @@ def main() -> None:
     for name, part in (parts | {"novel": args.novel.read_text("utf-8")[: most or 30_000]}).items():
         (folder / f"{name}.txt").write_text(part, "utf-8")
 
-    steps, chosen, rows = 2 if args.quick else 70, {}, []
-    for reads in "last", "all":
+    steps, chosen, rows = 2 if args.quick else 180, {}, []
+    for reads in "all", "last":
         runs = []
-        for rate in RATES[: 1 if args.quick else None]:
+        for rate in args.rates:
             flags = f"--future-layers 1 --future-input {reads} --freeze-trunk --batch-size 1 --learning-rate {rate}"
             flags += f" --steps {steps} --eval-every {steps} --val-tokens 1 --json"
             paths = "--data", folder / "train.txt", "--val-data", folder / "held-out.txt"
@@ -74,7 +74,7 @@ def main() -> None:
         file = folder / f"{name}.txt"
         alone = study.once(f"{name}-alone", command, "eval", args.model, "--data", file, *protocol)["perplexity"]
         columns.append([alone, *study.once(f"{name}-encoders", score_together, list(chosen.values()), file)])
-    names = "No encoder", "Encoder on the last layer", "Encoder on all layers"
+    names = "No encoder", "Encoder on all layers", "Encoder on the last layer"
     cells = zip(names, *columns, strict=True)
     table(["Perplexity", "Test", "Novel"], [[name, f"{test:.2f}", f"{novel:.2f}"] for name, novel, test in cells])
 

@@ -16,7 +16,7 @@ WINDOWS = CONTEXT, 2 * CONTEXT, 4 * CONTEXT
 
 def measure(study: Study, positions: str, seed: int) -> dict[str, list[float]]:
     args, out = study.args, str(study.folder / f"{positions}-{seed}")
-    steps = 10 if args.quick else 400
+    steps = 10 if args.quick else 300
     config = minillm.TrainConfig(
         data=args.data, val_data=args.val_data, out=out, positions=positions, seed=seed, steps=steps, eval_every=steps
     )

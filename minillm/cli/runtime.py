@@ -77,10 +77,5 @@ def leaving_if_a_host_is_lost() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if not jax.distributed.is_initialized():
             raise
-        cause = str(error).splitlines()[0]
-        print(
-            f"Error: the processes could not go on together ({cause}). The same commands resume.",
-            file=sys.stderr,
-            flush=True,
-        )
+        log.error(f"Lost another process ({str(error).splitlines()[0]}). The same commands resume the run.")
         os._exit(1)  # an orderly exit would wait for the process that is gone

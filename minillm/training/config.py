@@ -29,7 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # With --init there is no preset. Trained weights need small steps; a new encoder on a frozen trunk takes larger ones.
 FINE_TUNING = dict(dropout=0.0, steps=200, batch_size=4, learning_rate=1e-4, optimizer="adamw", val_tokens=2**12)
-FROZEN_TRUNK = FINE_TUNING | dict(learning_rate=1e-3)
+FROZEN_TRUNK = FINE_TUNING | dict(learning_rate=3e-4)
 
 SHAPE = ("positions", "layers", "heads", "width", "untied")
 FUTURE = ("future_layers", "future_input", "lookahead")

@@ -32,7 +32,7 @@ def state() -> None:
         model = model_config(config, 1024)
         trainer = Trainer(config, model, store, {}, {})
         each = trainer.bytes_per_device() / count_parameters(model).total
-        scratch = trainer.compiled.memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[union-attr]
+        scratch = trainer.compile().memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[union-attr]
         rows.append([optimizer, shard + " --remat" * remat, f"{each:.2f}", f"{scratch:,.0f}"])
     table(["Optimizer", "--shard", "State, bytes per parameter per device", "Scratch MB per device"], rows)
 

@@ -11,7 +11,7 @@ from benchmarks.common import Study, command, table
 # The default preset, and a model whose 90 MB of weights do not fit a processor's cache.
 SHAPES = {
     "default": "",
-    "large": "--layers 6 --width 512 --heads 8 --batch-size 8 --steps 200 --optimizer adamw --learning-rate 1e-3",
+    "large": "--layers 6 --width 512 --heads 8 --batch-size 8 --steps 150 --optimizer adamw --learning-rate 1e-3",
 }
 
 

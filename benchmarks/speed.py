@@ -18,6 +18,8 @@ from benchmarks.common import command, table
 HEADER = ["Work", "Engine", "Tokens/s (range)", "minillm's ratio", "Peak MB", "Compile s", "Share of limit", "Check"]
 QUICK_START = dict(vocab_size=257, context=64, layers=4, heads=4, width=128)
 GPT2 = dict(vocab_size=50257, context=1024, layers=12, heads=12, width=768)
+# These race beside plain minillm, like peers.
+VARIANTS: dict[str, dict] = {"minillm, top-p 0.95": {"top_p": 0.95}, "minillm, bfloat16": {"dtype": "bfloat16"}}
 
 
 def flops_per_token(vocab_size: int, context: int, layers: int, heads: int, width: int) -> int:
@@ -37,16 +39,18 @@ class Bench:
         with contextlib.ExitStack() as stack:
             spawn = multiprocessing.get_context("spawn")
             self.pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-            if split:
-                self.pools["minillm"].submit(engines.split_cpu, split).result()
+            for name in names:
+                if split and name.startswith("minillm"):
+                    self.pools[name].submit(engines.split_cpu, split).result()
             yield
 
-    def race(self, work: str, settings: dict[str, Any], only: str = "") -> dict[str, list]:
-        """Each engine's (seconds, figure, peak) in every round. Round 0 includes compiling."""
-        results: dict[str, list] = {name: [] for name in self.pools if only in name}
+    def race(self, work: str, settings: dict[str, Any], *names: str) -> dict[str, list]:
+        """Each entrant's (seconds, figure, peak) in every round. Round 0 includes compiling."""
+        results: dict[str, list] = {name: [] for name in names or self.pools}
         for _ in range(self.rounds + 1):
             for name, rounds in results.items():
-                rounds.append(self.pools[name].submit(engines.timed, work, name, self.device, settings).result())
+                job = work, name.split(",")[0], self.device, settings | VARIANTS.get(name, {})
+                rounds.append(self.pools[name].submit(engines.timed, *job).result())
         return results
 
     def rows(self, label: str, results: dict[str, list], tokens: int, at_limit: float) -> list[list[str]]:
@@ -57,7 +61,7 @@ class Bench:
                 label * (name == "minillm"),
                 name,
                 f"{tokens / median(own):,.1f} ({tokens / max(own):,.0f} to {tokens / min(own):,.0f})",
-                f"{median(own) / median(times['minillm']):.2f}" * (name != "minillm"),
+                f"{median(theirs / ours for theirs, ours in zip(own, times['minillm'], strict=True)):.2f}",
                 f"{results[name][-1][2]:,.0f}",
                 f"{max(0, results[name][0][0] - median(own)):.1f}",
                 f"{at_limit / median(own):.0%}",
@@ -77,18 +81,17 @@ class Bench:
             found = {"memory": 4 * 12288**2 / fastest(rows=1, size=12288, dtype="float32")}
             return found | {t: 2 * size**3 / fastest(rows=size, size=size, dtype=t) for t in ("float32", "bfloat16")}
 
-    def decoding(self, label: str, limits: dict[str, float], only: str = "", **changes: Any) -> list[list[str]]:
+    def decoding(self, label: str, limits: dict[str, float], *names: str, **changes: Any) -> list[list[str]]:
         dtype, size = ("bfloat16", 2) if self.device == "cuda" else ("float32", 4)
         settings = dict(model=self.model, dtype=dtype, batch=1, prompt=32, new=64, beams=1, top_p=None) | changes
         batch, new, weights = settings["batch"], settings["new"], 124e6
         arithmetic = 2 * batch * (settings["prompt"] * 85e6 + settings["beams"] * new * weights) / limits[dtype]
         at_limit = max(new * size * weights / limits["memory"], arithmetic)
-        return self.rows(label, self.race("decode", settings, only), batch * new, at_limit)
+        return self.rows(label, self.race("decode", settings, *names), batch * new, at_limit)
 
-    def scoring(self, limits: dict[str, float], window: int, dtype: str) -> list[list[str]]:
-        results = self.race("score", dict(model=self.model, dtype=dtype, window=window, tokens=2048))
-        at_limit = 2048 * flops_per_token(**GPT2 | {"context": window}) / limits[dtype]
-        return self.rows(f"Scoring, window {window}, ours in {dtype}", results, 2048, at_limit)
+    def scoring(self, limits: dict[str, float]) -> list[list[str]]:
+        results = self.race("score", dict(model=self.model, dtype="float32", window=1024, tokens=2048))
+        return self.rows("Scoring, window 1024", results, 2048, 2048 * flops_per_token(**GPT2) / limits["float32"])
 
 
 def side_by_side(bench: Bench) -> None:
@@ -103,13 +106,13 @@ def side_by_side(bench: Bench) -> None:
     with bench.processes("minillm", "pytorch", split=batch):
         at_limit = 3 * tokens * flops_per_token(**shape) / limits["bfloat16" if gpu else "float32"]
         rows = bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
-    with bench.processes("minillm", "transformers", split=2):
-        rows += bench.scoring(limits, 1024, "float32") + bench.scoring(limits, 1024, "bfloat16")
-    with bench.processes("minillm", "transformers", *["ctranslate2"] * (not gpu)):
-        rows += bench.decoding("Greedy", limits)
-        rows += bench.decoding("Top-p 0.95", limits, "minillm", top_p=0.95)
-        rows += bench.decoding("5 beams", limits, beams=5)
-        rows += bench.decoding("Greedy, batch of 16", limits, batch=16)
+    with bench.processes("minillm", "minillm, bfloat16", "transformers", split=2):
+        rows += bench.scoring(limits)
+    plain = "minillm", "transformers", *["ctranslate2"] * (not gpu)
+    with bench.processes("minillm, top-p 0.95", *plain):
+        rows += bench.decoding("Greedy", limits, "minillm", "minillm, top-p 0.95", *plain[1:])
+        rows += bench.decoding("5 beams", limits, *plain, beams=5)
+        rows += bench.decoding("Greedy, batch of 16", limits, *plain, batch=16)
         rows += bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
         rows += bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
         rows += bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)

@@ -8,7 +8,7 @@ _PUBLIC = {
     "model.gpt": ["GPT", "Activations"],
     "model.weights": ["count_parameters", "ParameterCount"],
     "checkpoint": ["Checkpoint"],
-    "storage.sources": ["load", "save"],
+    "storage.sources": ["load", "load_tokenizer", "save"],
     "storage.huggingface": ["export"],
     "text.corpus": ["Corpus"],
     "training.config": ["TrainConfig"],

@@ -50,7 +50,7 @@ def compare(
             result = Evaluation(**stored["validation"])
             texts.add(settings["val_data"])
         config, future = asdict(checkpoint.model.config), checkpoint.model.config.future
-        settings |= {name: value for name, value in config.items() if name not in ("future", "dtype")}
+        settings |= {name: value for name, value in config.items() if name != "future" and settings.get(name) is None}
         settings |= {"future_layers": future.layers if future else 0, "future_input": future and future.input}
         settings |= {"lookahead": checkpoint.model.config.lookahead}
         parameters = count_parameters(checkpoint.model).total

@@ -1,6 +1,7 @@
 """Spreading work over devices and hosts: one mesh axis, with XLA inserting the communication."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,13 @@ def to_host(array: jax.Array) -> np.ndarray:
 
 
 def on_any_host(condition: bool) -> bool:
-    """Every process must call this together, so it is a barrier too."""
+    """Every process must call this together."""
     return bool(multihost_utils.process_allgather(np.array(condition)).any()) if jax.process_count() > 1 else condition
+
+
+def same_on_all_hosts(value: object) -> bool:
+    digest = np.frombuffer(hashlib.sha256(repr(value).encode()).digest(), np.uint8)
+    return jax.process_count() == 1 or bool((multihost_utils.process_allgather(digest) == digest).all())
 
 
 def fastest_dtype(width: int) -> str:

@@ -67,7 +67,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed, penalty):
 @pytest.mark.parametrize("positions", POSITIONS)
 def test_beams_in_a_batch_equal_solo_runs(positions):
     checkpoint = random_checkpoint(positions=positions, future=FUTURE)
-    options = dict(strategy=Beam(width=3), max_new_tokens=12, no_repeat_ngram=2, repetition_penalty=1.2)
+    options = dict(strategy=Beam(width=3), no_repeat_ngram=2, repetition_penalty=1.2)
     for result in generate(checkpoint, PROMPTS, **options):
         assert tokens_of(generate(checkpoint, result.prompt, **options)) == [result.tokens]
         ids = BYTES.encode(result.prompt) or [256]

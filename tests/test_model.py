@@ -129,6 +129,11 @@ def test_bfloat16_remat_chunks_and_padding_keep_the_loss_and_its_gradient(monkey
     np.testing.assert_allclose(loss_and_gradient(random_model(remat=True)), exact, atol=1e-5)
 
 
+def test_ids_outside_the_vocabulary_are_refused():
+    with pytest.raises(UsageError, match="0 to 256"):
+        random_model()(np.array([[257]]))
+
+
 def test_shape_annotations_are_checked():
     with pytest.raises(TypeCheckError):
         random_model()(TOKENS[0])

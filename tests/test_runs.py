@@ -43,7 +43,7 @@ def assert_same(run, unbroken):
 def test_seven_and_thirteen_steps_equal_twenty(cli, command, run, unbroken):
     assert cli(*command(pause_at=7, eval_every=3, save_every=2)).json["step"] == 7
     assert "already at step 7" in cli(*command(pause_at=5), status=2).err
-    result = cli(*command(eval_every=11)).json
+    result = cli(*command(eval_every=11, dtype="float32", future_layers=0)).json
     assert (result["resumed_from"], result["step"]) == (7, 20)
     assert_same(run, unbroken)
     assert native.saved_steps(run) == [20, 11]
@@ -115,6 +115,9 @@ def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, 
         wait_for(process, "validation loss")
         process.send_signal(signal.SIGSTOP)
         assert "Another trainer" in cli(*command(**long), status=2).err
+        if number == signal.SIGINT:  # as when Ctrl-C also ends `tee`
+            process.stderr.close()
+            process.stderr = None
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
         finish(process, status)

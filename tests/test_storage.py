@@ -48,6 +48,9 @@ def test_damage_and_later_formats_are_refused(tmp_path, monkeypatch):
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     with pytest.raises(UsageError, match="weights.safetensors is damaged"):
         load(tmp_path / "a")
+    save(random_checkpoint(), tmp_path / "b")
+    with pytest.raises(UsageError, match="rounded"):
+        save(load(tmp_path / "b", dtype="bfloat16"), tmp_path / "c")
     monkeypatch.setattr(native, "FORMAT", 0)
     with pytest.raises(UsageError, match="later minillm"):
         load(tmp_path / "a")

@@ -65,14 +65,22 @@ def test_encodings_and_line_ends_read_alike(tmp_path, monkeypatch, codec, mark, 
 
 
 def test_folders_skip_and_count_what_is_not_text(tmp_path, caplog):
-    contents = {"b.md": "two", "a/x.py": "one", ".git/x": "no", "c.png": "\0", "d": "", "r/run.json": "{}"}
+    contents = {
+        "b.md": "two",
+        "a/x.py": "one",
+        ".git/x": "no",
+        "c.png": "\0",
+        "d": "",
+        "e.pdf": "%PDF-1.4",
+        "r/run.json": "{}",
+    }
     for name, content in (contents | {"r/metrics.jsonl": "{}"}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     (tmp_path / "a/loop").symlink_to(tmp_path)
     with caplog.at_level("INFO", "minillm"):
         assert documents(Corpus.from_files(tmp_path)) == ["one", "two"]
-    assert all(words in caplog.text for words in ("Skipped 4", "1 hidden", "1 binary", "1 empty", "1 run folder"))
+    assert all(words in caplog.text for words in ("Skipped 5", "1 hidden", "2 binary", "1 empty", "1 run folder"))
 
 
 @pytest.mark.parametrize(
@@ -172,3 +180,9 @@ def test_an_epoch_visits_each_window_once(context, seed):
     rows = (store.sequences(np.arange(windows), context, seed) + 1) % 257  # each token's index in the store
     assert (np.diff(rows) == 1).all()
     assert (np.diff(np.sort(rows[:, 0])) == context).all()
+
+
+def test_utf16_without_a_byte_order_is_explained(tmp_path):
+    (tmp_path / "a.txt").write_text("text", "utf-16-le")
+    with pytest.raises(UsageError, match="a.txt.*utf-16-le"):
+        documents(Corpus.from_files(tmp_path, encoding="utf-16"))

@@ -9,7 +9,7 @@ import optax
 import pytest
 from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
 
-from minillm import TrainConfig, load, perplexity, save, train
+from minillm import TrainConfig, UsageError, load, perplexity, save, train
 from minillm.model.weights import weights_of
 from minillm.storage import native
 from minillm.training.optimizer import Optimizer
@@ -96,9 +96,12 @@ def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
 
 def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose):
     save(base := random_checkpoint(positions="learned", layers=1), tmp_path / "base")
-    config = TrainConfig(data=prose, init=tmp_path / "base", out=tmp_path / "run", context=16, steps=30)
+    config = TrainConfig(data=prose, init=tmp_path / "base", out=tmp_path / "run", context=16, steps=np.int64(30))
     config = replace(config, future_layers=1, freeze_trunk=True, learning_rate=0.01)
     train(replace(config, pause_at=10))
+    save(random_checkpoint(positions="learned", layers=1, seed=1), tmp_path / "other")
+    with pytest.raises(UsageError, match="the model of --init differs"):
+        train(replace(config, init=tmp_path / "other"))
     shutil.rmtree(tmp_path / "base")  # a run holds all that it needs
     result, tuned = train(config), weights_of(load(tmp_path / "run").model)
     for name, before in weights_of(base.model).items():

@@ -15,7 +15,6 @@ from minillm.cli import runtime, terminal, views
 from minillm.cli.parser import MODEL_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage.sources import on_device, read
-from minillm.text.tokenizer import Tokenizer
 from minillm.training.config import TrainConfig, model_config, resolve, vocab_size
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -37,7 +36,7 @@ def train(args: Namespace) -> None:
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     resolved = resolve(config)
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
-    if not runtime.join_hosts(args) and (config.shard == "fsdp" or (resolved.width or 768) < 512):
+    if not runtime.join_hosts(args) and (config.shard == "fsdp" or (not config.init and resolved.width < 512)):
         runtime.split_cpu(resolved.batch_size // resolved.accumulate)
     with terminal.progress() as progress:
         result = minillm.train(config, progress=progress)
@@ -78,7 +77,7 @@ def evaluate(args: Namespace) -> None:
 def _per_token_file(name: str | None, data: Any) -> Iterator[Callable[[str], object]]:
     """Written aside, so that a failure leaves an earlier file of that name as it was."""
     if name is None or jax.process_index():
-        yield len
+        yield lambda line: None
         return
     path = Path(name)
     require(path.resolve() not in data.files, f"--per-token {path} would overwrite the data. Choose another name.")
@@ -136,10 +135,7 @@ def params(args: Namespace) -> None:
 
 
 def tokenize(args: Namespace) -> None:
-    learned = args.tokenizer.startswith("bpe:")
-    require(not learned, f"--tokenizer {args.tokenizer} is learned in training. Give the folder of such a run instead.")
-    tokenizer = Tokenizer.named(args.tokenizer) or read(args.tokenizer).tokenizer
-    present(args, minillm.tokenize(args.text, tokenizer), views.tokenization)
+    present(args, minillm.tokenize(args.text, minillm.load_tokenizer(args.tokenizer)), views.tokenization)
 
 
 def compare(args: Namespace) -> None:
@@ -162,7 +158,12 @@ def plot(args: Namespace) -> None:
     print(terminal.printable(f"Wrote {args.out}."))
 
 
+COMMANDS = {"eval": evaluate} | {
+    f.__name__: f for f in (train, generate, predict, params, tokenize, compare, export, plot)
+}
+
+
 def run(args: Namespace) -> None:
     runtime.cache_compilations()
     with runtime.leaving_if_a_host_is_lost():
-        (evaluate if args.command == "eval" else globals()[args.command])(args)
+        COMMANDS[args.command](args)

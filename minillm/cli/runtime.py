@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 
@@ -75,7 +76,9 @@ def leaving_if_a_host_is_lost() -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        if not jax.distributed.is_initialized():
+        if not (jax.distributed.is_initialized() and re.search("gloo|nccl|connection|heartbeat", str(error), re.I)):
             raise
-        log.error(f"Lost another process ({str(error).splitlines()[0]}). The same commands resume the run.")
+        log.error(
+            f"Lost another process ({str(error).splitlines()[0]}). Start all of them again, with the same commands."
+        )
         os._exit(1)  # an orderly exit would wait for the process that is gone

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 import time
@@ -32,7 +33,10 @@ def console(stderr: bool = False) -> Console:
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        try:
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except OSError:  # the reader is gone, as `tee` is after Ctrl-C; the work must still go on, or be saved
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextlib.contextmanager

@@ -147,8 +147,8 @@ def surprise(scores: Sequence["TokenScore"], tokenizer: "Tokenizer") -> None:
 
 def comparison(result: "Comparison") -> None:
     def cell(name: str, value: object) -> str:
-        if name in ("data", "val_data") and value:
-            return str(value)[:6]  # a digest of the text
+        if name in ("data", "val_data", "init") and value:
+            return str(value)[:6]  # a digest
         return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
     columns = []

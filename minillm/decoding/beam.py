@@ -33,7 +33,7 @@ class Search(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="width")
 def beam_search(model: GPT, rules: Rules, state: State, width: int, length_penalty: Array, limit: Array) -> State:
-    """Extend each row of `state` by its best hypothesis of at most `limit` tokens."""
+    """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens."""
     batch, slots = state.tokens.shape
     rows = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), state)  # the prompt was read only once
 
@@ -58,7 +58,7 @@ def beam_search(model: GPT, rules: Rules, state: State, width: int, length_penal
         )
 
         ends, scale = token == rules.end_of_text, new_tokens**length_penalty
-        finishes = (ends | (new_tokens == limit)) & (jnp.arange(2 * width) < width) & ~search.done[:, None]
+        finishes = (ends | (new_tokens == limit[:, None])) & (jnp.arange(2 * width) < width) & ~search.done[:, None]
         newly = grown._replace(score=jnp.where(finishes, score / scale, -jnp.inf))
         finished = jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1), search.finished, newly)
         finished = finished.take(jax.lax.top_k(finished.score, width)[1])

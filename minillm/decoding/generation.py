@@ -110,10 +110,12 @@ class _Decoder:
         encoded = [tokenizer.encode(prompt) or [tokenizer.end_of_text] for prompt in prompts]
         self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
         longest = int(self.length.max())
-        usual = min(100, max(1, config.context - longest)) if isinstance(strategy, Beam) else 100
-        self.limit = usual if options.max_new_tokens is None else options.max_new_tokens
+        self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
+        new_slots = _bucket(self.limit[0])
+        if isinstance(strategy, Beam) and options.max_new_tokens is None:
+            self.limit = np.clip(config.context - self.length, 1, self.limit)
         self._check(longest)
-        self.rows = [Transcript(tokenizer, options.stop, self.limit) for _ in prompts]
+        self.rows = [Transcript(tokenizer, options.stop, limit) for limit in self.limit.tolist()]
         self.rules = Rules(
             filters=Filters.of(strategy) if isinstance(strategy, Sample) else None,
             seed=np.uint32(secrets.randbits(32) if options.seed is None else options.seed),
@@ -122,21 +124,22 @@ class _Decoder:
             end_of_text=tokenizer.end_of_text,
             vocab_size=tokenizer.vocab_size,
         )
-        self.tokens = np.zeros((len(prompts), _bucket(longest) + _bucket(self.limit)), np.int32)
+        self.tokens = np.zeros((len(prompts), _bucket(longest) + new_slots), np.int32)
         for row, ids in zip(self.tokens, encoded, strict=True):
             row[: len(ids)] = ids
         zeros = np.zeros_like(self.length)
-        drafts = np.zeros((len(prompts), config.lookahead - 1 if options.speculative else 0), np.int32)
-        fields: tuple = (
-            self.tokens,
-            np.zeros(self.tokens.shape, np.float32),
-            self.length,
-            zeros > 0,
-            zeros,
-            drafts,
-            zeros,
+        fields = dict(
+            tokens=self.tokens,
+            logprobs=np.zeros(self.tokens.shape, np.float32),
+            length=self.length,
+            ended=zeros.astype(bool),
+            passes=zeros,
+            drafts=np.zeros((len(prompts), config.lookahead - 1 if options.speculative else 0), np.int32),
+            start=zeros,
         )
-        self.state = State(*jax.device_put(fields), caches=[])  # type: ignore[misc]
+        self.state = State(
+            **jax.device_put(jax.tree.map(np.copy, fields)), caches=[]
+        )  # copies, since the loop writes in place
 
     def _check(self, longest: int) -> None:
         config, options = self.model.config, self.options
@@ -147,9 +150,9 @@ class _Decoder:
             "--speculative needs look-ahead heads. Train with --future-layers 1 and a --lookahead of 2 or more.",
         )
         require(
-            not isinstance(options.strategy, Beam) or longest + self.limit <= config.context,
-            f"Beam search cannot slide past the context of {config.context} tokens, and the prompt's {longest} plus "
-            f"--max-new-tokens {self.limit} exceed it. Shorten either, or drop --beams.",
+            not isinstance(options.strategy, Beam) or (self.length + self.limit).max() <= config.context,
+            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {longest}. "
+            "Shorten the prompt or --max-new-tokens, or drop --beams.",
         )
         if longest > config.context:
             log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
@@ -158,7 +161,7 @@ class _Decoder:
         return all(row.finish for row in self.rows)
 
     def advance(self, stretch: int) -> None:
-        """Decode about `stretch` more tokens of each unfinished row."""
+        """Decode for about `stretch` passes of the model."""
         with devices.explain_memory("Use fewer prompts or --beams, or lower --max-new-tokens."):
             self.state = self._run(stretch)
             before, state = self.length, self.state
@@ -180,8 +183,8 @@ class _Decoder:
             caches = prefill(self.model, tokens, min(context, self.tokens.shape[1]))
             state = state._replace(start=jax.device_put(start), caches=caches)
         if isinstance(beam := options.strategy, Beam):
-            penalty, limit = np.float32(beam.length_penalty), np.int32(self.limit)
-            return beam_search(self.model, self.rules, state, beam.width, penalty, limit)
+            return beam_search(self.model, self.rules, state, beam.width, np.float32(beam.length_penalty), self.limit)
+        stretch *= 1 + state.drafts.shape[1]  # in tokens; a short one would cut the drafts off
         until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
         return run(
             speculative_step if options.speculative else plain_step, self.model, self.rules, state, until * going

@@ -10,9 +10,8 @@ from minillm.model.config import ModelConfig
 def matmul(a: Array, b: Array, dtype: str) -> Array:
     """a @ b with inputs rounded to `dtype` and sums kept in float32. The leading axes of a and b must match."""
     if dtype == "bfloat16":
-        return _bfloat16_matmul(
-            a.astype(jnp.float32), b.astype(jnp.float32)
-        )  # for the gradient's type; XLA removes a needless cast
+        # The casts give the gradients their type. XLA removes those that only undo one another.
+        return _bfloat16_matmul(a.astype(jnp.float32), b.astype(jnp.float32))
     return jnp.matmul(a, b, precision="highest")  # by default GPUs and TPUs round float32 inputs too
 
 

@@ -6,7 +6,17 @@ from minillm.errors import check_choice, check_range, require
 
 POSITIONS = ("rope", "sinusoidal", "learned")
 DTYPES = ("float32", "bfloat16")
+FUTURE_INPUTS = ("all", "last")
 MAX_CONTEXT = 2**16
+RANGES: dict[str, tuple[float, float]] = {
+    "vocab_size": (2, 2**22),
+    "context": (1, MAX_CONTEXT),
+    "layers": (1, 256),
+    "heads": (1, 1024),
+    "width": (1, 2**16),
+    "dropout": (0.0, 0.99),
+}
+MAX_LOOKAHEAD = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,9 +26,9 @@ class FutureConfig:
     lookahead: int = 1  # tokens predicted at each position, the next one included
 
     def __post_init__(self) -> None:
-        check_range("future_layers", self.layers, 1, 256)
-        check_choice("future_input", self.input, ("all", "last"))
-        check_range("lookahead", self.lookahead, 1, 16)
+        check_range("future_layers", self.layers, *RANGES["layers"])
+        check_choice("future_input", self.input, FUTURE_INPUTS)
+        check_range("lookahead", self.lookahead, 1, MAX_LOOKAHEAD)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +43,14 @@ class ModelConfig:
     untied: bool = False  # a separate output matrix, instead of the token embedding
     future: FutureConfig | None = None
     # These two choose how to compute, not what, so checkpoints leave them out.
-    dtype: str = "float32"  # of the matrix products; weights are always float32
+    dtype: str = "float32"  # of the matrix products; training keeps float32 weights
     remat: bool = False  # recompute each block in the backward pass instead of keeping its activations
 
     def __post_init__(self) -> None:
-        check_range("vocab_size", self.vocab_size, 2, 2**22)
-        check_range("context", self.context, 1, MAX_CONTEXT)
-        check_range("layers", self.layers, 1, 256)
-        check_range("heads", self.heads, 1, 1024)
-        check_range("width", self.width, 1, 2**16)
-        check_range("dropout", self.dropout, 0.0, 0.99)
+        for name, value in vars(self).items():
+            require(value is not None or name == "future", f"A model's {name} must be set.")
+            if name in RANGES:
+                check_range(name, value, *RANGES[name])
         check_choice("positions", self.positions, POSITIONS)
         check_choice("dtype", self.dtype, DTYPES)
         require(self.width % self.heads == 0, f"--width {self.width} must be a multiple of --heads {self.heads}.")

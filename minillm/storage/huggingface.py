@@ -49,14 +49,12 @@ def read(source: str, find: Finder) -> Checkpoint:
     kind = settings.get("model_type")
     require(kind == "gpt2", f"{source} is a {kind!r} model. Only the GPT-2 architecture can be opened.")
     sizes = {ours: settings.get(theirs, default) for ours, (theirs, default) in SIZES.items()}
-    for option, values in (OPTIONS | {"n_inner": (None, 4 * sizes["width"])}).items():
+    config = ModelConfig(**sizes, positions="learned", untied=not settings.get("tie_word_embeddings", True))
+    for option, values in (OPTIONS | {"n_inner": (None, 4 * config.width)}).items():
         value = settings.get(option, values[0])
         require(value in values, f"{source} sets {option} to {value!r}, and minillm implements only {values[0]!r}.")
-    config = ModelConfig(**sizes, positions="learned", untied=not settings.get("tie_word_embeddings", True))
     weights = _read_weights(source, find, config)
-    tokenizer = _read_tokenizer(source, find, config)
-    require(tokenizer.vocab_size <= config.vocab_size, f"{source}: the tokenizer has more tokens than the model.")
-    return Checkpoint(assemble(config, weights), tokenizer)
+    return Checkpoint(assemble(config, weights), _read_tokenizer(source, find, config))
 
 
 def _read_json(file: Path | None) -> dict[str, Any]:

@@ -26,7 +26,8 @@ CHECKSUMS = "SHA256SUMS"
 
 class DamagedError(UsageError):
     def __init__(self, file: Path):
-        super().__init__(f"{file} is damaged or missing. Restore it from a copy, or use another checkpoint.")
+        others = sorted(str(path) for path in file.parent.parent.glob("step-*") if path != file.parent)
+        super().__init__(f"{file} is damaged or missing. Restore it, or open {' or '.join(others) or 'another model'}.")
         self.file = file
 
 
@@ -62,15 +63,16 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_arrays(file: Path, arrays: Weights, metadata: dict[str, str] | None = None) -> None:
-    contiguous = {
-        name: np.asarray(array, np.float32, order="C") for name, array in arrays.items()
-    }  # or they are scrambled
+    rounded = any(array.dtype == "bfloat16" for array in arrays.values())
+    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to save or export it.")
+    # safetensors would scramble an array in any other order.
+    contiguous = {name: np.asarray(array, np.float32, order="C") for name, array in arrays.items()}
     safetensors.numpy.save_file(contiguous, file, metadata)
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def write_json(file: Path, value: object) -> None:
-    file.write_text(json.dumps(value, indent=1) + "\n")
+    file.write_text(json.dumps(value, indent=1, default=np.generic.item) + "\n")
 
 
 def _checksum(file: Path) -> str:

@@ -15,6 +15,7 @@ from minillm.model.weights import assemble, weights_of
 from minillm.progress import log
 from minillm.storage import huggingface, native
 from minillm.text.files import RUN_MARKER
+from minillm.text.tokenizer import Tokenizer
 
 Source = str | os.PathLike[str]
 
@@ -31,6 +32,13 @@ def on_device(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
         for name, x in weights_of(checkpoint.model).items()
     }
     return replace(checkpoint, model=assemble(replace(checkpoint.model.config, dtype=dtype), weights))
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    """`bytes`, `gpt2`, or a model's."""
+    name = os.fspath(source)
+    require(not name.startswith("bpe:"), f"{name} is learned in training. Give the folder of such a run instead.")
+    return Tokenizer.named(name) or read(source).tokenizer
 
 
 def save(checkpoint: Checkpoint, path: Source) -> None:

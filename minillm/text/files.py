@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +21,7 @@ JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (*JSON_LINES, ".parquet")
 RUN_MARKER = "run.json"
 WIKITEXT = "wikitext-2:"
+_CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a]")  # a tenth of compressed data, and next to absent from text
 
 
 def find_files(source: str | os.PathLike[str], encoding: str) -> list[Path]:
@@ -61,8 +63,14 @@ def _reason_to_skip(path: Path, encoding: str) -> str | None:
         return "unreadable"
     if path.suffix.lower() == ".parquet":
         return None
-    start = next(_decode(path, encoding, "replace"), "")
-    return "empty" if not start else "binary" if "\0" in start else None
+    try:
+        start = next(_decode(path, encoding, "replace"), "")
+    except PermissionError:
+        return "unreadable"
+    except UnicodeError:
+        return None  # reading it will explain
+    binary = "\0" in start or start.startswith("%PDF-") or len(_CONTROLS.findall(start)) > max(1, len(start) / 50)
+    return "empty" if not start else "binary" if binary else None
 
 
 def _decode(path: Path, encoding: str, errors: str) -> Iterator[str]:
@@ -84,7 +92,9 @@ def read_blocks(path: Path, encoding: str) -> Iterator[str]:
         for block in map(newlines.decode, _decode(path, encoding, "strict")):
             if "\0" in block:
                 line += block.count("\n", 0, block.index("\0"))
-                raise UsageError(f"{path}, line {line}: a NUL character, so this is binary or UTF-16. {remedy}")
+                raise UsageError(
+                    f"{path}, line {line}: a NUL character. Remove it, unless the file is UTF-16. {remedy}"
+                )
             line += block.count("\n")
             yield block
     except UnicodeDecodeError as error:

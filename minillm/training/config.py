@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from minillm.errors import check_choice, check_range, flag, require
-from minillm.model.config import DTYPES, MAX_CONTEXT, POSITIONS, FutureConfig, ModelConfig
+from minillm.model.config import DTYPES, FUTURE_INPUTS, MAX_LOOKAHEAD, POSITIONS, RANGES, FutureConfig, ModelConfig
 
 _COMMON = dict(positions="rope", dropout=0.0, untied=False, optimizer="muon", val_tokens=2**14)
 _GPT2 = _COMMON | dict(tokenizer="gpt2", positions="learned", context=1024)
@@ -38,20 +38,17 @@ FREE = ("data", "val_data", "text_field", "encoding", "out", "preset", "eval_eve
 FREE_LAYOUT = ("accumulate", "shard", "remat")  # they change the order of sums, so only the last bits
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["steps", "eval_every", "save_every", "pause_at", "val_tokens"], (1, 10**9)),
-    **dict.fromkeys(["batch_size", "accumulate", "width"], (1, 2**16)),
-    "layers": (1, 256),
-    "heads": (1, 1024),
-    "context": (1, MAX_CONTEXT),
-    "dropout": (0.0, 0.99),
-    "future_layers": (0, 256),
-    "lookahead": (1, 16),
+    **dict.fromkeys(["batch_size", "accumulate"], (1, 2**16)),
+    **{name: limits for name, limits in RANGES.items() if name != "vocab_size"},
+    "future_layers": (0, RANGES["layers"][1]),
+    "lookahead": (1, MAX_LOOKAHEAD),
     "learning_rate": (1e-12, 1e38),
     "seed": (0, 2**32 - 1),
 }
 CHOICES = {
     "preset": tuple(PRESETS),
     "positions": POSITIONS,
-    "future_input": ("all", "last"),
+    "future_input": FUTURE_INPUTS,
     "optimizer": ("muon", "adamw"),
     "dtype": DTYPES,
     "shard": ("data", "fsdp"),
@@ -93,7 +90,7 @@ class TrainConfig:
     seed: int = setting("decides the initial weights, the batches and dropout (default: 0)", 0)
     dtype: str | None = setting("the arithmetic; weights stay float32 (default: the fastest here)")
     eval_every: int | None = setting("steps between validations (default: a fifth of the run, at most 1000)")
-    val_tokens: int | None = setting("validations on the way sample about this many tokens; the last takes all")
+    val_tokens: int | None = setting("val_loss samples about this many tokens; the final report scores them all")
     save_every: int | None = setting("steps between checkpoints (default: at each validation)")
     pause_at: int | None = setting("save at this step and exit; the same command without it carries on")
     shard: str = setting("data copies the state to each device, fsdp splits it among them (default: data)", "data")
@@ -105,7 +102,8 @@ class TrainConfig:
             paths = [paths] if isinstance(paths, str | os.PathLike) else paths
             object.__setattr__(self, name, tuple(map(os.fspath, paths)))
         for name, (low, high) in _RANGES.items():
-            check_range(name, getattr(self, name), low, high)
+            check_range(name, value := getattr(self, name), low, high)
+            object.__setattr__(self, name, None if value is None else type(low)(value))  # not NumPy's, for JSON
         for name, choices in CHOICES.items():
             check_choice(name, getattr(self, name), choices)
         if self.tokenizer is not None:
@@ -137,7 +135,8 @@ def resolve(config: TrainConfig) -> Any:
 
 def deciding_settings(config: TrainConfig) -> dict[str, Any]:
     settings = {name: value for name, value in asdict(config).items() if name not in FREE + FREE_LAYOUT}
-    return settings | {"init": config.init and os.path.normpath(config.init)}
+    spelled_out = {"future_layers": 0, "future_input": "all", "lookahead": 1}  # the same as leaving them unset
+    return settings | {name: None for name, default in spelled_out.items() if settings[name] == default}
 
 
 def vocab_size(tokenizer: str) -> int:

@@ -16,11 +16,11 @@ import numpy as np
 
 from minillm import devices
 from minillm.checkpoint import Checkpoint
-from minillm.errors import RunError, require
+from minillm.errors import RunError, UsageError, require
 from minillm.evaluation import Evaluation, Protocol, evaluate, total_nats
 from minillm.model.weights import count_parameters, weights_of
 from minillm.progress import Progress, Reporter, log, quiet
-from minillm.storage import sources
+from minillm.storage import native, sources
 from minillm.text.store import TokenStore
 from minillm.training.config import TrainConfig, deciding_settings, model_config, resolve
 from minillm.training.data import make_tokenizer, open_corpora, training_tokens
@@ -52,11 +52,17 @@ def train(config: TrainConfig, *, progress: Reporter = quiet) -> TrainResult:
 def _train(config: Any, progress: Reporter) -> TrainResult:
     rows = config.batch_size // config.accumulate
     devices.check_divides(rows, f"--batch-size {config.batch_size} / --accumulate {config.accumulate} = {rows} rows")
-    text, val_text = open_corpora(config)
+    (text, val_text), start = open_corpora(config), _initial_model(config)
     settings = deciding_settings(config) | {"data": text.survey.digest, "val_data": val_text.survey.digest}
+    settings["init"] = start and _digest(start)
     run = Run(Path(config.out or _default_folder(config, settings)).expanduser(), settings, jax.process_index() == 0)
     with run.claimed(), devices.explain_memory(MEMORY_REMEDY):
-        start, moments = run.resume() or (config.init and sources.read(config.init), {})
+        start, moments = run.resume() or (start, {})
+        # This also holds the writer back until every process has read the folder.
+        agreed = devices.same_on_all_hosts(
+            (run.settings, run.step, config.pause_at, config.eval_every, config.save_every)
+        )
+        require(agreed, "The processes differ in flags, text or step. Give them one command and one shared --out.")
         resumed_from = run.step
         if resumed_from == config.steps and (stored := read_result(run.path)):
             log.info(f"{run.path} has already finished.")
@@ -67,7 +73,8 @@ def _train(config: Any, progress: Reporter) -> TrainResult:
 
         tokenizer = start.tokenizer if start else make_tokenizer(config.tokenizer, text)
         model = model_config(config, tokenizer.vocab_size, start.model.config if start else None)
-        model = replace(model, dtype=config.dtype or devices.fastest_dtype(model.width))
+        run.settings["dtype"] = run.settings["dtype"] or devices.fastest_dtype(model.width)
+        model = replace(model, dtype=run.settings["dtype"])
         store = training_tokens(text, tokenizer, config.context or model.context, progress)
         val_store = TokenStore.cached(val_text, tokenizer, progress)
         parameters = count_parameters(model).total
@@ -76,7 +83,6 @@ def _train(config: Any, progress: Reporter) -> TrainResult:
             f"{parameters:,} parameters, {len(store):,} tokens of text, "
             f"{model.dtype} on {jax.device_count()} × {jax.local_devices()[0].device_kind}."
         )
-        devices.on_any_host(False)  # every process has read the folder before the writer changes it
         run.rewind()
         with _stop_requests() as stop:
             trainer = Trainer(config, model, store, weights_of(start.model) if start else {}, moments)
@@ -96,6 +102,22 @@ def _train(config: Any, progress: Reporter) -> TrainResult:
         if run.step == config.steps:
             run.finish(asdict(result))
         return result
+
+
+def _initial_model(config: Any) -> Checkpoint | None:
+    try:
+        return sources.read(config.init) if config.init else None
+    except UsageError:
+        if config.out and native.saved_steps(Path(config.out).expanduser()):
+            return None  # the run no longer needs it
+        raise
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256()
+    for array in weights_of(checkpoint.model).values():
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def _default_folder(config: Any, settings: dict[str, Any]) -> Path:
@@ -132,7 +154,7 @@ class _Loop:
         last, tokens = config.pause_at or config.steps, config.batch_size * self.trainer.context
         if first == last:
             return 0.0
-        _ = self.trainer.compiled  # before the clock starts
+        self.trainer.compile()  # before the clock starts
         waiting: tuple[int, Metrics] | None = None
         seconds, clock = 0.0, time.perf_counter()
         for step in range(first + 1, last + 1):

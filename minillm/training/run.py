@@ -31,7 +31,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 def read_result(run: Path) -> dict[str, Any] | None:
     """What `train` reported at the end, if the run has finished."""
     with contextlib.suppress(OSError, ValueError):
-        return json.loads((run / RESULT).read_bytes())
+        return json.loads((run / RESULT).read_bytes()) if native.saved_steps(run) else None
     return None
 
 
@@ -91,9 +91,12 @@ class Run:
         return None
 
     def _refuse_changes(self, before: dict[str, Any]) -> None:
+        # An unset --dtype means the run's own, and so does an --init that no longer opens.
+        self.settings |= {name: before[name] for name in ("dtype", "init") if self.settings[name] is None}
+        content = {"data": "text", "val_data": "text", "init": "model"}
         changes = [
-            f"the text of {flag(name)} differs"
-            if name in ("data", "val_data")
+            f"the {content[name]} of {flag(name)} differs"
+            if name in content
             else f"{flag(name)} was {_shown(before.get(name))} and is now {_shown(now)}"
             for name, now in self.settings.items()
             if before.get(name) != now

@@ -11,6 +11,7 @@ from minillm import devices
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, assemble, skeleton, weights_of
+from minillm.progress import log
 from minillm.text.store import TokenStore
 from minillm.training.optimizer import Optimizer
 from minillm.training.step import Metrics, State, train_step
@@ -29,10 +30,8 @@ class Trainer:
         trainable, frozen = ({n: x for n, x in shapes.items() if trains[n] == wanted} for wanted in (True, False))
         layout = State(trainable, frozen, jax.eval_shape(optimizer.init, trainable))
         self.shardings = devices.state_sharding(layout, config.shard)
-        placement, given = (
-            self.shardings.trainable | self.shardings.frozen | self.shardings.optimizer,
-            weights | moments,
-        )
+        placement = {name: sharding for part in self.shardings for name, sharding in part.items()}
+        given = weights | moments
         missing = {name: sharding for name, sharding in placement.items() if name not in given}
 
         @functools.partial(jax.jit, out_shardings=missing)  # each device makes only its own part
@@ -43,7 +42,10 @@ class Trainer:
         arrays = devices.place(given, {name: placement[name] for name in given})
         arrays |= initialise(self.seed) if missing else {}
         self.state = State(*({name: arrays[name] for name in part} for part in layout))
-        self.step_function = jax.jit(
+        whole = sum(array.nbytes for array in arrays.values())
+        if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
+            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
+        self.step_function: Any = jax.jit(
             functools.partial(train_step, model, optimizer),
             out_shardings=(self.shardings, devices.split_along(None)),
             donate_argnums=0,
@@ -56,13 +58,13 @@ class Trainer:
         seed, context = self.config.seed, self.context
         return devices.load_rows(numbers, context + 1, lambda own: self.store.sequences(own, context, seed))
 
-    @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return self.step_function.lower(self.state, self.batch(0), np.int32(0), self.seed).compile()
+    def compile(self) -> jax.stages.Compiled:
+        self.step_function = self.step_function.lower(self.state, self.batch(0), np.int32(0), self.seed).compile()
+        return self.step_function
 
     def advance(self, step: int) -> Metrics:
         """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
-        self.state, metrics = self.compiled(self.state, self.batch(step), np.int32(step), self.seed)
+        self.state, metrics = self.step_function(self.state, self.batch(step), np.int32(step), self.seed)
         return metrics
 
     def model(self) -> GPT:

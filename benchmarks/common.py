@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import itertools
 import json
 import os
 import statistics
@@ -54,5 +55,5 @@ def spread(values: Sequence[float], digits: int = 3) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print()
-    for row in header, ["---"] * len(header), *rows:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -94,29 +94,23 @@ class Bench:
         return self.rows("Scoring, window 1024", results, 2048, 2048 * flops_per_token(**GPT2) / limits["float32"])
 
 
-def side_by_side(bench: Bench) -> None:
-    gpu, limits = bench.device == "cuda", bench.limits()
-    print(
-        "Limits: {:,.0f} GB/s; {:,.0f} GFLOPS in float32, {:,.0f} in bfloat16.".format(
-            *(x / 1e9 for x in limits.values())
-        )
-    )
+def side_by_side(bench: Bench, limits: dict[str, float]) -> Iterator[list[str]]:
+    gpu = bench.device == "cuda"
     shape, batch = (GPT2, 16) if gpu else (QUICK_START, 12)
     tokens = engines.STEPS * batch * shape["context"]
     with bench.processes("minillm", "pytorch", split=batch):
         at_limit = 3 * tokens * flops_per_token(**shape) / limits["bfloat16" if gpu else "float32"]
-        rows = bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
+        yield from bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
     with bench.processes("minillm", "minillm, bfloat16", "transformers", split=2):
-        rows += bench.scoring(limits)
+        yield from bench.scoring(limits)
     plain = "minillm", "transformers", *["ctranslate2"] * (not gpu)
     with bench.processes("minillm, top-p 0.95", *plain):
-        rows += bench.decoding("Greedy", limits, "minillm", "minillm, top-p 0.95", *plain[1:])
-        rows += bench.decoding("5 beams", limits, *plain, beams=5)
-        rows += bench.decoding("Greedy, batch of 16", limits, *plain, batch=16)
-        rows += bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
-        rows += bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
-        rows += bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
-    table(HEADER, rows)
+        yield from bench.decoding("Greedy", limits, "minillm", "minillm, top-p 0.95", *plain[1:])
+        yield from bench.decoding("5 beams", limits, *plain, beams=5)
+        yield from bench.decoding("Greedy, batch of 16", limits, *plain, batch=16)
+        yield from bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
+        yield from bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
+        yield from bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
 
 
 def whole_commands(args: argparse.Namespace, scratch: Path) -> None:
@@ -177,7 +171,9 @@ def main() -> None:
             bench.model = f"{scratch}/gpt2"
             with bench.processes("minillm"):
                 bench.pools["minillm"].submit(engines.write_random_gpt2, bench.model).result()
-        side_by_side(bench)
+        limits = bench.limits()
+        table(["Memory GB/s", "float32 GFLOPS", "bfloat16 GFLOPS"], [[f"{x / 1e9:,.0f}" for x in limits.values()]])
+        table(HEADER, side_by_side(bench, limits))
         whole_commands(args, Path(scratch))
 
 

@@ -22,8 +22,10 @@ def commands(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_what_they_name_and_commands_parse(page):
     for label, target in re.findall(r"\[([^][]*)\]\((?!http)([^)]+)\)", page.read_text("utf-8")):
-        file = page.parent / target
+        path, _, anchor = target.partition("#")
+        file = page.parent / path
         assert file.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text("utf-8").lower(), target
         if file.suffix == ".py" and (name := re.fullmatch(r"`(\w+)`", label)):
             assert re.search(rf"(def|class) {name[1]}\b", file.read_text("utf-8")), label
     for words in commands(page):

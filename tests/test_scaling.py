@@ -123,17 +123,17 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
     class Lowered(Exception):
         pass
 
-    def lower_instead(function, static):
+    def lower_instead(function, begin, end):  # the arguments from `begin` to `end` are static
         def call(*arguments):
             def bound(*rest):
-                return function(*rest[:static], arguments[static], *rest[static:])
+                return function(*rest[:begin], *arguments[begin:end], *rest[begin:])
 
-            raise Lowered(lowered(platform, bound, *arguments[:static], *arguments[static + 1 :]))
+            raise Lowered(lowered(platform, bound, *arguments[:begin], *arguments[end:]))
 
         return call
 
-    monkeypatch.setattr(generation, "run", lower_instead(generation.run, 0))
-    monkeypatch.setattr(generation, "beam_search", lower_instead(generation.beam_search, 3))
+    monkeypatch.setattr(generation, "run", lower_instead(generation.run, 0, 1))
+    monkeypatch.setattr(generation, "beam_search", lower_instead(generation.beam_search, 3, 5))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
     with pytest.raises(Lowered, match="stablehlo.while") as caught:
         generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, **options)

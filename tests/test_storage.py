@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -40,6 +41,17 @@ def test_a_saved_checkpoint_survives_moving_and_is_never_overwritten(tmp_path):
     assert len({path.stat().st_mode for path in (tmp_path / "b c").iterdir()}) == 1
     with pytest.raises(UsageError, match="already exists"):
         save(original, tmp_path / "b c")
+
+
+def test_a_wide_model_whose_matrices_load_turned_computes_and_saves_the_same(tmp_path):
+    original = random_checkpoint(width=256, layers=1, future=FUTURE, scale=0.05)
+    save(original, tmp_path / "a")
+    loaded = load(tmp_path / "a")
+    assert loaded.model.h[0].mlp.c_fc.turned == (jax.default_backend() == "cpu")
+    for tokens in TOKENS, TOKENS.repeat(3, axis=0):  # few rows and many take different paths
+        np.testing.assert_allclose(forward(loaded.model, tokens), forward(original.model, tokens), atol=1e-4)
+    save(loaded, tmp_path / "b")
+    assert (tmp_path / "b" / native.WEIGHTS).read_bytes() == (tmp_path / "a" / native.WEIGHTS).read_bytes()
 
 
 def test_damage_and_later_formats_are_refused(tmp_path, monkeypatch):

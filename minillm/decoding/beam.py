@@ -1,4 +1,8 @@
-"""Beam search in one compiled loop, by the same rules as transformers."""
+"""Beam search in one compiled loop, by the same rules as transformers.
+
+A prompt's beams share one row of the cache, as a tree: each step adds a slot for each beam, and a beam sees the prompt
+and its own ancestors. So choosing among beams reorders a mask, and no key or value is ever copied.
+"""
 
 import functools
 from typing import NamedTuple
@@ -7,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.decoding.loop import Rules, State, feed, repeat_while
+from minillm.decoding.loop import Rules, State, repeat_while
 from minillm.model.gpt import GPT
+from minillm.model.layers import Cache
 
 
 class Hypotheses(NamedTuple):
@@ -28,20 +33,26 @@ class Search(NamedTuple):
     finished: Hypotheses
     done: Bool[Array, "batch"]
     new_tokens: Array
-    caches: list  # a row for each live hypothesis
+    ancestors: Bool[Array, "batch width cache_slots"]  # of each live hypothesis
+    caches: list
 
 
-@functools.partial(jax.jit, static_argnames="width")
-def beam_search(model: GPT, rules: Rules, state: State, width: int, length_penalty: Array, limit: Array) -> State:
-    """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens."""
+@functools.partial(jax.jit, static_argnames=("width", "room"))
+def beam_search(
+    model: GPT, rules: Rules, state: State, width: int, room: int, length_penalty: Array, limit: Array
+) -> State:
+    """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
     batch, slots = state.tokens.shape
-    rows = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), state)  # the prompt was read only once
+    caches = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, (width - 1) * room), (0, 0))), state.caches)
+    past_prompt = jnp.arange(caches[0].keys.shape[2]) - (state.length[:, None, None] - 1)  # of each cache slot
 
     def step(search: Search) -> Search:
         live, new_tokens = search.live, search.new_tokens + 1
         history, length = live.tokens.reshape(-1, slots), live.length.ravel()
-        features, fed = feed(model, rows._replace(tokens=history, length=length, caches=search.caches))
-        logprobs = jax.nn.log_softmax(model.logits(features[:, 0]))
+        tree = search.ancestors | (past_prompt == search.new_tokens * width + jnp.arange(width)[:, None])
+        last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
+        activations, caches = model.read(last, live.length - 1, [Cache(k, v, tree) for k, v, _ in search.caches])
+        logprobs = jax.nn.log_softmax(model.logits(activations.features).reshape(batch * width, -1))
         totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, history, length)
 
         # Twice the width, so that enough go on even if every hypothesis also ends here.
@@ -65,21 +76,20 @@ def beam_search(model: GPT, rules: Rules, state: State, width: int, length_penal
 
         live_score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, score), width)
         hopeless = live_score[:, 0] / scale <= finished.score[:, -1]
-        order = jnp.take_along_axis(parent_row, kept, axis=1).ravel()
         return Search(
             grown.take(kept)._replace(score=live_score),
             finished,
             search.done | hopeless | (new_tokens == limit),
             new_tokens,
-            jax.tree.map(lambda cache: cache[order], fed.caches),
+            jnp.take_along_axis(tree, jnp.take_along_axis(parent, kept, axis=1)[..., None], axis=1),
+            caches,
         )
 
-    shaped = (x.reshape(batch, width, *x.shape[1:]) for x in (rows.tokens, rows.logprobs, rows.length))
+    shaped = (jnp.repeat(x[:, None], width, axis=1) for x in (state.tokens, state.logprobs, state.length))
     empty = Hypotheses(*shaped, jnp.full((batch, width), -jnp.inf, jnp.float32))  # type: ignore[call-arg]
     first = empty._replace(score=empty.score.at[:, 0].set(0))  # all rows begin alike, so only one is live
-    search = repeat_while(
-        lambda now: ~now.done.all(), step, Search(first, empty, state.ended, jnp.int32(0), rows.caches)
-    )
+    search = Search(first, empty, state.ended, jnp.int32(0), jnp.repeat(past_prompt < 0, width, axis=1), caches)
+    search = repeat_while(lambda now: ~now.done.all(), step, search)
     tokens, logprobs, length, score = (x[:, 0] for x in search.finished)
     logprobs = jnp.where(jnp.isfinite(score)[:, None], logprobs, jnp.nan)  # so that a broken model is noticed
     return state._replace(tokens=tokens, logprobs=logprobs, length=jnp.maximum(length, state.length + 1), caches=[])

@@ -111,7 +111,7 @@ class _Decoder:
         self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
         longest = int(self.length.max())
         self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
-        new_slots = _bucket(self.limit[0])
+        self.room = _bucket(self.limit[0])
         if isinstance(strategy, Beam) and options.max_new_tokens is None:
             self.limit = np.clip(config.context - self.length, 1, self.limit)
         self._check(longest)
@@ -124,7 +124,7 @@ class _Decoder:
             end_of_text=tokenizer.end_of_text,
             vocab_size=tokenizer.vocab_size,
         )
-        self.tokens = np.zeros((len(prompts), _bucket(longest) + new_slots), np.int32)
+        self.tokens = np.zeros((len(prompts), _bucket(longest) + self.room), np.int32)
         for row, ids in zip(self.tokens, encoded, strict=True):
             row[: len(ids)] = ids
         zeros = np.zeros_like(self.length)
@@ -183,7 +183,8 @@ class _Decoder:
             caches = prefill(self.model, tokens, min(context, self.tokens.shape[1]))
             state = state._replace(start=jax.device_put(start), caches=caches)
         if isinstance(beam := options.strategy, Beam):
-            return beam_search(self.model, self.rules, state, beam.width, np.float32(beam.length_penalty), self.limit)
+            penalty = np.float32(beam.length_penalty)
+            return beam_search(self.model, self.rules, state, beam.width, self.room, penalty, self.limit)
         stretch *= 1 + state.drafts.shape[1]  # in tokens; a short one would cut the drafts off
         until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
         return run(

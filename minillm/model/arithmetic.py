@@ -27,6 +27,17 @@ _bfloat16_matmul.defvjp(
 )
 
 
+def matmul_turned(rows: Array, turned: Array, dtype: str) -> Array:
+    """rows @ turned.T, for a large matrix that is stored as [outputs, inputs].
+
+    A CPU repacks the right-hand matrix for each product, which takes longer than a few rows' arithmetic. So then the
+    large one goes on the left. The barrier stops XLA from swapping them back.
+    """
+    if len(rows) > 64:
+        return matmul(rows, turned.T, dtype)
+    return jax.lax.optimization_barrier(matmul(turned, rows.T, dtype)).T
+
+
 def can_fuse_attention(config: ModelConfig) -> bool:
     """cuDNN's flash attention wants 16-bit inputs, certain head sizes and an Ampere or later GPU."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "0")

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key
 
-from minillm.model.arithmetic import can_fuse_attention, fused_attention, matmul
+from minillm.model.arithmetic import can_fuse_attention, fused_attention, matmul, matmul_turned
 from minillm.model.config import ModelConfig
 from minillm.model.positions import rope
 
@@ -21,10 +21,18 @@ INIT_STD = 0.02
 
 
 class Cache(NamedTuple):
-    """One block's keys and values. A token's slot is its position."""
+    """One block's keys and values. A token's slot is its position, and it sees the slots up to its own."""
 
     keys: Float[Array, "batch heads slots size"]
     values: Float[Array, "batch heads slots size"]
+    tree: Bool[Array, "batch time slots"] | None = None  # beams share a row, so each names the slots that it sees
+
+    def place(self, positions: Positions) -> tuple[Positions, Bool[Array, "#batch time slots"]]:
+        """The slot that each new token takes, and the slots that it sees."""
+        slots = jnp.arange(self.keys.shape[2])
+        if self.tree is None:
+            return positions, slots <= positions[..., None]
+        return (slots * self.tree).max(-1), self.tree
 
 
 def subkeys(keys: DropoutKeys, index: int) -> DropoutKeys:
@@ -65,10 +73,11 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, std: float = INIT_STD):
         self.weight = nnx.Param(std * rngs.normal((inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs))
-        self.dtype = dtype
+        self.dtype, self.turned = dtype, False
 
     def __call__(self, x: Float[Array, "*shape inputs"]) -> Float[Array, "*shape outputs"]:
-        y = matmul(x.reshape(-1, x.shape[-1]), self.weight[...], self.dtype) + self.bias[...]
+        product = matmul_turned if self.turned else matmul  # see weights.turn
+        y = product(x.reshape(-1, x.shape[-1]), self.weight[...], self.dtype) + self.bias[...]
         return y.reshape(*x.shape[:-1], -1)
 
 
@@ -94,27 +103,28 @@ class Attention(nnx.Module):
         if config.positions == "rope":
             q, k = rope(q, positions[:, None]), rope(k, positions[:, None])
         if cache is not None:
-            slots = jnp.arange(batch)[:, None, None], jnp.arange(config.heads)[:, None], positions[:, None]
+            own, visible = cache.place(positions)
+            slots = jnp.arange(batch)[:, None, None], jnp.arange(config.heads)[:, None], own[:, None]
             k = cache.keys.at[slots].set(k, mode="drop")
             v = cache.values.at[slots].set(v, mode="drop")
-            mixed, cache = self.attend(q, k, v, positions, keys), Cache(k, v)
+            mixed, cache = self.attend(q, k, v, visible, keys), Cache(k, v)
         elif can_fuse_attention(config) and (keys is None or config.dropout == 0):
             mixed = fused_attention(q, k, v)
         else:  # queries go in spans, each with only the keys up to its end: the rest would all be masked
             span, parts = max(256, time // 4), []
             for begin in range(0, time, span):
                 now, past = slice(begin, begin + span), slice(begin + span)
-                parts.append(
-                    self.attend(q[:, :, now], k[:, :, past], v[:, :, past], positions[:, now], subkeys(keys, begin))
-                )
+                visible = jnp.arange(time)[past] <= positions[:, now, None]
+                parts.append(self.attend(q[:, :, now], k[:, :, past], v[:, :, past], visible, subkeys(keys, begin)))
             mixed = jnp.concatenate(parts, axis=2)
         return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
 
-    def attend(self, q: Array, k: Array, v: Array, positions: Positions, keys: DropoutKeys) -> Array:
-        """softmax(q·k / √size) v, where a query sees the slots up to its own position."""
+    def attend(
+        self, q: Array, k: Array, v: Array, visible: Bool[Array, "#batch time slots"], keys: DropoutKeys
+    ) -> Array:
+        """softmax(q·k / √size) v, over the keys that each query may see."""
         scores = matmul(q / math.sqrt(q.shape[-1]), k.mT, self.config.dtype)
-        visible = jnp.arange(k.shape[2]) <= positions[:, None, :, None]
-        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
         return matmul(dropout(weights, self.config.dropout, keys), v, self.config.dtype)
 
 

@@ -5,19 +5,32 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from flax import nnx
 
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
+from minillm.model.layers import Linear
 
 Weights = dict[str, Any]
 
 
 def weights_of(model: GPT) -> Weights:
-    """Names are GPT-2's, such as `h.0.attn.c_attn.weight`."""
-    return {
+    """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
+    weights = {
         jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(model)
     }
+    return weights | {name: weights[name].T for name, linear in _linears(model).items() if linear.turned}
+
+
+def turn(model: GPT) -> None:
+    """Store the matrices as [outputs, inputs], with which a CPU decodes faster. Only rounding differs."""
+    for linear in _linears(model).values():
+        linear.weight, linear.turned = nnx.Param(linear.weight.get_value().T), not linear.turned
+
+
+def _linears(model: GPT) -> dict[str, Linear]:
+    return {".".join(map(str, (*path, "weight"))): x for path, x in nnx.iter_modules(model) if isinstance(x, Linear)}
 
 
 @functools.cache

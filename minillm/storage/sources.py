@@ -11,7 +11,7 @@ from minillm.checkpoint import Checkpoint
 from minillm.errors import UsageError, check_choice, require
 from minillm.hub import fetch
 from minillm.model.config import DTYPES
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, turn, weights_of
 from minillm.progress import log
 from minillm.storage import huggingface, native
 from minillm.text.files import RUN_MARKER
@@ -28,10 +28,14 @@ def load(source: Source, *, dtype: str = "float32") -> Checkpoint:
 
 def on_device(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     weights = {  # matrices are rounded once here, instead of in every product
-        name: jax.device_put(x.astype(dtype, copy=False) if name.endswith(".weight") and x.ndim == 2 else x)
+        name: x.astype(dtype, copy=False) if name.endswith(".weight") and x.ndim == 2 else x
         for name, x in weights_of(checkpoint.model).items()
     }
-    return replace(checkpoint, model=assemble(replace(checkpoint.model.config, dtype=dtype), weights))
+    model = assemble(replace(checkpoint.model.config, dtype=dtype), weights)
+    # Narrow matrices gain little by it, and XLA has no bfloat16 kernel for turned ones.
+    if jax.default_backend() == "cpu" and model.config.width >= 256 and dtype == "float32":
+        turn(model)
+    return replace(checkpoint, model=jax.device_put(model))
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

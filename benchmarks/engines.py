@@ -135,9 +135,9 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     return lambda: float([step(rows[torch.randint(len(rows), (batch,))], 1e-3) for _ in range(STEPS)][-1])
 
 
-def limit(engine: str, device: str, rows: int, size: int, dtype: str) -> Call:
-    """[rows, size] times [size, size]: bound by memory with one row, and by arithmetic with many."""
-    a, b = (np.random.default_rng(0).random((count, size), np.float32) for count in (rows, size))
+def limit(engine: str, device: str, rows: int, size: int, columns: int, dtype: str) -> Call:
+    """[rows, size] times [size, columns]: bound by memory with one row or column, and by arithmetic with many."""
+    a, b = (np.random.default_rng(0).random((count, size), np.float32) for count in (rows, columns))
     if engine == "minillm":
         import jax
 

@@ -1,6 +1,7 @@
 """The future encoder against its controls: small models trained from scratch on equal tokens, with several seeds."""
 
 import argparse
+import contextlib
 from typing import Any
 from unittest import mock
 
@@ -8,7 +9,6 @@ import minillm
 from benchmarks.common import Study, spread, table
 from benchmarks.mixes import MIXES
 from minillm.cli import runtime
-from minillm.model import future
 from minillm.model.weights import skeleton
 
 TRUNK = dict(layers=3, width=64, heads=2)
@@ -28,7 +28,7 @@ def measure(study: Study, name: str, seed: int) -> dict[str, float]:
         data=args.data, val_data=args.val_data, out=f"{study.folder}/{name}-{seed}", **settings
     )
     skeleton.cache_clear()  # it would remember the previous mix
-    with mock.patch.object(future, "DepthMix", MIXES.get(name, future.DepthMix)):
+    with mock.patch(*MIXES[name]) if name in MIXES else contextlib.nullcontext():
         result = minillm.train(config)
     seconds = steps * 16 * 64 / result.tokens_per_second
     return {"loss": result.validation.loss, "parameters": result.parameters, "seconds": seconds}

@@ -1,12 +1,14 @@
 """Other ways to mix the trunk's layers, which the study from scratch tries in DepthMix's place."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from minillm.model.config import ModelConfig
-from minillm.model.future import DepthMix
+from minillm.model.config import FutureConfig, ModelConfig
+from minillm.model.future import DepthMix, FutureEncoder
 from minillm.model.layers import Linear, standardize
 
 
@@ -47,4 +49,28 @@ class Projected(nnx.Module):
         return standardize(self.c_mix(stack.reshape(*stack.shape[:2], -1))), jnp.full(stack.shape[:3], 1 / len(states))
 
 
-MIXES = {"per channel": PerChannel, "unnormalised": Unnormalised, "increments": Increments, "projected": Projected}
+class Separate(FutureEncoder):
+    """A one-block encoder whose queries, keys and values each have a mix of their own. It keeps no cache."""
+
+    def __init__(self, config: ModelConfig, future: FutureConfig, rngs: nnx.Rngs):
+        super().__init__(config, future, rngs)
+        self.qkv = nnx.List([DepthMix(config, rngs) for _ in "qkv"])
+
+    def __call__(self, states: list, positions: Array, caches: list | None, keys: Array | None) -> tuple:
+        assert self.mix is not None
+        [block], (x, weights) = self.h, self.mix(states)
+        thirds = (jnp.split(block.attn.c_attn(block.ln_1(mix(states)[0])), 3, -1)[i] for i, mix in enumerate(self.qkv))
+        attention: Any = nnx.clone(block.attn)
+        attention.c_attn = nnx.static(lambda _: jnp.concatenate(list(thirds), -1))
+        x = x + attention(x, positions, None, keys)[0]
+        return self.fc_out(self.ln_f(x + block.mlp(block.ln_2(x)))), weights, []
+
+
+MIX, ENCODER = "minillm.model.future.DepthMix", "minillm.model.gpt.FutureEncoder"
+MIXES: dict[str, tuple[str, type]] = {  # what each replaces
+    "A mix per channel": (MIX, PerChannel),
+    "Normalised after mixing": (MIX, Unnormalised),
+    "Mixing each layer's increment": (MIX, Increments),
+    "One matrix over all states": (MIX, Projected),
+    "Separate mixes for queries, keys and values": (ENCODER, Separate),
+}

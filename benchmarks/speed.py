@@ -53,8 +53,9 @@ class Bench:
                 rounds.append(self.pools[name].submit(engines.timed, *job).result())
         return results
 
-    def rows(self, label: str, results: dict[str, list], tokens: int, at_limit: float) -> list[list[str]]:
-        """`at_limit` is the seconds that the work would take at the machine's measured limit."""
+    def rows(self, label: str, results: dict[str, list], tokens: int, at_limit: float | dict) -> list[list[str]]:
+        """`at_limit` is the seconds that the work would take at the machine's measured limit, for all or by entrant."""
+        at_limit = at_limit if isinstance(at_limit, dict) else dict.fromkeys(results, at_limit)
         times = {name: [seconds for seconds, _, _ in rounds[1:]] for name, rounds in results.items()}
         return [
             [
@@ -64,7 +65,7 @@ class Bench:
                 f"{median(theirs / ours for theirs, ours in zip(own, times['minillm'], strict=True)):.2f}",
                 f"{results[name][-1][2]:,.0f}",
                 f"{max(0, results[name][0][0] - median(own)):.1f}",
-                f"{at_limit / median(own):.0%}",
+                f"{at_limit[name] / median(own):.0%}",
                 f"{results[name][-1][1]:.10g}" if results[name][-1][1] > 100 else f"{results[name][-1][1]:.5f}",
             ]
             for name, own in times.items()
@@ -72,14 +73,15 @@ class Bench:
 
     def limits(self) -> dict[str, float]:
         """The best that either library does on a bare product: bytes a second, and FLOPS in each type."""
-        size = 8192 if self.device == "cuda" else 2048
+        side, large = 8192 if self.device == "cuda" else 2048, 12288
 
-        def fastest(**settings: Any) -> float:
-            return min(seconds for rounds in self.race("limit", settings).values() for seconds, _, _ in rounds) / 3
+        def fastest(rows: int, size: int, columns: int, dtype: str = "float32") -> float:
+            results = self.race("limit", dict(rows=rows, size=size, columns=columns, dtype=dtype))
+            return min(seconds for rounds in results.values() for seconds, _, _ in rounds) / 3
 
         with self.processes("minillm", "pytorch"):
-            found = {"memory": 4 * 12288**2 / fastest(rows=1, size=12288, dtype="float32")}
-            return found | {t: 2 * size**3 / fastest(rows=size, size=size, dtype=t) for t in ("float32", "bfloat16")}
+            found = {"memory": 4 * large**2 / min(fastest(1, large, large), fastest(large, large, 1))}
+            return found | {dtype: 2 * side**3 / fastest(side, side, side, dtype) for dtype in ("float32", "bfloat16")}
 
     def decoding(self, label: str, limits: dict[str, float], *names: str, **changes: Any) -> list[list[str]]:
         dtype, size = ("bfloat16", 2) if self.device == "cuda" else ("float32", 4)
@@ -91,7 +93,9 @@ class Bench:
 
     def scoring(self, limits: dict[str, float]) -> list[list[str]]:
         results = self.race("score", dict(model=self.model, dtype="float32", window=1024, tokens=2048))
-        return self.rows("Scoring, window 1024", results, 2048, 2048 * flops_per_token(**GPT2) / limits["float32"])
+        work = 2048 * flops_per_token(**GPT2)
+        at_limit = {name: work / limits[VARIANTS.get(name, {}).get("dtype", "float32")] for name in results}
+        return self.rows("Scoring, window 1024", results, 2048, at_limit)
 
 
 def side_by_side(bench: Bench, limits: dict[str, float]) -> Iterator[list[str]]:

@@ -11,7 +11,7 @@ from benchmarks.mixes import MIXES
 from minillm.cli import runtime
 from minillm.model.weights import skeleton
 
-TRUNK = dict(layers=3, width=64, heads=2)
+TRUNK = dict(tokenizer="bytes", layers=3, width=64, heads=2)
 MODELS: dict[str, dict[str, Any]] = {
     "No encoder": {},
     "Ordinary, one layer more": dict(layers=4),
@@ -22,7 +22,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def measure(study: Study, name: str, seed: int) -> dict[str, float]:
-    args, steps = study.args, 5 if study.args.quick else 400
+    args, steps = study.args, 5 if study.args.quick else 1000
     settings = TRUNK | MODELS.get(name, dict(future_layers=1)) | dict(steps=steps, eval_every=steps, seed=seed)
     config = minillm.TrainConfig(
         data=args.data, val_data=args.val_data, out=f"{study.folder}/{name}-{seed}", **settings

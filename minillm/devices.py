@@ -69,9 +69,10 @@ def fastest_dtype(width: int) -> str:
     device = jax.local_devices()[0]
     if device.platform == "gpu":
         return "float32" if str(device.compute_capability).startswith(("5.", "6.", "7.")) else "bfloat16"
-    features = Path("/proc/cpuinfo")
-    wide_and_native = width >= 512 and features.exists() and "avx512_bf16" in features.read_text()
-    return "bfloat16" if device.platform == "tpu" or wide_and_native else "float32"
+    info = Path("/proc/cpuinfo")
+    cpu = set(info.read_text().split()) if info.exists() else set()
+    native = "amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu
+    return "bfloat16" if device.platform == "tpu" or (native and width >= 512) else "float32"
 
 
 @contextlib.contextmanager

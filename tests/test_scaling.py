@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
 
-from minillm import Beam, Greedy, Sample, evaluation, generate, save
+from minillm import Beam, Greedy, Sample, TrainConfig, evaluation, generate, save
 from minillm.decoding import generation
 from minillm.model.weights import weights_of
+from minillm.training.config import model_config, resolve
 from minillm.training.optimizer import Optimizer
 from minillm.training.step import State, train_step
 from minillm.training.trainer import Trainer
@@ -49,6 +50,17 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
     one, four = cli(*command, tmp_path / "a", "--json").json, result_on(4, *command, tmp_path / "b", "--shard", "fsdp")
     assert four["validation"]["loss"] == pytest.approx(one["validation"]["loss"], abs=1e-3)
     assert four["state_bytes_per_device"] <= 0.35 * one["state_bytes_per_device"]
+
+
+def test_remat_at_least_halves_the_scratch_space_of_a_step():
+    store = SimpleNamespace(sequences=lambda numbers, context, seed: np.zeros((*numbers.shape, context + 1), np.int32))
+
+    def scratch(remat):
+        config = resolve(TrainConfig(preset="micro", layers=4, optimizer="adamw", remat=remat))
+        trainer = Trainer(config, model_config(config, 257), store, {}, {})
+        return trainer.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(True) < 0.5 * scratch(False)
 
 
 def test_a_batch_that_the_devices_do_not_divide_is_refused():

@@ -45,10 +45,13 @@ class Trainer:
         whole = sum(array.nbytes for array in arrays.values())
         if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
             log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
+        # XLA's CPU compiler drops remat's barriers early. It then recomputes all blocks at once, and saves nothing.
+        keep_barriers = model.remat and jax.default_backend() == "cpu"
         self.step_function: Any = jax.jit(
             functools.partial(train_step, model, optimizer),
             out_shardings=(self.shardings, devices.split_along(None)),
             donate_argnums=0,
+            compiler_options={"xla_disable_hlo_passes": "cse_barrier_expander"} if keep_barriers else None,
         )
 
     def batch(self, step: int) -> jax.Array:

@@ -9,7 +9,7 @@ from minillm.checkpoint import Checkpoint
 from minillm.decoding.filters import Filters
 from minillm.decoding.generation import window_start
 from minillm.decoding.strategies import Sample
-from minillm.errors import check_range
+from minillm.errors import check_range, require
 from minillm.model.gpt import GPT
 from minillm.progress import log
 from minillm.text.tokenizer import Tokenizer
@@ -79,6 +79,7 @@ def entropy(probabilities: np.ndarray) -> float:
 def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
     """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
     check_range("top", top, 1, 2**22)
+    require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
     logits = next_logits(checkpoint, prompt)
     filtered = np.array(jax.jit(Filters.apply)(Filters.of(strategy or Sample()), logits))
 

@@ -85,6 +85,8 @@ def test_predict(cli, trained):
     assert result["entropy"] == pytest.approx(-np.exp(logprobs) @ logprobs, abs=1e-4)
     shown = cli("predict", trained, "--prompt", "a dog ran in the p", "--temperature", 0).out
     assert "removed" in shown and "token 2: 'r'" in shown and "token 3: 'k'" in shown
+    with pytest.raises(minillm.UsageError, match="Sample"):
+        minillm.predict(minillm.load(trained), "a", strategy=minillm.Greedy())
 
 
 def test_compare_ranks_by_bits_per_byte_across_tokenizers(cli, trained, prose, tmp_path):

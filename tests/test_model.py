@@ -35,6 +35,11 @@ def test_a_rope_score_depends_on_distance_alone(query_at, key_at, shift):
     assert here == pytest.approx(there, abs=1e-3)
 
 
+def test_a_rope_model_reads_a_text_alike_wherever_it_starts():
+    read = jax.jit(lambda model, start: model.read(jnp.array(TOKENS), start + jnp.arange(32)[None])[0].features)
+    np.testing.assert_allclose(read(model := random_model(positions="rope"), 500), read(model, 0), atol=1e-3)
+
+
 @pytest.mark.parametrize("positions", POSITIONS)
 def test_logits_match_a_plain_numpy_gpt(positions):
     model = random_model(positions=positions, untied=positions == "rope")

@@ -94,7 +94,7 @@ def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
 
-def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose):
+def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose, caplog):
     save(base := random_checkpoint(positions="learned", layers=1), tmp_path / "base")
     config = TrainConfig(data=prose, init=tmp_path / "base", out=tmp_path / "run", context=16, steps=np.int64(30))
     config = replace(config, future_layers=1, freeze_trunk=True, learning_rate=0.01)
@@ -104,6 +104,7 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose)
         train(replace(config, init=tmp_path / "other"))
     shutil.rmtree(tmp_path / "base")  # a run holds all that it needs
     result, tuned = train(config), weights_of(load(tmp_path / "run").model)
+    assert "--init does not open" in caplog.text
     for name, before in weights_of(base.model).items():
         np.testing.assert_array_equal(tuned[name], before)
     assert all(".future." in name for name in native.read_optimizer(native.step_folder(tmp_path / "run", 30)))

@@ -131,7 +131,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     predict.add_argument("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")
     add_filters(predict)
 
-    params = command("params", "count parameters exactly, without allocating them", "--json")
+    params = command("params", "count the parameters of a model or a shape exactly", "--json")
     params.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
     params.add_argument("--vocab-size", type=int, metavar="N", help="instead of the tokenizer's")
     add_settings(params, MODEL_FLAGS)

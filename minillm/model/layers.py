@@ -73,10 +73,10 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, dtype: str, rngs: nnx.Rngs, std: float = INIT_STD):
         self.weight = nnx.Param(std * rngs.normal((inputs, outputs)))
         self.bias = nnx.Param(jnp.zeros(outputs))
-        self.dtype, self.turned = dtype, False
+        self.dtype, self.turned = dtype, False  # `weights.turn` stores the matrix transposed, to decode faster
 
     def __call__(self, x: Float[Array, "*shape inputs"]) -> Float[Array, "*shape outputs"]:
-        product = matmul_turned if self.turned else matmul  # see weights.turn
+        product = matmul_turned if self.turned else matmul
         y = product(x.reshape(-1, x.shape[-1]), self.weight[...], self.dtype) + self.bias[...]
         return y.reshape(*x.shape[:-1], -1)
 
@@ -93,7 +93,7 @@ class Attention(nnx.Module):
         self.config = config
 
     def __call__(
-        self, x: Hidden, positions: Positions, cache: Cache | None, keys: DropoutKeys
+        self, x: Hidden, positions: Positions, cache: Cache | None, dropout_keys: DropoutKeys
     ) -> tuple[Hidden, Cache | None]:
         config, (batch, time, _) = self.config, x.shape
         q, k, v = (
@@ -107,25 +107,25 @@ class Attention(nnx.Module):
             slots = jnp.arange(batch)[:, None, None], jnp.arange(config.heads)[:, None], own[:, None]
             k = cache.keys.at[slots].set(k, mode="drop")
             v = cache.values.at[slots].set(v, mode="drop")
-            mixed, cache = self.attend(q, k, v, visible, keys), Cache(k, v)
-        elif can_fuse_attention(config) and (keys is None or config.dropout == 0):
+            mixed, cache = self.attend(q, k, v, visible, dropout_keys), Cache(k, v)
+        elif can_fuse_attention(config) and (dropout_keys is None or config.dropout == 0):
             mixed = fused_attention(q, k, v)
         else:  # queries go in spans, each with only the keys up to its end: the rest would all be masked
-            span, parts = max(256, time // 4), []
+            span, index, parts = max(256, time // 4), jnp.arange(time), []
             for begin in range(0, time, span):
                 now, past = slice(begin, begin + span), slice(begin + span)
-                visible = jnp.arange(time)[past] <= positions[:, now, None]
-                parts.append(self.attend(q[:, :, now], k[:, :, past], v[:, :, past], visible, subkeys(keys, begin)))
+                inputs = q[:, :, now], k[:, :, past], v[:, :, past], index[past] <= index[None, now, None]
+                parts.append(self.attend(*inputs, subkeys(dropout_keys, begin)))
             mixed = jnp.concatenate(parts, axis=2)
         return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
 
     def attend(
-        self, q: Array, k: Array, v: Array, visible: Bool[Array, "#batch time slots"], keys: DropoutKeys
+        self, q: Array, k: Array, v: Array, visible: Bool[Array, "#batch time slots"], dropout_keys: DropoutKeys
     ) -> Array:
         """softmax(q·k / √size) v, over the keys that each query may see."""
         scores = matmul(q / math.sqrt(q.shape[-1]), k.mT, self.config.dtype)
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
-        return matmul(dropout(weights, self.config.dropout, keys), v, self.config.dtype)
+        return matmul(dropout(weights, self.config.dropout, dropout_keys), v, self.config.dtype)
 
 
 class MLP(nnx.Module):

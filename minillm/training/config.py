@@ -110,8 +110,8 @@ class TrainConfig:
             vocab_size(self.tokenizer)
         for name in "text_field", "encoding":
             require(self.data or self.val_data or not getattr(self, name), f"{flag(name)} needs --data.")
-        require(not (self.init and self.preset), "--init brings its own model. Drop --preset.")
-        require(not (self.init and self.tokenizer), "--init brings its own tokenizer. Drop --tokenizer.")
+        require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
+        require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")
         require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained trunk. Give one with --init.")
         if self.batch_size:
             even = self.batch_size % self.accumulate == 0

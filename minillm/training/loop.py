@@ -107,10 +107,11 @@ def _train(config: Any, progress: Reporter) -> TrainResult:
 def _initial_model(config: Any) -> Checkpoint | None:
     try:
         return sources.read(config.init) if config.init else None
-    except UsageError:
-        if config.out and native.saved_steps(Path(config.out).expanduser()):
-            return None  # the run no longer needs it
-        raise
+    except UsageError as error:
+        if not (config.out and native.saved_steps(Path(config.out).expanduser())):
+            raise
+        log.warning(f"--init does not open, so {config.out} goes on from its own checkpoint. ({error})")
+        return None
 
 
 def _digest(checkpoint: Checkpoint) -> str:

@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--test", type=Path, required=True, help="its test split")
     parser.add_argument("--novel", type=Path, required=True, help="other prose, of which the start is scored")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3], help="the held-out text chooses among these")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4], help="the held-out text chooses among these")
     study = Study("future-gpt2", parser)
     args, folder = study.args, study.folder
     text, most = args.train.read_text("utf-8"), 3000 if args.quick else None
@@ -55,12 +55,12 @@ def main() -> None:
     for name, part in (parts | {"novel": args.novel.read_text("utf-8")[: most or 30_000]}).items():
         (folder / f"{name}.txt").write_text(part, "utf-8")
 
-    steps, chosen, rows = 2 if args.quick else 280, {}, []
+    steps, chosen, rows = 2 if args.quick else 180, {}, []
     for reads in "all", "last":
         runs = []
         for rate in args.rates:
             flags = f"--future-layers 1 --future-input {reads} --freeze-trunk --batch-size 1 --learning-rate {rate}"
-            flags += f" --optimizer muon --steps {steps} --eval-every {steps} --val-tokens 1 --json"
+            flags += f" --steps {steps} --eval-every {steps} --val-tokens 1 --json"
             paths = "--data", folder / "train.txt", "--val-data", folder / "held-out.txt"
             line = "train", "--init", args.model, *paths, "--out", folder / f"{reads}-{rate}", *flags.split()
             runs.append(study.once(f"{reads}-{rate}", command, *line))

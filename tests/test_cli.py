@@ -11,6 +11,7 @@ import pytest
 from helpers import PROSE, finish, next_logprobs, random_checkpoint, random_model, spawn
 
 import minillm
+from minillm.cli.parser import parse
 from minillm.text.bpe import train_bpe
 
 HOSTILE = "[red]$\\x^$ :smile: \x1b[2J<é"
@@ -27,6 +28,14 @@ def test_help_and_a_mistyped_flag_never_import_jax():
         "assert main(['train', '--stepz', '1']) == 2 and 'jax' not in sys.modules"
     )
     assert "--val-data" in result.stdout and "closest flag is --steps" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line, hint", [("train books/", "--data"), ("generate run Hello", "--prompt"), ("train --lr=1", "--learning-rate")]
+)
+def test_a_forgotten_or_misnamed_flag_is_suggested(line, hint):
+    with pytest.raises(minillm.UsageError, match=hint):
+        parse(line.split())
 
 
 def test_the_library_leaves_jaxs_settings_alone():

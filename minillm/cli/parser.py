@@ -25,7 +25,11 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:  # refuse here, in the command that knows which flags could have been meant
-            close = difflib.get_close_matches(unknown[0].split("=")[0], self._option_string_actions, n=1)
+            flags, typed = self._option_string_actions, unknown[0].split("=")[0]
+            if not typed.startswith("-"):
+                before = "".join(f", such as {name}" for name in ("--data", "--prompt") if name in flags)
+                self.error(f"{unknown[0]!r} needs a flag before it{before}")
+            close = difflib.get_close_matches({"--lr": "--learning-rate"}.get(typed, typed), flags, n=1)
             self.error(f"Unknown argument {unknown[0]}" + (f"; the closest flag is {close[0]}" if close else ""))
         return parsed, unknown
 

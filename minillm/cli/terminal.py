@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import rich.progress
 from rich.console import Console
+from rich.table import Column
 
 from minillm.progress import Progress, Reporter, log
 
@@ -56,8 +57,8 @@ def progress() -> Iterator[Reporter]:
     """A bar in a terminal. Through a pipe, a plain line as each task begins and then every few seconds."""
     bar = rich.progress.Progress(
         "{task.description}",
-        rich.progress.BarColumn(bar_width=None),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False),
+        rich.progress.BarColumn(bar_width=20),
+        rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column()),  # it wraps if narrow
         console=console(stderr=True),
         transient=True,
         refresh_per_second=4,

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -65,11 +66,11 @@ def evaluation(result: "Evaluation", dtype: str) -> None:
 def training(result: "TrainResult", steps: int) -> None:
     run = printable(shlex.quote(result.run))
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
-    print(
-        f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s, best step {result.best_step:,}."
-    )
-    print("\nValidation")
+    print(f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s.")
+    print(f"\nValidation of step {result.step:,}, on all the held-out text")
     evaluation(result.validation, "float32")
+    if result.best_step != result.step:
+        print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
     print(f'\nNext: minillm generate {run} --prompt "The "')
 
 
@@ -119,7 +120,9 @@ def prediction(result: "Prediction", filtered: bool) -> None:
             [quoted(candidate.piece), f"{candidate.probability:.1%}", *[after] * filtered, bar.ljust(room, "·")]
         )
     _table(["token", "model", *["filtered"] * filtered, ""], rows)
-    print(f"Entropy {result.entropy:.3f} nats, as of {math.exp(result.entropy):,.1f} equally likely tokens.")
+    print(
+        f"Entropy {result.entropy:.3f} nats, like a choice among {math.exp(result.entropy):,.1f} equally likely tokens."
+    )
     if filtered:
         print(f"The filters keep {result.kept:,} tokens, with an entropy of {result.sampling_entropy:.3f} nats.")
     for offset, candidates in enumerate(result.lookahead, 2):
@@ -160,5 +163,7 @@ def comparison(result: "Comparison") -> None:
             cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
         columns.append({name: cell(name, value) for name, value in cells.items()})
     rows = ([name, *(column[name] for column in columns)] for name in columns[0])
-    _table(["", *(entry.model for entry in result.models)], rows)
+    names = [entry.model.rstrip("/") for entry in result.models]
+    folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
+    _table(["", *(name[folder:] for name in names)], rows)
     print(result.reason)

@@ -126,7 +126,8 @@ def export(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> None:
     config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
     require(config.future is None, "GPT-2's format cannot hold a future encoder. Train without --future-layers.")
     require(
-        config.positions != "rope", "GPT-2's format cannot hold RoPE (--positions rope). Use learned or sinusoidal."
+        config.positions != "rope",
+        "GPT-2's format cannot hold RoPE. Train again with --positions learned or sinusoidal.",
     )
     weights = weights_of(checkpoint.model)
     if config.positions == "sinusoidal":

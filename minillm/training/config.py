@@ -67,7 +67,7 @@ class TrainConfig:
     val_data: Sequence[str] = setting("text to validate on (default: the last tenth of the data, held out)", ())
     text_field: str | None = setting("the field of each row that holds its text (default: text)")
     encoding: str | None = setting("of files without a byte-order mark (default: utf-8)")
-    out: str | None = setting("the run's folder (default: one under checkpoints/, named after the settings)")
+    out: str | None = setting("the run's folder (default: one under checkpoints/, named after the data and a hash)")
     preset: str | None = setting("the settings to start from (default: tiny)")
     init: str | None = setting("fine-tune this model: a run, a checkpoint, a GPT-2 folder or a hub name")
     tokenizer: str | None = setting("bytes, gpt2, or bpe:SIZE to learn one from the training text")

@@ -26,7 +26,7 @@ def make_tokenizer(name: str, text: Corpus) -> Tokenizer:
         return fixed
     tokenizer = train_bpe(text.sample(), vocab_size(name))
     if tokenizer.vocab_size < vocab_size(name):
-        log.info(f"The text has pairs enough for {tokenizer.vocab_size} tokens, fewer than {name} asks for.")
+        log.info(f"The text is too short for {name}, so the vocabulary has {tokenizer.vocab_size} tokens.")
     return tokenizer
 
 

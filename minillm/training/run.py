@@ -101,7 +101,7 @@ class Run:
             for name, now in self.settings.items()
             if before.get(name) != now
         ]
-        remedy = "Restore that to resume, or choose another --out (with --init to build on this run)."
+        remedy = "Repeat its flags and --preset to resume, or choose another --out (with --init to build on this run)."
         require(not changes, f"{self.path} holds a run with other settings: {'; '.join(changes)}. {remedy}")
 
     def rewind(self) -> None:

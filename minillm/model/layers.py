@@ -114,8 +114,9 @@ class Attention(nnx.Module):
             span, index, parts = max(256, time // 4), jnp.arange(time), []
             for begin in range(0, time, span):
                 now, past = slice(begin, begin + span), slice(begin + span)
-                inputs = q[:, :, now], k[:, :, past], v[:, :, past], index[past] <= index[None, now, None]
-                parts.append(self.attend(*inputs, subkeys(dropout_keys, begin)))
+                visible = index[past] <= index[None, now, None]
+                span_dropout = subkeys(dropout_keys, begin)
+                parts.append(self.attend(q[:, :, now], k[:, :, past], v[:, :, past], visible, span_dropout))
             mixed = jnp.concatenate(parts, axis=2)
         return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
 

@@ -1,0 +1,39 @@
+"""Programs written against a release keep working, and what it stored keeps opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from surface import surface
+
+from minillm import Corpus, Greedy, Sample, generate, load, perplexity, stream
+
+FIXTURES = Path(__file__).parent / "fixtures"
+LEARNED = FIXTURES / "format-1-learned"
+EXPECTED = json.loads((LEARNED / "expected.json").read_text())
+
+
+def test_no_released_flag_json_field_or_python_name_is_gone(tmp_path):
+    released = set((FIXTURES / "released.txt").read_text().splitlines())
+    assert len(released) > 400
+    assert released - surface(tmp_path) == set()
+
+
+def test_a_released_model_still_knows_its_text():
+    checkpoint = load(LEARNED / EXPECTED["runs"][0]["run"])
+    [result] = generate(checkpoint, EXPECTED["prompt"], strategy=Greedy(), max_new_tokens=40)
+    assert (result.tokens, result.text) == (EXPECTED["tokens"], EXPECTED["text"])
+    loss = perplexity(checkpoint, Corpus.from_files(LEARNED / "story.txt")).loss
+    assert loss == pytest.approx(EXPECTED["loss"], abs=1e-5)
+    options = dict(strategy=Sample(top_k=1), max_new_tokens=40, seed=0, stop=" river", speculative=False)
+    options |= dict(no_repeat_ngram=0, repetition_penalty=1.0)
+    assert "".join(stream(checkpoint, EXPECTED["prompt"], **options)) == " stands in the shallow"
+
+
+@pytest.mark.parametrize("run", EXPECTED["runs"], ids=["new model", "fine-tuning", "a table read as text"])
+def test_a_released_command_finds_its_folder_and_ends_where_the_release_would(cli, tmp_path, monkeypatch, run):
+    monkeypatch.chdir(shutil.copytree(LEARNED, tmp_path / "copy"))
+    result = cli("train", *run["flags"].split(), "--json").json
+    assert (Path(result["run"]), result["resumed_from"]) == (Path(run["run"]), run["resumed_from"])
+    assert result["validation"]["loss"] == pytest.approx(run["final_loss"], rel=1e-3)

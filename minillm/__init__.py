@@ -1,36 +1,66 @@
 """minillm's whole public API. Every other name is private, and may change."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_PUBLIC = {
-    "model.config": ["ModelConfig", "FutureConfig"],
-    "model.gpt": ["GPT", "Activations"],
-    "model.weights": ["count_parameters", "ParameterCount"],
-    "checkpoint": ["Checkpoint"],
-    "storage.sources": ["load", "load_tokenizer", "save"],
-    "storage.huggingface": ["export"],
-    "text.corpus": ["Corpus"],
-    "training.config": ["TrainConfig"],
-    "training.loop": ["train", "TrainResult"],
-    "evaluation": ["perplexity", "Evaluation", "TokenScore"],
-    "decoding.strategies": ["Greedy", "Sample", "Beam"],
-    "decoding.generation": ["generate", "stream", "Completion"],
-    "insight": ["tokenize", "Tokenization", "predict", "Prediction", "Candidate"],
-    "comparison": ["compare", "Comparison"],
-    "errors": ["UsageError", "RunError"],
-    "progress": ["Progress"],
-}
-_MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
-__all__ = list(_MODULES)
+if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to the table below
+    from minillm.checkpoint import Checkpoint
+    from minillm.comparison import Comparison, compare
+    from minillm.decoding.generation import Completion, generate, stream
+    from minillm.decoding.strategies import Beam, Greedy, Sample
+    from minillm.errors import RunError, UsageError
+    from minillm.evaluation.perplexity import DocumentScore, Evaluation, TokenScore, perplexity
+    from minillm.evaluation.tasks import ExampleScore, Score, TaskResult, evaluate_task, score
+    from minillm.insight import Candidate, Prediction, Tokenization, predict, tokenize
+    from minillm.model.attention import Attention
+    from minillm.model.config import FutureConfig, ModelConfig
+    from minillm.model.counts import ParameterCount, count_parameters
+    from minillm.model.gpt import GPT, Activations
+    from minillm.model.layers import MLP, Block
+    from minillm.progress import Progress
+    from minillm.storage.sources import export, load, load_tokenizer, save
+    from minillm.text.corpus import Corpus
+    from minillm.training.config import TrainConfig
+    from minillm.training.train import TrainResult, train
+else:
+    _PUBLIC = {
+        "checkpoint": ["Checkpoint"],
+        "comparison": ["Comparison", "compare"],
+        "decoding.generation": ["Completion", "generate", "stream"],
+        "decoding.strategies": ["Beam", "Greedy", "Sample"],
+        "errors": ["RunError", "UsageError"],
+        "evaluation.perplexity": ["DocumentScore", "Evaluation", "TokenScore", "perplexity"],
+        "evaluation.tasks": ["ExampleScore", "Score", "TaskResult", "evaluate_task", "score"],
+        "insight": ["Candidate", "Prediction", "Tokenization", "predict", "tokenize"],
+        "model.attention": ["Attention"],
+        "model.config": ["FutureConfig", "ModelConfig"],
+        "model.counts": ["ParameterCount", "count_parameters"],
+        "model.gpt": ["GPT", "Activations"],
+        "model.layers": ["MLP", "Block"],
+        "progress": ["Progress"],
+        "storage.sources": ["export", "load", "load_tokenizer", "save"],
+        "text.corpus": ["Corpus"],
+        "training.config": ["TrainConfig"],
+        "training.train": ["TrainResult", "train"],
+    }
+    _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that `minillm --help` does not wait for JAX."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'minillm' has no attribute {name!r}")
+        return getattr(import_module(f"minillm.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `minillm --help` does not wait for JAX."""
-    if name not in _MODULES:
-        raise AttributeError(f"module 'minillm' has no attribute {name!r}")
-    return getattr(import_module(f"minillm.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+# fmt: off
+__all__ = [
+    "Checkpoint", "Comparison", "compare", "Completion", "generate", "stream", "Beam", "Greedy", "Sample", "RunError",
+    "UsageError", "DocumentScore", "Evaluation", "TokenScore", "perplexity", "ExampleScore", "Score", "TaskResult",
+    "evaluate_task", "score", "Candidate", "Prediction", "Tokenization", "predict", "tokenize", "Attention",
+    "FutureConfig", "ModelConfig", "ParameterCount", "count_parameters", "GPT", "Activations", "MLP", "Block",
+    "Progress", "export", "load", "load_tokenizer", "save", "Corpus", "TrainConfig", "TrainResult", "train",
+]
+# fmt: on

@@ -1,19 +1,32 @@
 """Several models side by side."""
 
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from minillm import runs
 from minillm.errors import require
-from minillm.evaluation import Evaluation, perplexity
-from minillm.model.weights import count_parameters
-from minillm.progress import Reporter, quiet
-from minillm.storage import native
-from minillm.storage.sources import locate, read
+from minillm.evaluation.perplexity import Evaluation, Protocol, evaluate
+from minillm.evaluation.ranking import Difference, Figure, difference
+from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
+from minillm.model.counts import count_parameters
+from minillm.model.gpt import GPT
+from minillm.paths import Paths, Place, as_paths
+from minillm.progress import Reporter, quiet, reporting
+from minillm.storage import native, sources
 from minillm.text.corpus import Corpus
-from minillm.training.run import read_result
+from minillm.text.files import Reading
+from minillm.text.store import TokenStore
+from minillm.training.identity import LATER
+
+NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
+NOISES["both"] = "both the text's noise and the seeds'"
 
 
 @dataclass(frozen=True)
@@ -24,46 +37,185 @@ class Entry:
     step: int
     tokens_trained: int | None
     result: Evaluation | None
+    task: TaskResult | None = None
+    difference: Difference | None = None  # from the best model, if both were scored on the same data
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in their seed."""
+
+    models: list[str]
+    mean: float  # of the figure that ranks
+    spread: float | None  # its standard deviation
+    difference: Difference | None  # from the best group
 
 
 @dataclass(frozen=True)
 class Comparison:
     models: list[Entry]  # best first
-    ranked_by: str | None  # a field of `result`
+    ranked_by: str | None  # a field of `result`, or of `task`
     reason: str
+    groups: list[Group] = field(default_factory=list)  # best first; empty unless some runs differ only in their seed
+
+
+@dataclass
+class _Measured:
+    entry: Entry
+    tokenizer: object
+    units: np.ndarray | None  # of the text
+    correct: np.ndarray | None  # of the task
+
+    def figure(self, name: str) -> Figure:
+        if name == "accuracy":
+            assert self.correct is not None
+            return Figure(float(self.correct.mean()), np.array([self.correct, np.ones(len(self.correct))]))
+        value = getattr(self.entry.result, name)
+        if self.units is None:
+            return Figure(value, None)
+        nats, tokens, size = self.units
+        return Figure(value, np.array([nats, tokens] if name == "loss" else [nats / math.log(2), size]))
 
 
 def compare(
-    models: Sequence[str | os.PathLike[str]], data: Corpus | None = None, *, progress: Reporter = quiet
+    models: Sequence[Place],
+    data: Corpus | Paths | None = None,
+    *,
+    checkpoints: bool = False,
+    model: type[GPT] = GPT,
+    progress: Reporter | bool = quiet,
 ) -> Comparison:
-    """Score models on the same data or, without any, set finished runs' final validations side by side."""
-    require(models, "Give at least one model to compare.")
-    rows, tokenizers, texts = [], set(), set()
-    for source in models:
-        stored = None if data else read_result(Path(source))
-        folder = native.step_folder(Path(source), stored["step"]) if stored else locate(source)
-        checkpoint = read(folder or source)
-        training = native.read_header(folder)["training"] if folder else None
-        settings = dict(training["settings"]) if training else {}
-        result = perplexity(checkpoint, data, progress=progress) if data else None
-        if stored:
-            result = Evaluation(**stored["validation"])
-            texts.add(settings["val_data"])
-        config, future = asdict(checkpoint.model.config), checkpoint.model.config.future
-        settings |= {name: value for name, value in config.items() if name != "future" and settings.get(name) is None}
-        settings |= {"future_layers": future.layers if future else 0, "future_input": future and future.input}
-        settings |= {"lookahead": checkpoint.model.config.lookahead}
-        parameters = count_parameters(checkpoint.model).total
-        rows.append(Entry(os.fspath(source), settings, parameters, checkpoint.step, checkpoint.tokens_trained, result))
-        tokenizers.add(checkpoint.tokenizer.pieces)
+    """Score models on the same text or task files or, without any, set finished runs' final validations side by side.
 
-    names = dict.fromkeys(name for row in rows for name in row.settings)
-    differing = [name for name in names if len({row.settings.get(name) for row in rows}) > 1]
-    rows = [replace(row, settings={name: row.settings.get(name) for name in differing}) for row in rows]
-    if len(texts) > 1 or not all(row.result for row in rows):
-        return Comparison(rows, None, "Not ranked: they are not all finished runs validated on one text. Give --data.")
+    With `checkpoints`, a run stands for every checkpoint that it kept. `model` opens the runs of your own class.
+    """
+    if isinstance(data, Corpus):
+        return compare_on(models, data, [], Reading(), checkpoints, model, progress)
+    return compare_files(models, as_paths(data or ()), Reading(), checkpoints, model, progress)
+
+
+def compare_files(
+    models: Paths, files: Sequence[str], reading: Reading, checkpoints: bool, kind: type[GPT], progress: Reporter | bool
+) -> Comparison:
+    tasks = [file for file in files if is_task_file(file, reading)]
+    texts = [file for file in files if file not in tasks]
+    require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
+    corpus = Corpus.from_groups([texts], reading)[0] if texts else None
+    return compare_on(models, corpus, tasks, reading, checkpoints, kind, progress)
+
+
+def compare_on(
+    models: Paths,
+    corpus: Corpus | None,
+    tasks: list[str],
+    reading: Reading,
+    checkpoints: bool,
+    kind: type[GPT],
+    progress: Reporter | bool,
+) -> Comparison:
+    listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
+    require(listed, "compare takes the models' folders or hub names. Write a Checkpoint to one with save().")
+    names = as_paths(models)
+    require(names, "Give at least one model to compare.")
+    require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
+    with reporting(progress) as report:
+        chosen = list(_kept_checkpoints(names)) if checkpoints else names
+        rows = [_measure(name, corpus, tasks, reading, kind, report) for name in chosen]
+
+    scored = all(row.entry.result for row in rows)
+    if not (corpus or tasks) and not (scored and len({row.entry.settings["val_data"] for row in rows}) == 1):
+        reason = "Not ranked: they are not all finished runs validated on one text. Give --data."
+        return Comparison(_with_differing_settings([row.entry for row in rows]), None, reason)
     ranked_by, reason = "loss", "Ranked by loss, as perplexity would rank them: the models share a tokenizer."
-    if len(tokenizers) > 1:
+    if not scored:
+        ranked_by, reason = "accuracy", "Ranked by accuracy."
+    elif len({row.tokenizer for row in rows}) > 1:
         ranked_by = "bits_per_byte"
         reason = "Ranked by bits per byte: perplexity is per token, and these tokenizers cut the same text differently."
-    return Comparison(sorted(rows, key=lambda row: getattr(row.result, ranked_by)), ranked_by, reason)
+    return _ranked(rows, ranked_by, reason)
+
+
+def _kept_checkpoints(names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        steps = runs.saved_steps(Path(name).expanduser())
+        yield from [str(runs.step_folder(Path(name), step)) for step in reversed(steps)] or [name]
+
+
+def _measure(
+    name: str, corpus: Corpus | None, tasks: list[str], reading: Reading, kind: type[GPT], progress: Reporter
+) -> _Measured:
+    path = Path(name).expanduser()
+    stored = {} if corpus or tasks else runs.read_result(path)
+    folder = runs.step_folder(path, stored["step"]) if stored else sources.locate(name)
+    header = runs.read_header(folder) if folder else {}
+    units, correct, task = None, None, None
+    if stored and folder:  # all is on record, so no weights and no class are needed
+        config, tokenizer = native.read_config(folder), native.read_tokenizer(folder)
+        parameters, result = stored["parameters"], Evaluation(**stored["validation"])
+    else:
+        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, kind))
+        config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
+        parameters, result = count_parameters(checkpoint.model).total, None
+        if tasks:
+            examples: list[ExampleScore] = []
+            task = evaluate_task(
+                checkpoint, tasks, encoding=reading.encoding, on_example=examples.append, progress=progress
+            )
+            correct = np.array([example.correct for example in examples], float)
+        if corpus:
+            with TokenStore.temporary(corpus, tokenizer, progress) as store:
+                result, units = evaluate(checkpoint.model, corpus, store, Protocol.choose(config), progress)
+
+    settings = LATER | header["training"]["settings"] if header.get("training") else {}
+    shape, future = native.stored_config(config), config.future
+    del shape["future"]
+    shape |= {"future_layers": future.layers if future else 0, "future_input": future and future.input}
+    shape |= {"lookahead": config.lookahead}
+    settings |= {key: value for key, value in shape.items() if key != "context" or not settings.get(key)}
+    entry = Entry(name, settings, parameters, header.get("step", 0), header.get("tokens_trained"), result, task)
+    return _Measured(entry, tokenizer.identity, units, correct)
+
+
+def _with_differing_settings(entries: list[Entry]) -> list[Entry]:
+    names = dict.fromkeys(name for entry in entries for name in entry.settings)
+    differing = [name for name in names if len({entry.settings.get(name) for entry in entries}) > 1]
+    return [replace(entry, settings={name: entry.settings.get(name) for name in differing}) for entry in entries]
+
+
+def _by_seed(rows: list[_Measured]) -> list[list[_Measured]]:
+    """A run that is named twice is no second seed."""
+    groups: dict[object, dict[object, _Measured]] = {}
+    for row in rows:
+        settings = dict(row.entry.settings)
+        seed = settings.pop("seed", None)
+        key = row.entry.model if seed is None else (row.entry.step, repr(sorted(settings.items())))
+        groups.setdefault(key, {}).setdefault(seed, row)
+    return [list(group.values()) for group in groups.values()]
+
+
+def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
+    def figures(group: list[_Measured]) -> list[Figure]:
+        return [row.figure(ranked_by) for row in group]
+
+    def badness(group: list[_Measured]) -> float:
+        return statistics.mean(figure.value for figure in figures(group)) * (-1 if ranked_by == "accuracy" else 1)
+
+    rows = sorted(rows, key=lambda row: badness([row]))
+    entries = [rows[0].entry]
+    entries += [replace(row.entry, difference=difference(figures([row]), figures(rows[:1]))) for row in rows[1:]]
+    members, groups = sorted(_by_seed(rows), key=badness), []
+    for group in members:
+        values = [figure.value for figure in figures(group)]
+        spread = statistics.stdev(values) if values[1:] else None
+        behind = None if group is members[0] else difference(figures(group), figures(members[0]))
+        groups.append(Group([row.entry.model for row in group], statistics.mean(values), spread, behind))
+
+    measured = {group.models[0]: group.difference for group in groups if group.difference}
+    if close := [name for name, behind in measured.items() if behind.within_noise]:
+        reason += f" The lead of {groups[0].models[0]} over {', '.join(close)} is within the noise."
+    if measured:
+        reason += f" The intervals cover {' or '.join(dict.fromkeys(NOISES[x.noise] for x in measured.values()))}."
+    elif groups[1:]:
+        reason += " No noise was measured: give --data of some length, or several seeds of each."
+    seeded = any(group.spread is not None for group in groups)
+    return Comparison(_with_differing_settings(entries), ranked_by, reason, groups if seeded else [])

@@ -3,21 +3,30 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from minillm.errors import RunError, require
+
+AXIS = "devices"
 
 
 def split_along(axis: int | None) -> NamedSharding:
     """An array divided among all devices along one axis, or with None, copied to each."""
-    mesh = jax.make_mesh((jax.device_count(),), ("devices",), axis_types=(AxisType.Auto,))
-    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices"))
+    mesh = Mesh(np.array(jax.devices()), (AXIS,), (AxisType.Auto,))  # jax.make_mesh refuses GPUs on several hosts
+    return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
+
+
+def keep_rows_split(x: jax.Array) -> jax.Array:
+    """Within a program that spans the devices, leave each its own rows of x."""
+    mesh = jax.typeof(x).sharding.mesh
+    if AXIS not in mesh.auto_axes or len(x) % mesh.size:
+        return x
+    return jax.lax.with_sharding_constraint(x, split_along(0))
 
 
 def state_sharding(shapes: Any, shard: str) -> Any:
@@ -64,15 +73,9 @@ def same_on_all_hosts(value: object) -> bool:
     return jax.process_count() == 1 or bool((multihost_utils.process_allgather(digest) == digest).all())
 
 
-def fastest_dtype(width: int) -> str:
-    """bfloat16 where the hardware multiplies it natively. On a CPU, only wide matrices repay the conversions."""
-    device = jax.local_devices()[0]
-    if device.platform == "gpu":
-        return "float32" if str(device.compute_capability).startswith(("5.", "6.", "7.")) else "bfloat16"
-    info = Path("/proc/cpuinfo")
-    cpu = set(info.read_text().split()) if info.exists() else set()
-    native = "amx_bf16" in cpu or {"AuthenticAMD", "avx512_bf16"} <= cpu
-    return "bfloat16" if device.platform == "tpu" or (native and width >= 512) else "float32"
+def from_first_host(value: float) -> float:
+    """Every process must call this together."""
+    return float(multihost_utils.broadcast_one_to_all(np.float32(value))) if jax.process_count() > 1 else value
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """The two ways a call can fail, and the checks that settings share."""
 
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral, Real
+from types import ModuleType
 from typing import Any
 
 
@@ -32,3 +34,10 @@ def check_range(name: str, value: Any, low: float, high: float, label: str = "")
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value is None or value in choices, f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def import_extra(module: str, extra: str, what_needs: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UsageError(f"{what_needs} an extra: run `pip install '.[{extra}]'` in the checkout.") from None

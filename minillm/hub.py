@@ -1,23 +1,36 @@
 """Files from the Hugging Face hub."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from minillm.errors import UsageError
 
 
 def fetch(repo: str, name: str, *, repo_type: str = "model", revision: str | None = None) -> Path | None:
-    """The local copy of a file, or None if the repository has no such file. A cached file costs no request."""
+    """The current copy of a file, or None if the repository has no such file. Offline, the cache answers."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import, and often unneeded
 
     try:
-        if cached := try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision):
-            return Path(cached) if isinstance(cached, str) else None  # the cache also remembers what is absent
-        with suppress(errors.RemoteEntryNotFoundError):
-            return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
+        cached = try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision)
+        if cached and not isinstance(cached, str) and _still_absent(repo, name, repo_type, revision):
+            return None
+        return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
+    except errors.RemoteEntryNotFoundError:
         return None
+    except errors.GatedRepoError:
+        raise UsageError(f"{repo} is gated. Accept its terms on its hub page, then run `hf auth login`.") from None
     except Exception as error:  # the client's failures share no narrower base class
         raise UsageError(
-            f"Cannot get {name} of {repo} from the Hugging Face hub ({type(error).__name__}). "
-            "Check the name and your connection, or give the path of a local copy."
+            f"Cannot get {name} of {repo} from the Hugging Face hub ({type(error).__name__}). Check the name and your "
+            "connection, run `hf auth login` if it is private, or give the path of a local copy."
         ) from error
+
+
+def _still_absent(repo: str, name: str, repo_type: str, revision: str | None) -> bool:
+    """Ask once. Offline, a download would retry for many seconds before it gave up on a file that is not cached."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repo, name, repo_type=repo_type, revision=revision))
+    except Exception:  # absent, or out of reach
+        return True
+    return False

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from minillm import devices
 from minillm.checkpoint import Checkpoint
+from minillm.decoding.decoder import Decoder, Options, window_start
 from minillm.decoding.filters import Filters
-from minillm.decoding.generation import window_start
-from minillm.decoding.strategies import Sample
-from minillm.errors import check_range, require
+from minillm.decoding.loop import State, feed
+from minillm.decoding.strategies import Sample, explains_strategy_keywords
+from minillm.errors import RunError, check_range, require
 from minillm.model.gpt import GPT
-from minillm.progress import log
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -24,6 +26,7 @@ class Tokenization:
 
 
 def tokenize(text: str, tokenizer: Tokenizer) -> Tokenization:
+    require(isinstance(tokenizer, Tokenizer), "Give a tokenizer: checkpoint.tokenizer, or load_tokenizer(name).")
     tokens = tokenizer.encode(text)
     characters, words = (size / len(tokens) if tokens else None for size in (len(text), len(text.split())))
     return Tokenization(tokens, list(map(tokenizer.piece, tokens)), characters, words)
@@ -49,21 +52,23 @@ class Prediction:
 
 def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
     """What `generate` would show the model."""
-    tokens = checkpoint.tokenizer.encode(prompt) or [checkpoint.tokenizer.end_of_text]
-    if start := window_start(len(tokens), checkpoint.model.config.context):
-        log.info(f"The prompt exceeds the model's context: it sees the last {len(tokens) - start} tokens.")
-    return tokens[start:]
+    tokens = checkpoint.tokenizer.encode_prompt(prompt)
+    return tokens[window_start(np.array(len(tokens)), checkpoint.model.config.context) :]
 
 
 @jax.jit
-def _last_logits(model: GPT, tokens: jax.Array) -> list[jax.Array]:
-    return [model.logits(features[0, -1]) for features in model.inspect(tokens[None]).future_features]
+def _logits_ahead(model: GPT, state: State) -> jax.Array:
+    return jnp.stack([model.logits(features[0, 0]) for features in model.guess_ahead(feed(model, state)[0])])
 
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
     """[lookahead, vocab]: the logits of the next token, then of each one after it."""
-    logits = _last_logits(checkpoint.model, np.array(visible_tokens(checkpoint, prompt)))
-    return np.array(logits)[:, : checkpoint.tokenizer.vocab_size]
+    with devices.explain_memory("Shorten --prompt."):
+        state = Decoder(checkpoint, [prompt], Options(max_new_tokens=1)).filled()
+        logits = np.array(_logits_ahead(checkpoint.model, state))[:, : checkpoint.tokenizer.vocab_size]
+    if np.isnan(logits).any():
+        raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
+    return logits
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
@@ -76,12 +81,14 @@ def entropy(probabilities: np.ndarray) -> float:
     return abs(float(possible @ np.log(possible)))
 
 
+@explains_strategy_keywords
 def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
     """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
     check_range("top", top, 1, 2**22)
     require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
     logits = next_logits(checkpoint, prompt)
-    filtered = np.array(jax.jit(Filters.apply)(Filters.of(strategy or Sample()), logits))
+    filters = Filters.of(strategy or Sample())
+    filtered = np.array(jax.jit(Filters.apply, static_argnums=1)(filters, checkpoint.model.config, logits))
 
     def candidates(row: int) -> list[Candidate]:
         own, sampling = softmax(logits[row]), softmax(filtered[row])

@@ -1,8 +1,9 @@
-"""How long-running calls report. The library never prints: notes go to the `minillm` logger, progress to a callback."""
+"""How long-running calls report. Notes go to the `minillm` logger, and progress to a callback or, if asked, a bar."""
 
+import contextlib
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 log = logging.getLogger("minillm")
 
@@ -13,10 +14,23 @@ class Progress:
     done: int
     total: int
     detail: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # in training, a row of metrics.jsonl
 
 
-Reporter = Callable[[Progress], None]
+Reporter = Callable[[Progress], object]
 
 
 def quiet(progress: Progress) -> None:
     """The default reporter."""
+
+
+@contextlib.contextmanager
+def reporting(progress: Reporter | bool) -> Iterator[Reporter]:
+    """True is the command's bar."""
+    if progress is True:
+        from minillm.terminal import bar
+
+        with bar() as report:
+            yield report
+    else:
+        yield progress or quiet

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ from typing import Any
 import jax
 
 import minillm
-from minillm.cli import runtime, terminal, views
-from minillm.cli.parser import MODEL_FLAGS, given
+from minillm import disk, runs, terminal
+from minillm.cli import runtime, views
+from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, given
 from minillm.errors import flag, require
-from minillm.storage.sources import on_device, read
-from minillm.training.config import TrainConfig, model_config, resolve, vocab_size
+from minillm.storage.sources import on_device, read_checkpoint, read_config
+from minillm.text.files import Reading
+from minillm.training.config import TrainConfig
+from minillm.training.presets import model_config, resolve
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MOST_SHOWN = 10**6  # characters
@@ -28,35 +31,38 @@ def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
         view(result)
 
 
-def corpus(args: Namespace) -> Any:
-    return minillm.Corpus.from_files(args.data, **given(args, ["text_field", "encoding"]))
-
-
 def train(args: Namespace) -> None:
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     resolved = resolve(config)
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
-    if not runtime.join_hosts(args) and (config.shard == "fsdp" or (not config.init and resolved.width < 512)):
-        runtime.split_cpu(resolved.batch_size // resolved.accumulate)
-    with terminal.progress() as progress:
-        result = minillm.train(config, progress=progress)
-    present(args, result, lambda result: views.training(result, resolved.steps))
+    if not runtime.join_hosts(args) and (config.shard == "fsdp" or (resolved.width or 512) < 512):
+        runtime.split_cpu((resolved.batch_size or 1) // resolved.accumulate)
+    present(args, minillm.train(config, progress=True), views.training)
+
+
+def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts: bool = False) -> "minillm.Checkpoint":
+    if not several_hosts:
+        config = read_config(args.model)
+        runtime.split_cpu(rows, 48 * config.layers * config.width**2 + 4 * config.vocab_size * config.width)
+    return on_device(read_checkpoint(args.model), args.dtype, args.plain)
 
 
 def evaluate(args: Namespace) -> None:
     require(args.data, "eval needs --data: the files or folders to score.")
     require(not (args.show and args.json), "--show prints text, so it cannot go with --json. Use --per-token FILE.")
-    several_hosts, data = runtime.join_hosts(args), corpus(args)
+    outputs = [Path(name).expanduser().resolve() for name in given(args, ["per_token", "per_document"]).values()]
+    require(len(set(outputs)) == len(outputs), "--per-token and --per-document name one file. Give each its own.")
+    several_hosts, data = runtime.join_hosts(args), minillm.Corpus.from_files(args.data, **given(args, READING_FLAGS))
     fits = data.survey.characters <= MOST_SHOWN
     require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
-    checkpoint, shown = read(args.model), []
-    if not several_hosts:
-        runtime.split_cpu(args.batch_size, 4 * minillm.count_parameters(checkpoint.model).total)
-    checkpoint = on_device(checkpoint, args.dtype)
-    with _per_token_file(args.per_token, data) as write, terminal.progress() as progress:
+    with (
+        _rows_file(args, "per_token", data.files) as write,
+        _rows_file(args, "per_document", data.files) as on_document,
+    ):
+        checkpoint, shown = _scoring_checkpoint(args, args.batch_size, several_hosts), []
 
         def on_token(score: Any) -> None:
-            write(json.dumps(vars(score)) + "\n")
+            write(score)
             if args.show:
                 shown.append(score)
 
@@ -65,7 +71,8 @@ def evaluate(args: Namespace) -> None:
             data,
             start_token=not args.no_start_token,
             on_token=on_token if args.show or args.per_token else None,
-            progress=progress,
+            on_document=on_document if args.per_document else None,
+            progress=True,
             **given(args, ["window", "stride", "batch_size"]),
         )
     if args.show:
@@ -73,23 +80,30 @@ def evaluate(args: Namespace) -> None:
     present(args, result, lambda result: views.evaluation(result, args.dtype))
 
 
+def task(args: Namespace) -> None:
+    from minillm.evaluation.tasks import task_files
+
+    with _rows_file(args, "per_example", task_files(args.data, Reading(encoding=args.encoding))) as write:
+        options = given(args, ["limit", "encoding"])
+        result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
+    present(args, result, views.task)
+
+
 @contextlib.contextmanager
-def _per_token_file(name: str | None, data: Any) -> Iterator[Callable[[str], object]]:
-    """Written aside, so that a failure leaves an earlier file of that name as it was."""
-    if name is None or jax.process_index():
-        yield lambda line: None
+def _rows_file(args: Namespace, name: str, inputs: Iterable[Path]) -> Iterator[Callable[[Any], object]]:
+    """Yields a function that writes a result as a line of JSON, to the file that the flag names, if any."""
+    if getattr(args, name) is None or jax.distributed.is_initialized() and jax.process_index():
+        yield lambda row: None
         return
-    path = Path(name)
-    require(path.resolve() not in data.files, f"--per-token {path} would overwrite the data. Choose another name.")
-    require(path.is_file() or not path.exists(), f"--per-token {path} must name an ordinary file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.partial")
-    try:
-        with aside.open("w") as file:
-            yield file.write
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    path = Path(getattr(args, name)).expanduser()
+    runs.check_output(flag(name), path, inputs)
+    require(path.is_file() or not path.exists(), f"{flag(name)} {path} must name an ordinary file.")
+
+    def line(row: Any) -> str:
+        return json.dumps({k: v for k, v in vars(row).items() if k != "id" or v is not None}, default=str) + "\n"
+
+    with disk.new_file(path) as aside, disk.open_text(aside) as file:
+        yield lambda row: file.write(line(row))
 
 
 def strategy(args: Namespace) -> Any:
@@ -105,7 +119,7 @@ def strategy(args: Namespace) -> Any:
 def generate(args: Namespace) -> None:
     names = ["max_new_tokens", "seed", "no_repeat_ngram", "repetition_penalty", "stop", "speculative"]
     options, prompts = given(args, names) | {"strategy": strategy(args)}, args.prompt or [""]
-    checkpoint = minillm.load(args.model, dtype=args.dtype)
+    checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
     if args.json:
         completions = map(asdict, minillm.generate(checkpoint, prompts, **options))
         print(json.dumps({"completions": [{k: v for k, v in c.items() if v is not None} for c in completions]}))
@@ -117,21 +131,23 @@ def generate(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     sample = minillm.Sample(**given(args, FILTERS))
-    result = minillm.predict(minillm.load(args.model, dtype=args.dtype), args.prompt, strategy=sample, top=args.top)
+    result = minillm.predict(
+        minillm.load(args.model, dtype=args.dtype, plain=args.plain), args.prompt, strategy=sample, top=args.top
+    )
     present(args, result, lambda result: views.prediction(result, filtered=bool(given(args, FILTERS))))
 
 
 def params(args: Namespace) -> None:
     config = resolve(TrainConfig(init=args.model, **given(args, MODEL_FLAGS)))
     if args.model:
-        base = read(args.model).model.config
+        base = read_config(args.model)
         for name in given(args, ["vocab_size", "context"]):
             require(getattr(args, name) == getattr(base, name), f"The model has its own {name}. Drop {flag(name)}.")
-        model = model_config(config, base.vocab_size, base)
+        model = model_config(config, base)
     else:
         require(not args.tokenizer or args.vocab_size is None, "Give --tokenizer or --vocab-size, not both.")
-        model = replace(model_config(config, vocab_size(config.tokenizer)), **given(args, ["vocab_size"]))
-    present(args, minillm.count_parameters(model), views.parameters)
+        model = replace(model_config(config), **given(args, ["vocab_size"]))
+    present(args, minillm.count_parameters(model), lambda count: views.parameters(count, model))
 
 
 def tokenize(args: Namespace) -> None:
@@ -139,15 +155,17 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    for name in given(args, ["text_field", "encoding"]):
+    from minillm.comparison import compare_files
+
+    for name in given(args, READING_FLAGS):
         require(args.data, f"{flag(name)} needs --data.")
-    with terminal.progress() as progress:
-        result = minillm.compare(args.models, args.data and corpus(args), progress=progress)
+    reading = Reading(**given(args, READING_FLAGS))
+    result = compare_files(args.models, args.data or (), reading, args.checkpoints, minillm.GPT, progress=True)
     present(args, result, views.comparison)
 
 
 def export(args: Namespace) -> None:
-    minillm.export(read(args.model), args.out)
+    minillm.export(read_checkpoint(args.model), args.out, quantize=args.quantize)
     print(terminal.printable(f"Wrote {args.out}."))
 
 
@@ -159,11 +177,11 @@ def plot(args: Namespace) -> None:
 
 
 COMMANDS = {"eval": evaluate} | {
-    f.__name__: f for f in (train, generate, predict, params, tokenize, compare, export, plot)
+    f.__name__: f for f in (train, task, generate, predict, params, tokenize, compare, export, plot)
 }
 
 
 def run(args: Namespace) -> None:
     runtime.cache_compilations()
-    with runtime.leaving_if_a_host_is_lost():
+    with runtime.mending_the_cache(), runtime.leaving_if_a_host_is_lost():
         COMMANDS[args.command](args)

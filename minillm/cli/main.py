@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from minillm.cli.interrupts import answered_at_once
 from minillm.cli.parser import parse
 from minillm.errors import RunError, UsageError
 
@@ -15,10 +16,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         args = parse(sys.argv[1:] if arguments is None else arguments)
-        from minillm.cli import commands, terminal
+        with answered_at_once():
+            from minillm import terminal
+            from minillm.cli import commands
 
-        with terminal.notes():
-            commands.run(args)
+            with terminal.notes():
+                commands.run(args)
         sys.stdout.flush()
         return 0
     except KeyboardInterrupt:
@@ -27,8 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (UsageError, RunError, OSError) as error:
-        from minillm.cli.terminal import printable
+        from minillm.terminal import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         # A path that is missing, forbidden or of the wrong kind is a mistake in the call; a full disk is not.
-        return 1 if type(error) in (RunError, OSError) else 2
+        return 1 if isinstance(error, RunError) or type(error) is OSError else 2

@@ -9,10 +9,12 @@ from typing import Any, NoReturn, get_args
 
 from minillm.errors import UsageError, flag
 from minillm.model.config import DTYPES
-from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
+from minillm.training.config import CHOICES, TrainConfig
+from minillm.training.presets import FUTURE, SHAPE
 
-MODEL_HELP = "a run folder, a checkpoint, a GPT-2 folder, or a hub name such as openai-community/gpt2"
+MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
+READING_FLAGS = ("text_field", "prompt_field", "encoding")
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,6 +36,15 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
+class Once(argparse.Action):
+    """argparse would keep the last value of a repeated flag. For a field, that silently drops part of the data."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{name} is given twice. For pairs, use --prompt-field and --text-field, once each")
+        setattr(namespace, self.dest, value)
+
+
 def text(argument: str) -> str:
     """Read as UTF-8 in any locale. Python holds bytes that the locale cannot decode as surrogates."""
     return argument.encode(errors="surrogateescape").decode()
@@ -48,8 +59,13 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
     for name in names:
         kind: Any = (get_args(known[name].type) or [known[name].type])[0]
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
+        options |= {"metavar": "SHARE"} if name in ("warm_up", "decay") else {}
         if kind is bool:
             options = {"action": "store_true", "default": None}
+        elif name == "keep":
+            options = {"metavar": "N|all"}
+        elif name in ("text_field", "prompt_field"):
+            options = {"action": Once, "metavar": "NAME"}
         elif name in CHOICES:
             options = {"choices": CHOICES[name]}
         elif name in ("data", "val_data"):
@@ -57,9 +73,9 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
         parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata["help"]), **options)
 
 
-def add_data(parser: Parser) -> None:
-    explanation = "text, JSON Lines or Parquet files, folders of them, or wikitext-2:test"
-    add_settings(parser, ["data", "text_field", "encoding"], data=explanation)
+def add_data(parser: Parser, more: str = "") -> None:
+    explanation = "text, JSON, CSV or Parquet files, folders of them, or wikitext-2:test"
+    add_settings(parser, ["data", *READING_FLAGS], data=explanation + more)
 
 
 def add_filters(parser: Parser) -> None:
@@ -87,6 +103,7 @@ def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
             "model": {"metavar": "MODEL", "help": MODEL_HELP},
             "--json": {"action": "store_true", "help": "print the result as one JSON object"},
             "--dtype": {"choices": DTYPES, "default": "float32", "help": "the arithmetic (default: float32)"},
+            "--plain": {"action": "store_true", "help": "use no fast kernel, only the plain mathematics"},
             "--prompt": {"type": text, "required": True, "metavar": "TEXT", "help": "the text so far"},
             "--out": {"required": True, "metavar": "FILE", "help": "a .png or .svg file"},
         }
@@ -106,7 +123,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_settings(train, [field.name for field in fields(TrainConfig)])
     add_hosts(train)
 
-    evaluate = command("eval", "measure perplexity on your text", "model", "--json", "--dtype")
+    evaluate = command("eval", "measure perplexity on your text", "model", "--json", "--dtype", "--plain")
     add_data(evaluate)
     add = evaluate.add_argument
     add("--window", type=int, metavar="N", help="tokens fed at once (default: the model's context)")
@@ -114,10 +131,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--no-start-token", action="store_true", help="do not put end-of-text before each document")
     add("--batch-size", type=int, metavar="N", help="windows scored at once, over all devices")
     add("--per-token", metavar="FILE", help="write each target's log-probability as JSON Lines")
+    add("--per-document", metavar="FILE", help="write each document's figures as JSON Lines")
     add("--show", action="store_true", help="print the text, coloured by surprise")
     add_hosts(evaluate)
 
-    generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype")
+    task = command("task", "score continuations and multiple choice", "model", "--json", "--dtype", "--plain")
+    add = task.add_argument
+    add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="rows of a context and its endings")
+    add("--limit", type=int, metavar="N", help="score only the first N rows")
+    add("--per-example", metavar="FILE", help="write each row's result as JSON Lines")
+    add_settings(task, ["encoding"])
+
+    generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")
     add = generate.add_argument
     add("--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)")
     add("--max-new-tokens", type=int, metavar="N", help="default: 100, or fewer if beams would pass the context")
@@ -131,7 +156,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--speculative", action="store_true", help="draft with the look-ahead heads: the same text in fewer passes")
     add_filters(generate)
 
-    predict = command("predict", "show the likeliest next tokens", "model", "--prompt", "--json", "--dtype")
+    predict = command("predict", "show the likeliest next tokens", "model", "--prompt", "--json", "--dtype", "--plain")
     predict.add_argument("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")
     add_filters(predict)
 
@@ -146,10 +171,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     compare = command("compare", "set models side by side", "--json")
     compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    add_data(compare)
+    add_data(compare, ", or task files")
+    compare.add_argument("--checkpoints", action="store_true", help="score every checkpoint that each run kept")
 
-    export = command("export", "write a folder that transformers opens", "model")
-    export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    export = command("export", "write a model for transformers or llama.cpp", "model")
+    export.add_argument("--out", required=True, metavar="PATH", help="a new folder, or a file that ends in .gguf")
+    export.add_argument("--quantize", choices=["q8_0"], help="store a GGUF file's matrices in 8 bits")
 
     plot = group_of_commands(command("plot", "draw a picture"), "kind")
     plot("temperature", "the next token at several temperatures, and its entropy", "model", "--prompt", "--out")

@@ -11,20 +11,22 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from minillm import disk
 from minillm.checkpoint import Checkpoint
-from minillm.cli.terminal import printable, quoted
 from minillm.errors import require
 from minillm.insight import entropy, next_logits, softmax, visible_tokens
 from minillm.model.positions import rope, sinusoids
+from minillm.runs import check_output, read_metrics
 from minillm.storage.sources import load
-from minillm.training.run import read_metrics
+from minillm.terminal import printable, quoted
 
 MOST_TOKENS = 256  # that `layers` can label
 
 
 def draw(args: Namespace) -> None:
-    out = Path(args.out)
+    out = Path(args.out).expanduser()
     require(out.suffix.lower() in (".png", ".svg"), f"--out {out} must end in .png or .svg.")
+    check_output("--out", out)
     # A dollar sign in a label is not mathematics. An SVG keeps text as text, so its viewer's fonts apply.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # PNG shows a box for a letter that the font lacks
@@ -35,8 +37,8 @@ def draw(args: Namespace) -> None:
             runs(figure, args.runs)
         else:
             (layers if args.kind == "layers" else temperature)(figure, load(args.model), args.prompt)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=120)
+        with disk.new_file(out) as aside:
+            figure.savefig(aside, dpi=120, format=out.suffix[1:].lower())
 
 
 def temperature(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
@@ -88,7 +90,7 @@ def runs(figure: Figure, folders: Sequence[str]) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     lines = []
     for folder in folders:
-        rows = read_metrics(Path(folder))
+        rows = read_metrics(Path(folder).expanduser())
         require(rows, f"{folder} has no steps yet. Train on first.")
         points = np.array([(row["step"], row["loss"]) for row in rows])
         means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])

@@ -6,10 +6,14 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
 
+from minillm import hardware
 from minillm.cli.parser import given
 from minillm.errors import UsageError, check_range, require
 from minillm.progress import log
@@ -23,6 +27,33 @@ def cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # cuDNN's attention puts an address in the program, which would make each one seem new.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+
+
+@contextlib.contextmanager
+def mending_the_cache() -> Iterator[None]:
+    """JAX never replaces a compiled program that a full disk cut short. It only warns, with the program's name."""
+    show = warnings.showwarning
+
+    def remove_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
+        found = re.match(r"Error (reading|writing) persistent compilation cache entry for '([^']*)'", str(message))
+        if not found:
+            return show(message, *details, **more)
+        folder = Path(jax.config.values["jax_compilation_cache_dir"])
+        with contextlib.suppress(OSError):
+            for file in folder.iterdir():
+                if file.name.startswith(f"{found[2]}-"):
+                    file.unlink(missing_ok=True)
+        if found[1] == "writing" and not told:
+            told.append(True)
+            log.warning(f"Compiled programs cannot be kept in {folder}. Free some space, or set MINILLM_CACHE.")
+
+    told: list[bool] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
+        warnings.showwarning = remove_or_show  # type: ignore[assignment]
+        yield
 
 
 def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
@@ -31,9 +62,20 @@ def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
     XLA spreads small operations over cores poorly, so a core that works through its own rows is much faster.
     """
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        counts = range(1, min(cores, MOST_CPU_DEVICES, max(1, ROOM_FOR_COPIES // copy_bytes)) + 1)
+        counts = range(1, min(hardware.cores(), MOST_CPU_DEVICES, max(1, ROOM_FOR_COPIES // copy_bytes)) + 1)
         jax.config.update("jax_num_cpu_devices", max(count for count in counts if not rows or rows % count == 0))
+
+
+def _gpus_of_a_whole_host() -> list[int] | None:
+    """On Slurm, JAX gives each process one GPU. Where a host has only one process, that should have them all."""
+    tasks, hosts = (
+        os.environ.get("SLURM_NTASKS"),
+        os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES"),
+    )
+    if not tasks or tasks != hosts or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return list(range(len(visible.split(",")) if visible else int(os.environ.get("SLURM_GPUS_ON_NODE", 0)))) or None
 
 
 def join_hosts(args: argparse.Namespace) -> bool:
@@ -41,7 +83,7 @@ def join_hosts(args: argparse.Namespace) -> bool:
     manual = given(args, ["coordinator", "processes", "process_index"])
     if not (manual or args.distributed):
         return False
-    options = {}
+    options: dict[str, Any] = {"local_device_ids": _gpus_of_a_whole_host()} if args.distributed else {}
     if manual:
         require(
             not args.distributed, "--distributed detects --coordinator, --processes and --process-index. Drop them."

@@ -12,16 +12,19 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from minillm.cli.terminal import console, printable, quoted
+from minillm.terminal import console, printable, quoted
 
 if TYPE_CHECKING:  # importing these for real would slow every command's start
     from minillm.comparison import Comparison
     from minillm.decoding.generation import Completion
-    from minillm.evaluation import Evaluation, TokenScore
+    from minillm.evaluation.perplexity import Evaluation, TokenScore
+    from minillm.evaluation.ranking import Difference
+    from minillm.evaluation.tasks import TaskResult
     from minillm.insight import Prediction, Tokenization
-    from minillm.model.weights import ParameterCount
+    from minillm.model.config import ModelConfig
+    from minillm.model.counts import ParameterCount
     from minillm.text.tokenizer import Tokenizer
-    from minillm.training.loop import TrainResult
+    from minillm.training.train import TrainResult
 
 # Up to this many bits: a colour, and the mark that stands for it where there is no colour.
 SURPRISE = [
@@ -55,6 +58,7 @@ def evaluation(result: "Evaluation", dtype: str) -> None:
     rows = [
         ("Perplexity", _figure(result.perplexity)),
         ("Loss (nats per token)", _figure(result.loss, 4)),
+        *([("Its standard error", _figure(result.loss_stderr, 4))] if result.loss_stderr is not None else []),
         ("Bits per byte", _figure(result.bits_per_byte, 4)),
         ("Word perplexity", _figure(result.word_perplexity)),
     ]
@@ -63,15 +67,23 @@ def evaluation(result: "Evaluation", dtype: str) -> None:
     print(f"window {result.window}, stride {result.stride}, {'with' if result.start_token else 'no'} start token.")
 
 
-def training(result: "TrainResult", steps: int) -> None:
-    run = printable(shlex.quote(result.run))
+def task(result: "TaskResult") -> None:
+    rows = [(name.replace("_", " ").capitalize(), value) for name, value in vars(result).items() if value is not None]
+    _table(["", ""], ((name, f"{value:,}" if type(value) is int else _figure(value, 4)) for name, value in rows))
+
+
+def training(result: "TrainResult") -> None:
+    from minillm.training.data import coverage
+
+    run, steps = printable(shlex.quote(result.run)), int(result.flags[result.flags.index("--steps") + 1])
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
     print(f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s.")
+    print(f"It read {coverage(result.epochs)}.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
     evaluation(result.validation, "float32")
     if result.best_step != result.step:
         print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
-    print(f'\nNext: minillm generate {run} --prompt "The "')
+    print(f'\nNext: minillm generate {run} --prompt "The"')
 
 
 def streamed(prompt: str, pieces: Iterable[str]) -> None:
@@ -87,13 +99,20 @@ def completions(results: Sequence["Completion"]) -> None:
         streamed(result.prompt, [result.text])
 
 
-def parameters(count: "ParameterCount") -> None:
+def parameters(count: "ParameterCount", config: "ModelConfig") -> None:
     groups = [(name, exact, count.estimate_groups.get(name, 0)) for name, exact in count.groups.items()]
     groups = [*(group for group in groups if any(group[1:])), ("total", count.total, count.estimate)]
     rows = [(name, f"{exact:,}", f"{guess:,}", f"{exact - guess:+,}") for name, exact, guess in groups]
     _table(["", "exact", "estimate", "difference"], rows)
     print(f"Without embeddings: {count.non_embedding:,}.")
     print("The estimate, 12·L·D² + 2·V·D, assumes an untied output and leaves out norms, biases and positions.")
+    matrices, width = 3 if config.block == "llama" else 2, config.width
+    if (mlp := matrices * config.inner_width / width) != 8:
+        print(
+            f"It takes 8·D² for an MLP. This one has {matrices} matrices of D × {config.inner_width:,}: {mlp:.4g}·D²."
+        )
+    if (attention := 2 + 2 * config.key_heads / config.heads) != 4:
+        print(f"It takes 4·D² for attention. With {config.key_heads} shared heads, that is {attention:.4g}·D².")
 
 
 def tokenization(result: "Tokenization") -> None:
@@ -148,6 +167,11 @@ def surprise(scores: Sequence["TokenScore"], tokenizer: "Tokenizer") -> None:
     out.print(text.append(".\n"), soft_wrap=True)
 
 
+def _difference(found: "Difference | None") -> dict[str, str | None]:
+    interval = f"{found.low:+.4f} to {found.high:+.4f}" if found else None
+    return {"from the best": f"{found.value:+.4f}" if found else None, "95% interval": interval}
+
+
 def comparison(result: "Comparison") -> None:
     def cell(name: str, value: object) -> str:
         if name in ("data", "val_data", "init") and value:
@@ -161,9 +185,27 @@ def comparison(result: "Comparison") -> None:
         if scored := entry.result:
             cells |= {"perplexity": _figure(scored.perplexity), "loss": _figure(scored.loss, 4)}
             cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
+        if entry.task:
+            shown = {
+                name: value for name, value in vars(entry.task).items() if name != "examples" and value is not None
+            }
+            cells |= {f"task {name}".replace("_", " "): _figure(value, 4) for name, value in shown.items()}
+        if any(other.difference for other in result.models):
+            cells |= _difference(entry.difference)
         columns.append({name: cell(name, value) for name, value in cells.items()})
-    rows = ([name, *(column[name] for column in columns)] for name in columns[0])
-    names = [entry.model.rstrip("/") for entry in result.models]
+    rows = ([name, *(column.get(name, "-") for column in columns)] for name in columns[0])
+    names = [entry.model.replace(os.sep, "/").rstrip("/") for entry in result.models]
     folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
     _table(["", *(name[folder:] for name in names)], rows)
-    print(result.reason)
+    if result.groups:
+        print(f"\nRuns that differ only in their seed, by {str(result.ranked_by).replace('_', ' ')}")
+        seeds = [
+            [", ".join(name[folder:] for name in group.models), f"{group.mean:.4f}"]
+            + [
+                cell("", text)
+                for text in (group.spread and f"{group.spread:.4f}", *_difference(group.difference).values())
+            ]
+            for group in result.groups
+        ]
+        _table(["", "mean", "spread", *_difference(None)], seeds)
+    print(printable(result.reason))

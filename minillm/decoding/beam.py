@@ -5,15 +5,36 @@ and its own ancestors. So choosing among beams reorders a mask, and no key or va
 """
 
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.decoding.loop import Rules, State, repeat_while
+from minillm.decoding.loop import Rules, State, repeat_while, without_cache
+from minillm.model.cache import Cache, Visible, widen
 from minillm.model.gpt import GPT
-from minillm.model.layers import Cache
+from minillm.model.parts import Positions
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TreeCache(Cache):
+    tree: Visible  # each beam's ancestors, and last its own slot
+
+    def place(self, positions: Positions) -> tuple[Positions, Visible]:
+        return (jnp.arange(self.k.shape[2]) * self.tree).max(-1), self.tree
+
+
+def _feed(model: GPT, live: "Hypotheses", caches: list[Cache], tree: Visible) -> tuple[Array, list[Cache]]:
+    """The features of each hypothesis' last token."""
+    if not caches:
+        history = live.tokens.reshape(-1, live.tokens.shape[2])
+        return without_cache(model, history, 0, live.length.reshape(-1, 1) - 1), []
+    last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
+    activations, caches = model.forward(last, live.length - 1, [TreeCache(c.k, c.v, tree) for c in caches])
+    return activations.features, [Cache(c.k, c.v) for c in caches]
 
 
 class Hypotheses(NamedTuple):
@@ -34,7 +55,7 @@ class Search(NamedTuple):
     done: Bool[Array, "batch"]
     new_tokens: Array
     ancestors: Bool[Array, "batch width cache_slots"]  # of each live hypothesis
-    caches: list
+    caches: list[Cache]
 
 
 @functools.partial(jax.jit, static_argnames=("width", "room"))
@@ -43,20 +64,20 @@ def beam_search(
 ) -> State:
     """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
     batch, slots = state.tokens.shape
-    caches = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, (width - 1) * room), (0, 0))), state.caches)
-    past_prompt = jnp.arange(caches[0].keys.shape[2]) - (state.length[:, None, None] - 1)  # of each cache slot
+    caches = widen(state.caches, (width - 1) * room)
+    cache_slots = jnp.arange(caches[0].k.shape[2] if caches else 0)
+    past_prompt = cache_slots - (state.length[:, None, None] - 1)
+    candidates = (1 + len(rules.ends)) * width  # so that enough go on even if every hypothesis also ends here
 
     def step(search: Search) -> Search:
         live, new_tokens = search.live, search.new_tokens + 1
         history, length = live.tokens.reshape(-1, slots), live.length.ravel()
         tree = search.ancestors | (past_prompt == search.new_tokens * width + jnp.arange(width)[:, None])
-        last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
-        activations, caches = model.read(last, live.length - 1, [Cache(k, v, tree) for k, v, _ in search.caches])
-        logprobs = jax.nn.log_softmax(model.logits(activations.features).reshape(batch * width, -1))
+        features, caches = _feed(model, live, search.caches, tree)
+        logprobs = jax.nn.log_softmax(model.logits(features).reshape(batch * width, -1))
         totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, history, length)
 
-        # Twice the width, so that enough go on even if every hypothesis also ends here.
-        score, index = jax.lax.top_k(totals.reshape(batch, -1), 2 * width)
+        score, index = jax.lax.top_k(totals.reshape(batch, -1), candidates)
         parent, token = jnp.divmod(index, totals.shape[1])
         parent_row = jnp.arange(batch)[:, None] * width + parent
         grown = live.take(parent)
@@ -68,8 +89,8 @@ def beam_search(
             score,
         )
 
-        ends, scale = token == rules.end_of_text, new_tokens**length_penalty
-        finishes = (ends | (new_tokens == limit[:, None])) & (jnp.arange(2 * width) < width) & ~search.done[:, None]
+        ends, scale = rules.is_end(token), new_tokens**length_penalty
+        finishes = (ends | (new_tokens == limit[:, None])) & (jnp.arange(candidates) < width) & ~search.done[:, None]
         newly = grown._replace(score=jnp.where(finishes, score / scale, -jnp.inf))
         finished = jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1), search.finished, newly)
         finished = finished.take(jax.lax.top_k(finished.score, width)[1])

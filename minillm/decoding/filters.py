@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from minillm.decoding.strategies import Sample
+from minillm.kernels import selection, twin
+from minillm.model.config import ModelConfig
 
 Scores = Float[Array, "batch vocab"]
 History = Int[Array, "batch slots"]  # prompt and output; only the first `length` of a row count
@@ -35,26 +37,26 @@ def no_repeat_ngram(scores: Scores, history: History, length: Lengths, n: int) -
     return jnp.where(_marked(history, follows, scores.shape[1]), -jnp.inf, scores)
 
 
-def keep_best(scores: Scores, weights: Scores, total: ArrayLike) -> Scores:
-    """Keep the fewest best-scoring tokens whose weights reach `total`. Scores must be at most 0.
+def _ranked(scores: Scores) -> tuple[Scores, Int[Array, "batch vocab"]]:
+    """The scores from best to worst, and each token's place among them. Of tokens that tie, the lowest id is first."""
+    order = jnp.argsort(-scores)
+    return jnp.take_along_axis(scores, order, axis=-1), jnp.argsort(order)
 
-    Sorting GPT-2's vocabulary would take half as long as running the model. Instead, find the cut-off one bit at a
-    time: read as integers, the bits of floats of one sign are in the same order as the floats.
-    """
-    cost = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # 0 for the best
 
-    def weight_below(limit: Array) -> Array:
-        return jnp.where(cost < limit, weights, 0).sum(-1, keepdims=True)
+@twin(selection.top_k)
+def top_k(config: ModelConfig, scores: Scores, k: ArrayLike) -> Scores:
+    """Keep the k likeliest tokens."""
+    _, place = _ranked(scores)
+    return jnp.where(place < k, scores, -jnp.inf)
 
-    def try_bit(index: Array, limit: Array) -> Array:
-        higher = limit | (1 << (30 - index))
-        return jnp.where(weight_below(higher) < total, higher, limit)
 
-    limit = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(cost[:, :1]))
-    tied = cost == limit  # of tokens that tie at the cut-off, take as many as are needed, lowest id first
-    ahead = jnp.cumsum(tied, axis=-1) - 1
-    needed = (ahead == 0) | (weight_below(limit) + ahead * weights < total)
-    return jnp.where((cost < limit) | (tied & needed), scores, -jnp.inf)
+@twin(selection.top_p)
+def top_p(config: ModelConfig, scores: Scores, p: ArrayLike) -> Scores:
+    """Keep the fewest likeliest tokens whose mass reaches p."""
+    ranked, place = _ranked(scores)
+    mass = jnp.cumsum(jax.nn.softmax(ranked), axis=-1)
+    needed = (mass < p).sum(-1, keepdims=True) + 1
+    return jnp.where(place < needed, scores, -jnp.inf)
 
 
 class Filters(NamedTuple):
@@ -67,16 +69,16 @@ class Filters(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> "Filters":
-        top_k = np.float32(sample.top_k) if sample.top_k else None
-        top_p = (sample.top_p or 1) if sample.temperature else 0  # greedy: one token, even of several that tie
-        return cls(np.float32(sample.temperature), top_k, np.float32(top_p), np.float32(sample.min_p or 0))
+        k = np.float32(sample.top_k) if sample.top_k else None
+        p = (sample.top_p or 1) if sample.temperature else 0  # greedy: one token, even of several that tie
+        return cls(np.float32(sample.temperature), k, np.float32(p), np.float32(sample.min_p or 0))
 
-    def apply(self, scores: Scores) -> Scores:
+    def apply(self, config: ModelConfig, scores: Scores) -> Scores:
         scores = (scores - scores.max(-1, keepdims=True)) / jnp.maximum(self.temperature, 1e-30)
         if self.top_k is not None:
-            scores = keep_best(scores, jnp.ones_like(scores), self.top_k)
+            scores = top_k(config, scores, self.top_k)
         # p = 1 keeps everything, even where rounding lets the sum reach 1 early.
-        scores = keep_best(scores, jax.nn.softmax(scores), jnp.where(self.top_p < 1, self.top_p, jnp.inf))
+        scores = jax.lax.cond(self.top_p < 1, lambda: top_p(config, scores, self.top_p), lambda: scores)
         return jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)  # p / p_max = exp(score)
 
 

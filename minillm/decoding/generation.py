@@ -1,26 +1,14 @@
-"""The host's side of decoding: it pads prompts, runs the loop in stretches, and slides the window between them."""
+"""From prompts to completions, whole or as they come."""
 
-import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import numpy as np
 
-from minillm import devices
+from minillm import hardware
 from minillm.checkpoint import Checkpoint
-from minillm.decoding.beam import beam_search
-from minillm.decoding.filters import Filters
-from minillm.decoding.loop import Rules, State, plain_step, prefill, run
-from minillm.decoding.speculative import speculative_step
-from minillm.decoding.strategies import Beam, Sample, Strategy
-from minillm.decoding.transcript import Transcript
-from minillm.errors import RunError, check_range, require
-from minillm.progress import log
-
-MAX_NEW_TOKENS = 2**20
-MAX_ROWS = 2**14  # prompts times beams
+from minillm.decoding.decoder import Decoder, Options
+from minillm.decoding.strategies import Strategy, explains_strategy_keywords
 
 
 @dataclass(frozen=True)
@@ -33,160 +21,56 @@ class Completion:
     tokens_per_pass: float | None = None  # when speculating
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of `generate` and `stream`."""
-
-    strategy: Strategy = Sample()
-    max_new_tokens: int | None = None  # 100, or for beams as many of those as fit the context
-    seed: int | None = None  # None draws a new one
-    no_repeat_ngram: int = 0
-    repetition_penalty: float = 1.0
-    stop: str | Sequence[str] = ()
-    speculative: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        require(isinstance(self.strategy, Strategy), "strategy must be Greedy(), Sample(...) or Beam(...).")
-        check_range("max_new_tokens", self.max_new_tokens, 0, MAX_NEW_TOKENS)
-        check_range("seed", self.seed, 0, 2**32 - 1)
-        check_range("no_repeat_ngram", self.no_repeat_ngram, 0, 256)
-        check_range("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        require(all(self.stop), "--stop needs a text that is not empty.")
-        beam = isinstance(self.strategy, Beam)
-        require(not (self.speculative and beam), "--speculative does not work with beam search (--beams). Drop one.")
-
-
-def generate(checkpoint: Checkpoint, prompts: str | Sequence[str], **options: Any) -> list[Completion]:
-    """Continue the prompts as one batch.
-
-    Keywords: strategy, max_new_tokens, seed, no_repeat_ngram, repetition_penalty, stop, speculative.
-    """
-    prompts, chosen = [prompts] if isinstance(prompts, str) else list(prompts), Options(**options)
+@explains_strategy_keywords
+def generate(
+    checkpoint: Checkpoint,
+    prompts: str | Sequence[str],
+    *,
+    strategy: Strategy = Options.strategy,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    no_repeat_ngram: int = 0,
+    repetition_penalty: float = 1.0,
+    stop: str | Sequence[str] = (),
+    speculative: bool = False,
+) -> list[Completion]:
+    """Continue the prompts as one batch, by 100 tokens unless told otherwise. Without a seed, each call draws anew."""
+    options = Options(strategy, max_new_tokens, seed, no_repeat_ngram, repetition_penalty, stop, speculative)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not prompts:
         return []
-    decoder = _Decoder(checkpoint, prompts, chosen)
+    decoder = Decoder(checkpoint, prompts, options)
     while not decoder.finished():
-        decoder.advance(16 if chosen.stop else 1024)  # only the host sees stop texts, and Ctrl-C
+        decoder.advance(16 if stop else 1024)  # only the host sees stop texts, and Ctrl-C
     rates = (decoder.length - decoder.prompt_length) / np.maximum(1, decoder.state.passes)
     return [
-        Completion(prompt, row.text, row.tokens, row.logprob, str(row.finish), rate if chosen.speculative else None)
+        Completion(prompt, row.text, row.tokens, row.logprob, str(row.finish), rate if speculative else None)
         for prompt, row, rate in zip(prompts, decoder.rows, rates.tolist(), strict=True)
     ]
 
 
-def stream(checkpoint: Checkpoint, prompt: str, **options: Any) -> Iterator[str]:
+@explains_strategy_keywords
+def stream(
+    checkpoint: Checkpoint,
+    prompt: str,
+    *,
+    strategy: Strategy = Options.strategy,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    no_repeat_ngram: int = 0,
+    repetition_penalty: float = 1.0,
+    stop: str | Sequence[str] = (),
+    speculative: bool = False,
+) -> Iterator[str]:
     """Yield `generate`'s text as it comes, in whole characters. Beam search knows its text only at the end."""
-    decoder = _Decoder(checkpoint, [prompt], Options(**options))  # mistakes are refused now, not at the first piece
+    options = Options(strategy, max_new_tokens, seed, no_repeat_ngram, repetition_penalty, stop, speculative)
+    decoder = Decoder(checkpoint, [prompt], options)  # mistakes are refused now, not at the first piece
 
     def pieces() -> Iterator[str]:
         while not decoder.finished():
             shown = len(decoder.rows[0].text)
-            decoder.advance(16 if jax.default_backend() == "gpu" else 4)
+            decoder.advance(max(4, hardware.steps_between_checks()))
             if piece := decoder.rows[0].text[shown:]:
                 yield piece
 
     return pieces()
-
-
-def window_start(length: Any, context: int) -> Any:
-    """The first token that the model sees when it extends `length` tokens.
-
-    Each slide reads the window anew, so it moves a quarter of the context at a time. It depends on the length alone,
-    so a row's result does not depend on its batch.
-    """
-    hop = max(1, context // 4)
-    return -(-np.maximum(0, length - context) // hop) * hop
-
-
-def _bucket(size: int) -> int:
-    return max(32, 1 << (int(size) - 1).bit_length())
-
-
-class _Decoder:
-    def __init__(self, checkpoint: Checkpoint, prompts: list[str], options: Options):
-        self.model, self.options = checkpoint.model, options
-        tokenizer, config, strategy = checkpoint.tokenizer, checkpoint.model.config, options.strategy
-        encoded = [tokenizer.encode(prompt) or [tokenizer.end_of_text] for prompt in prompts]
-        self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
-        longest = int(self.length.max())
-        self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
-        self.room = _bucket(self.limit[0])
-        if isinstance(strategy, Beam) and options.max_new_tokens is None:
-            self.limit = np.clip(config.context - self.length, 1, self.limit)
-        self._check(longest)
-        self.rows = [Transcript(tokenizer, options.stop, limit) for limit in self.limit.tolist()]
-        self.rules = Rules(
-            filters=Filters.of(strategy) if isinstance(strategy, Sample) else None,
-            seed=np.uint32(secrets.randbits(32) if options.seed is None else options.seed),
-            repetition_penalty=None if options.repetition_penalty == 1 else np.float32(options.repetition_penalty),
-            no_repeat_ngram=options.no_repeat_ngram,
-            end_of_text=tokenizer.end_of_text,
-            vocab_size=tokenizer.vocab_size,
-        )
-        self.tokens = np.zeros((len(prompts), _bucket(longest) + self.room), np.int32)
-        for row, ids in zip(self.tokens, encoded, strict=True):
-            row[: len(ids)] = ids
-        zeros = np.zeros_like(self.length)
-        fields = dict(
-            tokens=self.tokens,
-            logprobs=np.zeros(self.tokens.shape, np.float32),
-            length=self.length,
-            ended=zeros.astype(bool),
-            passes=zeros,
-            drafts=np.zeros((len(prompts), config.lookahead - 1 if options.speculative else 0), np.int32),
-            start=zeros,
-        )
-        self.state = State(
-            **jax.device_put(jax.tree.map(np.copy, fields)), caches=[]
-        )  # copies, since the loop writes in place
-
-    def _check(self, longest: int) -> None:
-        config, options = self.model.config, self.options
-        rows = len(self.length) * (options.strategy.width if isinstance(options.strategy, Beam) else 1)
-        require(rows <= MAX_ROWS, f"Prompts times beams may be at most {MAX_ROWS:,}, not {rows:,}. Split the batch.")
-        require(
-            config.lookahead > 1 or not options.speculative,
-            "--speculative needs look-ahead heads. Train with --future-layers 1 and a --lookahead of 2 or more.",
-        )
-        require(
-            not isinstance(options.strategy, Beam) or (self.length + self.limit).max() <= config.context,
-            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {longest}. "
-            "Shorten the prompt or --max-new-tokens, or drop --beams.",
-        )
-        if longest > config.context:
-            log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
-
-    def finished(self) -> bool:
-        return all(row.finish for row in self.rows)
-
-    def advance(self, stretch: int) -> None:
-        """Decode for about `stretch` passes of the model."""
-        with devices.explain_memory("Use fewer prompts or --beams, or lower --max-new-tokens."):
-            self.state = self._run(stretch)
-            before, state = self.length, self.state
-            self.tokens, logprobs, self.length = map(np.array, (state.tokens, state.logprobs, state.length))
-        for row, tokens, scores, begin, end in zip(self.rows, self.tokens, logprobs, before, self.length, strict=True):
-            if np.isnan(scores[begin:end]).any():
-                raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
-            for token, logprob in zip(tokens[begin:end].tolist(), scores[begin:end].tolist(), strict=True):
-                row.add(token, logprob)
-
-    def _run(self, stretch: int) -> State:
-        state, options, context = self.state, self.options, self.model.config.context
-        going = np.array([not row.finish for row in self.rows])
-        before = np.array(state.start)
-        start = np.where(going, window_start(self.length, context), before).astype(np.int32)
-        if not state.caches or (start != before).any():
-            window = start[:, None] + np.arange(min(context, _bucket((self.length - start).max())))
-            tokens = np.take_along_axis(self.tokens, np.minimum(window, self.tokens.shape[1] - 1), axis=1)
-            caches = prefill(self.model, tokens, min(context, self.tokens.shape[1]))
-            state = state._replace(start=jax.device_put(start), caches=caches)
-        if isinstance(beam := options.strategy, Beam):
-            penalty = np.float32(beam.length_penalty)
-            return beam_search(self.model, self.rules, state, beam.width, self.room, penalty, self.limit)
-        stretch *= 1 + state.drafts.shape[1]  # in tokens; a short one would cut the drafts off
-        until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
-        return run(
-            speculative_step if options.speculative else plain_step, self.model, self.rules, state, until * going
-        )

@@ -7,14 +7,18 @@ in slots that are overwritten before any query can see them, so there is no pad 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from minillm import hardware
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
+from minillm.model.cache import Cache, widen
+from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
+from minillm.model.weights import has_own_parts
 
 T = TypeVar("T")
 
@@ -25,11 +29,15 @@ class Rules:
     """How tokens are chosen. Only the static fields, and whether a field is None, shape the compiled code."""
 
     filters: Filters | None  # None is greedy
-    seed: Any
-    repetition_penalty: Any
+    seed: ArrayLike
+    repetition_penalty: ArrayLike | None
     no_repeat_ngram: int = field(metadata={"static": True})
-    end_of_text: int = field(metadata={"static": True})
+    ends: tuple[int, ...] = field(metadata={"static": True})
     vocab_size: int = field(metadata={"static": True})  # the tokenizer's: a model may have padding rows beyond it
+    config: ModelConfig = field(metadata={"static": True})
+
+    def is_end(self, tokens: Array) -> Array:
+        return jnp.isin(tokens, jnp.array(self.ends))
 
     def penalize(self, scores: Scores, history: History, length: Lengths) -> Scores:
         scores = scores[:, : self.vocab_size]
@@ -38,7 +46,7 @@ class Rules:
         if self.no_repeat_ngram:
             scores = no_repeat_ngram(scores, history, length, self.no_repeat_ngram)
             stuck = jnp.isneginf(scores).all(-1)  # if every token would repeat, the text ends
-            scores = scores.at[:, self.end_of_text].set(jnp.where(stuck, 0, scores[:, self.end_of_text]))
+            scores = scores.at[:, self.ends[0]].set(jnp.where(stuck, 0, scores[:, self.ends[0]]))
         return scores
 
     def choose(self, logits: Scores, history: History, length: Lengths) -> Int[Array, "batch"]:
@@ -51,7 +59,7 @@ class Rules:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), row), position)
             return draw(scores, key)
 
-        return jax.vmap(one_row)(self.filters.apply(scores), jnp.arange(len(length)), length)
+        return jax.vmap(one_row)(self.filters.apply(self.config, scores), jnp.arange(len(length)), length)
 
 
 class State(NamedTuple):
@@ -62,23 +70,49 @@ class State(NamedTuple):
     passes: Int[Array, "batch"]  # of the model
     drafts: Int[Array, "batch drafts"]  # guesses at the next tokens, when speculating
     start: Int[Array, "batch"]  # the token at position 0; above 0 once the window has slid
-    caches: list
+    caches: list[Cache]  # empty for a model that cannot use any
 
     def active(self, until: Lengths) -> Bool[Array, "batch"]:
         return ~self.ended & (self.length < until)
 
 
 @functools.partial(jax.jit, static_argnames="slots")
-def prefill(model: GPT, window: Int[Array, "batch time"], slots: int) -> list:
-    return model.read(window, caches=model.empty_caches(len(window), slots))[1]
+def prefill(model: GPT, window: Int[Array, "batch time"], slots: int) -> list[Cache]:
+    return widen(model.forward(window)[1], slots - window.shape[1])
 
 
 def feed(model: GPT, state: State) -> tuple[Float[Array, "batch time width"], State]:
     """Run the model on each row's last token and its drafts, if any."""
     last = state.length[:, None] - 1
     tokens = jnp.concatenate([jnp.take_along_axis(state.tokens, last, axis=1), state.drafts], axis=1)
-    activations, caches = model.read(tokens, last - state.start[:, None] + jnp.arange(tokens.shape[1]), state.caches)
+    places = last + jnp.arange(tokens.shape[1])
+    if not state.caches:
+        history = state.tokens.at[jnp.arange(len(tokens))[:, None], places].set(tokens, mode="drop")
+        return without_cache(model, history, state.start[:, None], places), state
+    activations, caches = model.forward(tokens, places - state.start[:, None], state.caches)
     return activations.features, state._replace(caches=caches)
+
+
+def without_cache(model: GPT, history: History, start: ArrayLike, places: Int[Array, "batch time"]) -> Array:
+    """The features at `places`, from the whole window."""
+    window = jnp.arange(min(model.config.context, history.shape[1]))[None] + start
+    features = model.forward(jnp.take_along_axis(history, window, axis=1, mode="clip"))[0].features
+    return jnp.take_along_axis(features, (places - start)[..., None], axis=1, mode="clip")
+
+
+@jax.jit
+def _cache_error(model: GPT) -> Array:
+    tokens = jnp.arange(min(8, model.config.context))[None] % model.config.vocab_size
+    whole, caches = model.forward(tokens)
+    if not all(isinstance(cache, Cache) for cache in caches):
+        return jnp.array(jnp.inf)
+    alone = model.forward(tokens[:, -1:], jnp.array([[tokens.shape[1] - 1]]), caches)[0].features[:, 0]
+    return jnp.linalg.norm(alone - whole.features[:, -1]) / jnp.linalg.norm(alone)
+
+
+def can_use_cache(model: GPT) -> bool:
+    """A user's part may look at earlier tokens by its own means, and then one token fed alone is not enough."""
+    return not has_own_parts(model) or bool(_cache_error(model) < (1e-5 if model.config.dtype == "float32" else 1e-2))
 
 
 def append(rules: Rules, state: State, logits: Scores, rows: Bool[Array, "batch"]) -> tuple[State, Array]:
@@ -90,7 +124,7 @@ def append(rules: Rules, state: State, logits: Scores, rows: Bool[Array, "batch"
         tokens=state.tokens.at[everyone, slot].set(token, mode="drop"),
         logprobs=state.logprobs.at[everyone, slot].set(logprob, mode="drop"),
         length=state.length + rows,
-        ended=state.ended | (rows & (token == rules.end_of_text)),
+        ended=state.ended | (rows & rules.is_end(token)),
     ), token
 
 
@@ -100,16 +134,13 @@ def plain_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
 
 
 def repeat_while(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`, for a `step` that leaves finished rows alone.
-
-    A GPU's host must wait for the device each time it tests the condition, but not within a loop of fixed length.
-    """
-    if jax.default_backend() != "gpu":
+    """`lax.while_loop`, for a `step` that leaves finished rows alone, so the condition may be tested less often."""
+    if (steps := hardware.steps_between_checks()) == 1:
         return jax.lax.while_loop(unfinished, step, state)
-    return jax.lax.while_loop(unfinished, lambda now: jax.lax.fori_loop(0, 16, lambda _, s: step(s), now), state)
+    return jax.lax.while_loop(unfinished, lambda now: jax.lax.fori_loop(0, steps, lambda _, s: step(s), now), state)
 
 
 @functools.partial(jax.jit, static_argnames="step", donate_argnames="state")
-def run(step: Callable, model: GPT, rules: Rules, state: State, until: Lengths) -> State:
+def run(step: Callable[..., State], model: GPT, rules: Rules, state: State, until: Lengths) -> State:
     """Decode until each row has ended or holds `until` tokens."""
     return repeat_while(lambda now: now.active(until).any(), lambda now: step(model, rules, now, until), state)

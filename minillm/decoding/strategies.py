@@ -1,10 +1,15 @@
 """The ways to choose each next token."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
-from minillm.errors import check_range, require
+from minillm.errors import UsageError, check_range, require
 
 MAX_BEAMS = 256
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,3 +47,22 @@ class Beam:
 
 
 Strategy = Greedy | Sample | Beam
+
+
+class MisplacedKeyword(UsageError, TypeError):
+    """Also a TypeError, as Python's own complaint would be."""
+
+
+def explains_strategy_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Other libraries take these directly, so people try that here."""
+    homes = {name: f"Sample({name}=...)" for name in ("temperature", "top_k", "top_p", "min_p")}
+    homes |= dict.fromkeys(["beams", "num_beams", "length_penalty"], "Beam(width=..., length_penalty=...)")
+    homes |= {"greedy": "Greedy()", "do_sample": "Sample() or Greedy()"}
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        for name in homes.keys() & keywords.keys():
+            raise MisplacedKeyword(f"{name} belongs to a strategy. Write strategy={homes[name]}.")
+        return function(*arguments, **keywords)
+
+    return call

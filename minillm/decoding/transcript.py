@@ -21,7 +21,7 @@ class Transcript:
     def add(self, token: int, logprob: float) -> None:
         if self.finish:
             return
-        if token == self.tokenizer.end_of_text:
+        if token in self.tokenizer.ends:
             self.finish = "end"
         else:
             self.tokens.append(token)

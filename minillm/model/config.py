@@ -1,10 +1,12 @@
 """The settings that define a model."""
 
+import math
 from dataclasses import dataclass
 
 from minillm.errors import check_choice, check_range, require
 
 POSITIONS = ("rope", "sinusoidal", "learned")
+BLOCKS = ("gpt2", "llama")
 DTYPES = ("float32", "bfloat16")
 FUTURE_INPUTS = ("all", "last")
 MAX_CONTEXT = 2**16
@@ -15,6 +17,10 @@ RANGES: dict[str, tuple[float, float]] = {
     "heads": (1, 1024),
     "width": (1, 2**16),
     "dropout": (0.0, 0.99),
+    "kv_heads": (1, 1024),
+    "mlp_width": (1, 2**18),
+    "rope_base": (1.0, 1e12),
+    "norm_epsilon": (1e-12, 1.0),
 }
 MAX_LOOKAHEAD = 16
 
@@ -42,18 +48,27 @@ class ModelConfig:
     dropout: float = 0.0
     untied: bool = False  # a separate output matrix, instead of the token embedding
     future: FutureConfig | None = None
-    # These two choose how to compute, not what, so checkpoints leave them out.
+    block: str = "gpt2"
+    kv_heads: int | None = None  # heads of keys and values, each shared by a group of queries; None is one for each
+    mlp_width: int | None = None  # None is the block's usual one
+    rope_base: float = 10000.0
+    norm_epsilon: float = 1e-5
+    # These three choose how to compute, not what, so checkpoints leave them out.
     dtype: str = "float32"  # of the matrix products; training keeps float32 weights
     remat: bool = False  # recompute each block in the backward pass instead of keeping its activations
+    plain: bool = False  # use no fast twin
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            require(value is not None or name == "future", f"A model's {name} must be set.")
+            require(value is not None or name in ("future", "kv_heads", "mlp_width"), f"A model's {name} must be set.")
             if name in RANGES:
                 check_range(name, value, *RANGES[name])
         check_choice("positions", self.positions, POSITIONS)
+        check_choice("block", self.block, BLOCKS)
         check_choice("dtype", self.dtype, DTYPES)
         require(self.width % self.heads == 0, f"--width {self.width} must be a multiple of --heads {self.heads}.")
+        require(self.heads % self.key_heads == 0, f"--kv-heads {self.kv_heads} must divide --heads {self.heads}.")
+        require(self.positions == "rope" or self.rope_base == 10000, "--rope-base needs --positions rope.")
         require(
             self.positions != "rope" or self.head_size % 2 == 0,
             f"RoPE turns pairs of numbers, so --width divided by --heads must be even, not {self.head_size}.",
@@ -62,6 +77,17 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def inner_width(self) -> int:
+        """The MLP's. Llama's has three matrices for GPT-2's two, so it is two thirds as wide, rounded up."""
+        multiple = 256 if self.width >= 2048 else 32
+        usual = 4 * self.width if self.block == "gpt2" else math.ceil(8 * self.width / 3 / multiple) * multiple
+        return self.mlp_width or usual
 
     @property
     def blocks(self) -> int:

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 
-def angles(positions: Int[Array, "*shape"], size: int) -> Float[Array, "*shape pairs"]:
-    """p / 10000^(2i / size): pair 0 turns a radian per token, and each later pair more slowly."""
-    return positions[..., None] * 10000.0 ** (-jnp.arange(0, size, 2, dtype=jnp.float32) / size)
+def angles(positions: Int[Array, "*shape"], size: int, base: float = 10000.0) -> Float[Array, "*shape pairs"]:
+    """p / base^(2i / size): pair 0 turns a radian per token, and each later pair more slowly."""
+    return positions[..., None] * base ** (-jnp.arange(0, size, 2, dtype=jnp.float32) / size)
 
 
 def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:
@@ -15,9 +15,11 @@ def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*sha
     return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=-1).reshape(*positions.shape, -1)[..., :width]
 
 
-def rope(x: Float[Array, "*shape size"], positions: Int[Array, "*#shape"]) -> Float[Array, "*shape size"]:
+def rope(
+    x: Float[Array, "*shape size"], positions: Int[Array, "*#shape"], base: float = 10000.0
+) -> Float[Array, "*shape size"]:
     """Turn each adjacent pair by its angle. A dot product of turned vectors then depends on their distance alone."""
-    angle = angles(positions, x.shape[-1])
+    angle = angles(positions, x.shape[-1], base)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
-    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape)
+    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape).astype(x.dtype)

@@ -1,81 +1,91 @@
-"""A model is a config and a flat dictionary of named arrays. Files, optimizers and counting all use that view."""
+"""A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 
+from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.layers import Linear
 
-Weights = dict[str, Any]
+Weights = dict[str, Any]  # arrays on a device or on the host, or only their shapes
+MATRICES = ("table", "matrix", "readout")  # the roles that decay in training, and that bfloat16 rounds
+
+
+def _variables(model: GPT) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def weights_of(model: GPT) -> Weights:
     """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
-    weights = {
-        jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(model)
-    }
-    return weights | {name: weights[name].T for name, linear in _linears(model).items() if linear.turned}
+    return dict(zip(_variables(model), jax.tree.leaves(model), strict=True))
 
 
-def turn(model: GPT) -> None:
-    """Store the matrices as [outputs, inputs], with which a CPU decodes faster. Only rounding differs."""
-    for linear in _linears(model).values():
-        linear.weight, linear.turned = nnx.Param(linear.weight.get_value().T), not linear.turned
+def roles_of(model: GPT) -> dict[str, str]:
+    """What each array is for: a table, matrix, readout (a matrix that starts at zero), norm, bias or constant.
+
+    A parameter that names no role is a matrix if it has two axes or more. What is not a parameter is never trained.
+    """
+
+    def role(variable: Any) -> str:
+        if not isinstance(variable, nnx.Param):
+            return "constant"
+        return variable.get_metadata().get("role", "matrix" if variable.get_value().ndim >= 2 else "bias")
+
+    return {name: role(variable) for name, variable in _variables(model).items()}
 
 
-def _linears(model: GPT) -> dict[str, Linear]:
-    return {".".join(map(str, (*path, "weight"))): x for path, x in nnx.iter_modules(model) if isinstance(x, Linear)}
+def require_model_class(kind: type[GPT]) -> None:
+    require(
+        isinstance(kind, type) and issubclass(kind, GPT), "model= takes a subclass of GPT: the class, not an instance."
+    )
+    for method in "__call__", "read":
+        require(
+            getattr(kind, method) is getattr(GPT, method),
+            f"{kind.__name__} overrides {method}, which training and decoding never call. Override forward or logits.",
+        )
 
 
 @functools.cache
-def skeleton(config: ModelConfig) -> GPT:
-    """A model with shapes in place of arrays, which takes no memory."""
-    return jax.eval_shape(lambda: GPT(config, key=jax.random.key(0)))
+def skeleton(config: ModelConfig, kind: type[GPT] = GPT) -> GPT:
+    """A model with shapes in place of arrays, which takes no memory. It refuses a class that would go wrong."""
+    require_model_class(kind)
+
+    def build() -> GPT:
+        model, seen = kind(config, key=jax.random.key(0)), {}  # type: ignore[var-annotated]
+        require(model.config == config, f"{kind.__name__} must pass its config to GPT.__init__ unchanged.")
+        for name, variable in _variables(model).items():
+            place = f"{kind.__name__}'s {name}"
+            require(not isinstance(variable, nnx.RngState), f"{place} is a stored RNG, whose draws would never change.")
+            if isinstance(variable, nnx.Param):
+                first = seen.setdefault(id(variable), name)
+                require(first == name, f"{place} is also {first}, and the two would train apart. Keep it in one place.")
+        return model
+
+    return jax.eval_shape(build)
 
 
-def assemble(config: ModelConfig, weights: Weights) -> GPT:
-    model = skeleton(config)
+def assemble(config: ModelConfig, weights: Weights, kind: type[GPT] = GPT) -> GPT:
+    model = skeleton(config, kind)
     return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in weights_of(model)])
 
 
-@dataclass(frozen=True)
-class ParameterCount:
-    total: int
-    non_embedding: int  # without the token, position and output tables
-    future: int
-    estimate: int  # 12·L·D² + 2·V·D
-    groups: dict[str, int]
-    estimate_groups: dict[str, int]  # the estimate's share of each group, to show where the two differ
+def require_rebuildable(model: GPT) -> None:
+    """Files hold arrays and no code, so a part that was swapped in after construction would be lost."""
+
+    def parts(model: GPT) -> dict[str, object]:
+        modules = {".".join(map(str, path)): type(module).__qualname__ for path, module in nnx.iter_modules(model)}
+        return modules | {name: array.shape for name, array in weights_of(model).items()}
+
+    have, built = parts(model), parts(skeleton(model.config, type(model)))
+    changed = sorted(name for name in have | built if have.get(name) != built.get(name))
+    remedy = "Make that change in the __init__ of a subclass of GPT."
+    require(not changed, f"This model's {''.join(changed[:1])} is not what {type(model).__name__} builds. {remedy}")
 
 
-TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
-
-
-def _group(name: str) -> str:
-    owner = name.split(".")[0]
-    if owner in TABLES:
-        return TABLES[owner]
-    if owner == "future":
-        return "future encoder"
-    if "ln_" in name:
-        return "layer norms"
-    return "biases" if name.endswith("bias") else "attention" if ".attn." in name else "mlp"
-
-
-def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
-    """Count a model's parameters exactly. Given a config, nothing is allocated."""
-    model = skeleton(model) if isinstance(model, ModelConfig) else model
-    table, squares = model.config.vocab_size * model.config.width, model.config.layers * model.config.width**2
-    estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
-    groups = dict.fromkeys([*TABLES.values(), "attention", "mlp", "biases", "layer norms", "future encoder"], 0)
-    for name, array in weights_of(model).items():
-        groups[_group(name)] += array.size
-    total = sum(groups.values())
-    non_embedding = total - sum(groups[name] for name in TABLES.values())
-    return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
+def has_own_parts(model: GPT) -> bool:
+    """Whether a user wrote any of it."""
+    return any(not type(module).__module__.startswith("minillm.") for _, module in nnx.iter_modules(model))

@@ -1,5 +1,6 @@
-"""Opening whatever a user calls a model: a run, a checkpoint, a GPT-2 folder or a hub name."""
+"""Opening whatever a user calls a model (a run, a checkpoint, a Hugging Face folder or a hub name), and writing one."""
 
+import functools
 import os
 import re
 from dataclasses import replace
@@ -7,78 +8,104 @@ from pathlib import Path
 
 import jax
 
-from minillm.checkpoint import Checkpoint
+from minillm import runs
+from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.errors import UsageError, check_choice, require
 from minillm.hub import fetch
-from minillm.model.config import DTYPES
-from minillm.model.weights import assemble, turn, weights_of
-from minillm.progress import log
-from minillm.storage import huggingface, native
-from minillm.text.files import RUN_MARKER
+from minillm.model.config import DTYPES, ModelConfig
+from minillm.model.gpt import GPT
+from minillm.model.weights import MATRICES, assemble, require_model_class, require_rebuildable, roles_of, weights_of
+from minillm.paths import Place
+from minillm.storage import huggingface, llama_cpp, native
+from minillm.storage.arrays import require_unrounded
+from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
 from minillm.text.tokenizer import Tokenizer
 
-Source = str | os.PathLike[str]
 
-
-def load(source: Source, *, dtype: str = "float32") -> Checkpoint:
-    """Open a run folder at its best checkpoint, one checkpoint, a GPT-2 folder, or a GPT-2 on the hub."""
+def load(source: Place, *, model: type[GPT] = GPT, dtype: str = "float32", plain: bool = False) -> Checkpoint:
+    """Open a run folder at its best checkpoint, one checkpoint, or a Hugging Face model in a folder or on the hub."""
     check_choice("dtype", dtype, DTYPES)
-    return on_device(read(source), dtype)
+    require_model_class(model)
+    checkpoint = read_checkpoint(source, model)
+    built = native.as_kind(source, checkpoint.model.config, weights_of(checkpoint.model), model)
+    return on_device(replace(checkpoint, model=built), dtype, plain)
 
 
-def on_device(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
-    weights = {  # matrices are rounded once here, instead of in every product
-        name: x.astype(dtype, copy=False) if name.endswith(".weight") and x.ndim == 2 else x
-        for name, x in weights_of(checkpoint.model).items()
-    }
-    model = assemble(replace(checkpoint.model.config, dtype=dtype), weights)
-    # Narrow matrices gain little by it, and XLA has no bfloat16 kernel for turned ones.
-    if jax.default_backend() == "cpu" and model.config.width >= 256 and dtype == "float32":
-        turn(model)
-    return replace(checkpoint, model=jax.device_put(model))
+def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = False) -> Checkpoint:
+    config = replace(checkpoint.model.config, dtype=dtype, plain=plain)
+    weights, roles = weights_of(checkpoint.model), roles_of(checkpoint.model)
+    # The matrices are rounded once here, instead of in every product.
+    weights |= {name: x.astype(dtype, copy=False) for name, x in weights.items() if roles[name] in MATRICES}
+    return replace(checkpoint, model=assemble(config, jax.device_put(weights), type(checkpoint.model)))
 
 
-def load_tokenizer(source: Source) -> Tokenizer:
+def load_tokenizer(source: Place) -> Tokenizer:
     """`bytes`, `gpt2`, or a model's."""
     name = os.fspath(source)
     require(not name.startswith("bpe:"), f"{name} is learned in training. Give the folder of such a run instead.")
-    return Tokenizer.named(name) or read(source).tokenizer
+    if tokenizer := Tokenizer.named(name):
+        return tokenizer
+    if folder := locate(source, weights=False):
+        return native.read_tokenizer(folder)
+    files = _files(source)
+    return read_tokenizer(files, huggingface.read_config(files).vocab_size)
 
 
-def save(checkpoint: Checkpoint, path: Source) -> None:
-    """Write a new folder that `load` opens."""
-    native.write(checkpoint, Path(path).expanduser())
+def read_config(source: Place) -> ModelConfig:
+    if folder := locate(source, weights=False):
+        native.require_class(folder, GPT)
+        return native.read_config(folder)
+    return huggingface.read_config(_files(source))
 
 
-def read(source: Source) -> Checkpoint:
-    """As `load`, but the weights stay in host memory."""
+def read_checkpoint(source: Place, kind: type[GPT] = GPT) -> Checkpoint:
+    """As `load`, but the weights stay in host memory, and a stock model stays a GPT."""
+    folder = locate(source)
+    return native.read_checkpoint(folder, kind) if folder else huggingface.read_checkpoint(_files(source))
+
+
+def locate(source: Place, weights: bool = True) -> Path | None:
+    """The folder of the checkpoint that `source` means, if it is one of ours."""
+    path = Path(source).expanduser()
+    if runs.is_checkpoint(path):
+        return path
+    if runs.saved_steps(path) or (path / runs.MARKER).exists():
+        return runs.step_folder(path, runs.best_step(path, weights))
+    return None
+
+
+def _files(source: Place) -> Files:
     path, name = Path(source).expanduser(), os.fspath(source)
-    if folder := locate(source):
-        return native.read(folder)
     if path.is_dir():
-        return huggingface.read(name, lambda file: path / file if (path / file).is_file() else None)
-    require(not path.exists(), f"{name} is a file. Give the folder of a run, a checkpoint or a GPT-2 model.")
+        return Files(name, lambda file: path / file if (path / file).is_file() else None)
+    require(not path.exists(), f"{name} is a file. Give the folder of a run, a checkpoint or a Hugging Face model.")
     like_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).exists()
     require(like_hub_name, f"{name} does not exist. Give a model's folder, or a hub name like openai-community/gpt2.")
+    files = Files(name, functools.cache(functools.partial(fetch, name)))
     try:
-        fetch(name, "config.json")
+        files.find("config.json")
     except UsageError as error:
         raise UsageError(f"There is no folder {name}. {error}") from None
-    return huggingface.read(name, lambda file: fetch(name, file))
+    return files
 
 
-def locate(source: Source) -> Path | None:
-    """The folder of the checkpoint that `source` means, if it is one of ours."""
-    run = Path(source).expanduser()
-    if (run / native.HEADER).exists() or (run / native.WEIGHTS).exists():
-        return run
-    if not (steps := native.saved_steps(run)) and not (run / RUN_MARKER).exists():
-        return None
-    for step in steps:  # each records the best so far; before the first validation, the latest stands in
-        try:
-            best = (native.read_header(native.step_folder(run, step))["training"] or {}).get("best_step")
-        except native.DamagedError as error:
-            log.warning(f"{error.file} is damaged, so the best of the checkpoints before it is used.")
-        else:
-            return native.step_folder(run, best or step)
-    raise UsageError(f"{run} holds only damaged checkpoints." if steps else f"{run} has no checkpoint yet. Train on.")
+def save(checkpoint: Checkpoint, path: Place) -> None:
+    """Write a new folder that `load` opens."""
+    require_checkpoint(checkpoint)
+    require_rebuildable(checkpoint.model)
+    require_unrounded(weights_of(checkpoint.model))
+    runs.check_output("The folder", Path(path).expanduser())
+    native.write_checkpoint(checkpoint, Path(path).expanduser())
+
+
+def export(checkpoint: Checkpoint, out: Place, *, quantize: str | None = None) -> None:
+    """Write a new folder for transformers or, if `out` ends in .gguf, one file for llama.cpp."""
+    require_checkpoint(checkpoint)
+    check_choice("quantize", quantize, ["q8_0"])
+    path = Path(out).expanduser()
+    runs.check_output("--out", path)
+    if path.suffix.lower() == ".gguf":
+        llama_cpp.write_checkpoint(checkpoint, path, quantize)
+    else:
+        require(not quantize, "--quantize applies to GGUF files. End --out in .gguf, or drop it.")
+        huggingface.write_checkpoint(checkpoint, path)

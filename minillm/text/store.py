@@ -1,19 +1,20 @@
-"""A corpus's tokens on disk, and the training batches drawn from them."""
+"""A corpus's tokens on disk."""
 
-import functools
+import contextlib
 import hashlib
-import math
 import os
+import tempfile
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from minillm import disk, hardware
 from minillm.errors import UsageError
 from minillm.progress import Progress, Reporter, log
 from minillm.text.corpus import Corpus, Piece
@@ -25,70 +26,112 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
 
 
-class TokenStore:
-    """Two flat files: `tokens`, each document after an end-of-text token, and `starts`, where each document begins."""
+class Extent(NamedTuple):
+    """Where a document lies in the store. A text follows a start token, and a completion its prompt."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer):
-        self.folder, self.tokenizer = folder, tokenizer
+    begin: int
+    body: int  # its first token that counts
+    end: int
+    bytes: int  # of what counts
+    words: int
+
+
+class Encoded(NamedTuple):
+    piece: Piece
+    lead: list[int]  # a start token or a prompt, before a document's first piece
+    body: np.ndarray
+    bytes: int
+    words: int
+
+
+class TokenStore:
+    """Two flat files: `tokens`, and `extents` with a row for each document."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, pairs: bool):
+        self.folder, self.tokenizer, self.pairs = folder, tokenizer, pairs
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
     def cached(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> "TokenStore":
-        """The store for this text and this tokenizer, built unless an earlier run left it."""
-        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.pieces)).encode()).hexdigest()[:32]
-        store = cls(cache_folder() / "tokens" / key, tokenizer)
+        """The store for this text and this tokenizer, built unless an earlier run left it whole."""
+        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, Extent._fields)).encode()).hexdigest()[:32]
+        store = cls(cache_folder() / "tokens" / key, tokenizer, corpus.survey.pairs)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot store tokens: {error}. Set MINILLM_CACHE to a folder you can write.") from None
         with FileLock(store.folder / "lock"):
-            if store.finished():
+            if store._whole():
                 log.info(f"Reusing the tokens of {corpus.name}.")
             else:
-                store.build(corpus, progress)
+                store._build(corpus, progress)
+                (store.folder / "finished").write_bytes(store._checksums())
         return store
 
-    def _sizes(self) -> str:
-        return " ".join(str((self.folder / name).stat().st_size) for name in ("tokens", "starts"))
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> Iterator["TokenStore"]:
+        # After an error the files may still be mapped, and Windows then refuses to remove them.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            store = cls(Path(folder), tokenizer, corpus.survey.pairs)
+            store._build(corpus, progress)
+            yield store
 
-    def finished(self) -> bool:
-        try:
-            return (self.folder / "finished").read_text() == self._sizes()
-        except FileNotFoundError:
-            return False
+    def _checksums(self) -> bytes:
+        return " ".join(disk.sha256(self.folder / name) for name in ("tokens", "extents")).encode()
 
-    def build(self, corpus: Corpus, progress: Reporter) -> None:
+    def _whole(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.folder / "finished").read_bytes() == self._checksums()
+        return False
+
+    def _build(self, corpus: Corpus, progress: Reporter) -> None:
         (self.folder / "finished").unlink(missing_ok=True)
-        end_of_text = np.array(self.tokenizer.end_of_text, self.dtype).tobytes()
-        characters = 0
-        with open(self.folder / "tokens", "wb") as tokens, open(self.folder / "starts", "wb") as starts:
-            for group, encoded in self._encode(corpus):
-                for piece, ids in zip(group, encoded, strict=True):
+        tokenizer, length, characters = self.tokenizer, 0, 0
+        # Unless the next document's start token is also an end, a model must be shown one.
+        closing = [] if self.pairs or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
+        extents: list[Extent] = []
+        with open(self.folder / "tokens", "wb") as tokens_file, open(self.folder / "extents", "wb") as extents_file:
+            for group in self._encode(corpus):
+                for piece, lead, body, size, words in group:
+                    before = closing * bool(extents and piece.first) + lead
+                    length += len(before)
                     if piece.first:
-                        starts.write((tokens.tell() // self.dtype.itemsize).to_bytes(8, "little"))
-                        tokens.write(end_of_text)
-                    tokens.write(ids.astype(self.dtype).tobytes())
-                    characters += len(piece.text)
+                        extents.append(Extent(length - len(lead), length, length, 0, 0))
+                    length, last = length + len(body), extents[-1]
+                    extents[-1] = Extent(last.begin, last.body, length, last.bytes + size, last.words + words)
+                    tokens_file.write(np.array(before, self.dtype).tobytes() + body.astype(self.dtype).tobytes())
+                    characters += piece.size
+                extents_file.write(np.array(extents[:-1], "<i8").tobytes())  # the last may yet grow
+                del extents[:-1]
                 progress(Progress("Tokenizing", characters, corpus.survey.characters))
-            starts.write((tokens.tell() // self.dtype.itemsize).to_bytes(8, "little"))
-            for file in tokens, starts:
-                file.flush()
-                os.fsync(file.fileno())
-        (self.folder / "finished").write_text(self._sizes())
+            extents_file.write(np.array(extents, "<i8").tobytes())
 
-    def _encode(self, corpus: Corpus) -> Iterator[tuple[list[Piece], list[np.ndarray]]]:
-        """Groups of pieces and their ids, in order. tiktoken releases the GIL, so threads use every core."""
+    def _encode_piece(self, piece: Piece) -> Encoded:
+        tokenizer, prompt = self.tokenizer, piece.document.prompt
+        try:
+            if prompt is None:
+                lead, body = [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, piece.first)
+            else:  # apart, so that the prompt has the tokens that `generate` will give it
+                lead = tokenizer.encode_prompt(prompt)
+                body = np.append(tokenizer.encode_array(piece.text, first=not prompt), tokenizer.end_of_text)
+        except UsageError as error:
+            raise UsageError(f"{piece.document.source}: {error}") from None
+        return Encoded(piece, lead, body, *tokenizer.measure(piece.text))
 
-        def encode(group: list[Piece]) -> tuple[list[Piece], list[np.ndarray]]:
-            return group, [self.tokenizer.encode_array(piece.text) for piece in group]
+    def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
+        """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
 
-        workers = os.cpu_count() or 1
-        pending: deque[Future] = deque()
+        def encode(group: list[Piece]) -> list[Encoded]:
+            return list(map(self._encode_piece, group))
+
+        workers = hardware.cores()
+        pending: deque[Future[list[Encoded]]] = deque()
         group, size = [], 0
         with ThreadPoolExecutor(workers) as pool:
             for piece in corpus.pieces():
                 group.append(piece)
-                size += len(piece.text) + 100  # an empty row takes memory too
+                size += piece.size + 100  # an empty row takes memory too
                 if size >= BLOCK:
                     pending.append(pool.submit(encode, group))
                     group, size = [], 0
@@ -100,32 +143,16 @@ class TokenStore:
     def __len__(self) -> int:
         return (self.folder / "tokens").stat().st_size // self.dtype.itemsize
 
-    def documents(self) -> Iterator[tuple[int, int]]:
-        """Each document's begin and end, its leading end-of-text included."""
-        return pairwise(map(int, np.memmap(self.folder / "starts", "<i8", mode="r")))
+    @property
+    def extents(self) -> np.ndarray:
+        """[documents, the fields of an Extent]"""
+        return np.asarray(np.memmap(self.folder / "extents", "<i8", mode="r")).reshape(-1, len(Extent._fields))
 
-    def read(self, begins: np.ndarray, length: int) -> np.ndarray:
+    def documents(self) -> Iterator[Extent]:
+        return (Extent(*row.tolist()) for row in self.extents)
+
+    def tokens(self, begins: np.ndarray | int, length: int) -> np.ndarray:
         """`length` tokens from each of `begins`. Past the end, the last token repeats."""
         tokens = np.memmap(self.folder / "tokens", self.dtype, mode="r")  # mapped anew, so read pages do not pile up
-        return np.asarray(tokens).take(begins[..., None] + np.arange(length), mode="clip").astype(np.int32)
-
-    def sequences(self, numbers: np.ndarray, context: int, seed: int) -> np.ndarray:
-        """Training sequences by their number in the run, so that resuming needs no state.
-
-        Each epoch cuts the tokens into windows from a random offset and visits every window once, by a stride that
-        shares no factor with their count: a shuffle that takes no memory.
-        """
-        windows = max(1, len(self) // context - 1)
-        begins = []
-        for epoch, index in (divmod(int(number), windows) for number in numbers.flat):
-            offset, first, stride = _shuffle(seed, epoch, windows, len(self) - windows * context)
-            begins.append(offset + (first + index * stride) % windows * context)
-        return self.read(np.reshape(begins, numbers.shape), context + 1)
-
-
-@functools.lru_cache(64)
-def _shuffle(seed: int, epoch: int, windows: int, spare: int) -> tuple[int, int, int]:
-    rng = np.random.default_rng([seed, epoch])
-    near = round(windows * rng.uniform(0.37, 0.39))  # near the golden section, so that a batch spreads over the text
-    stride = next(stride for stride in count(near) if math.gcd(stride, windows) == 1)
-    return int(rng.integers(spare)), int(rng.integers(windows)), stride
+        places = np.asarray(begins)[..., None] + np.arange(length)
+        return np.asarray(tokens).take(places, mode="clip").astype(np.int32)

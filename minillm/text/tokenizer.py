@@ -28,6 +28,10 @@ def spell(piece: bytes) -> str:
     return piece.decode("latin-1").translate(_SPELLING)
 
 
+def unspell(spelling: str) -> bytes:
+    return spelling.translate(_UNSPELLING).encode("latin-1")
+
+
 class Tokenizer:
     """`pieces[id]` holds a token's bytes. Lower ids merge first, and one piece is the end-of-text marker."""
 
@@ -37,6 +41,11 @@ class Tokenizer:
         needed = [END_OF_TEXT.encode(), *(bytes([byte]) for byte in range(256))]
         require(all(piece in ranks for piece in needed), f"A vocabulary must hold all 256 bytes and {END_OF_TEXT}.")
         self.end_of_text = ranks.pop(END_OF_TEXT.encode())
+        # Other people's models may differ in these four.
+        self.start = self.end_of_text  # stands before each document
+        self.ends: tuple[int, ...] = (self.end_of_text,)  # any of these ends a text
+        self.starts_prompts = False  # whether every prompt gets the start token, or only an empty one
+        self.markers = {END_OF_TEXT: self.end_of_text}  # tokens that are no text of their own
         self._encoding = tiktoken.Encoding(
             "minillm", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: self.end_of_text}
         )
@@ -51,7 +60,7 @@ class Tokenizer:
         """From a map in the form of GPT-2's vocab.json."""
         require(sorted(vocabulary.values()) == list(range(len(vocabulary))), "A vocabulary's ids must have no gaps.")
         spellings = sorted(vocabulary, key=vocabulary.__getitem__)
-        return cls(spelling.translate(_UNSPELLING).encode("latin-1") for spelling in spellings)
+        return cls(map(unspell, spellings))
 
     @classmethod
     def gpt2(cls) -> "Tokenizer":
@@ -71,7 +80,13 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return len(self.pieces)
 
-    def encode_array(self, text: str) -> np.ndarray:
+    @property
+    def identity(self) -> object:
+        """Equal for tokenizers that cut every text alike."""
+        return self.pieces
+
+    def encode_array(self, text: str, first: bool = True) -> np.ndarray:
+        """`first` is false for a text that carries another on."""
         cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text) if _before_word(text, run.end())), len(text)]
         parts = (text[begin:end] for begin, end in pairwise(cuts))
         return np.concatenate([self._encoding.encode_to_numpy(part, allowed_special="all") for part in parts])
@@ -79,9 +94,18 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
 
+    def encode_prompt(self, text: str) -> list[int]:
+        tokens = self.encode(text)
+        return tokens if tokens and not self.starts_prompts else [self.start, *tokens]
+
+    def measure(self, text: str) -> tuple[int, int]:
+        """The bytes and words of a text. A marker is no bytes, and parts words."""
+        parts = re.split("|".join(map(re.escape, self.markers)), text)
+        return sum(len(part.encode()) for part in parts), sum(len(part.split()) for part in parts)
+
     def decode(self, tokens: Iterable[int]) -> str:
         """Bytes that form no whole character become U+FFFD."""
-        return self._encoding.decode([int(token) for token in tokens])
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
 
     def piece(self, token: int) -> str:
         r"""One token for display. Part of a character shows as its bytes, such as \xe2\x80."""

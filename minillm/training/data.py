@@ -1,24 +1,32 @@
-"""The text, tokenizer and tokens that a config asks for."""
+"""The text, tokenizer and batches that a config asks for, and what the user should know of them."""
 
 from minillm.errors import require
-from minillm.progress import Reporter, log
+from minillm.paths import as_paths
+from minillm.progress import log
+from minillm.text.batches import Batches
 from minillm.text.bpe import train_bpe
 from minillm.text.corpus import Corpus
-from minillm.text.store import TokenStore
+from minillm.text.files import Reading
 from minillm.text.tokenizer import Tokenizer
 from minillm.training.config import TrainConfig, vocab_size
 
 
-def open_corpora(config: TrainConfig) -> tuple[Corpus, Corpus]:
+def open_corpora(config: TrainConfig, format_1: bool = False) -> tuple[Corpus, Corpus]:
     """Training and validation text."""
-    groups = [config.data, config.val_data]
-    text, val_text = Corpus.from_groups(groups, config.text_field, config.encoding)
+    reading = Reading(config.text_field, config.prompt_field, config.encoding, format_1)
+    text, val_text = Corpus.from_groups([as_paths(config.data), as_paths(config.val_data)], reading)
     text = text if config.data else Corpus.embedded()
-    if not config.val_data:
-        return text.split()
-    if shared := text.files & val_text.files:
-        log.warning(f"{min(shared)} is in both --data and --val-data, so validation will flatter the model.")
-    return text, val_text
+    return (text, val_text) if config.val_data else text.split()
+
+
+def warn_of_leaks(text: Corpus, val_text: Corpus) -> None:
+    held_out = list(val_text.fingerprints())
+    shared = set(held_out).intersection(text.fingerprints())
+    if count := sum(fingerprint in shared for fingerprint in held_out):
+        log.warning(
+            f"{count:,} of {len(held_out):,} validation documents ({share(count / len(held_out))}) also stand in the "
+            "training data, so validation will flatter the model."
+        )
 
 
 def make_tokenizer(name: str, text: Corpus) -> Tokenizer:
@@ -30,11 +38,22 @@ def make_tokenizer(name: str, text: Corpus) -> Tokenizer:
     return tokenizer
 
 
-def training_tokens(text: Corpus, tokenizer: Tokenizer, context: int, progress: Reporter) -> TokenStore:
-    store = TokenStore.cached(text, tokenizer, progress)
+def check_batches(batches: Batches, text: Corpus) -> None:
+    store, context = batches.store, batches.context
     require(
-        len(store) > context,
+        store.pairs or len(store) > context,
         f"Too little text: {text.name} has {len(store) - 1} tokens, fewer than the context of {context}. "
         "Give more text, or lower --context.",
     )
-    return store
+    if store.pairs:
+        remedy = ": such a pair loses the beginning of its prompt and, if that is not enough, the end of its completion"
+        count = batches.too_long()
+        log.info(f"{count:,} of {batches.per_epoch:,} pairs exceed the context of {context}{remedy * bool(count)}.")
+
+
+def share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.02 else f"{100 * fraction:.2g}%"
+
+
+def coverage(epochs: float) -> str:
+    return f"{share(epochs)} of the text" if epochs < 0.995 else f"the text {epochs:,.1f} times"

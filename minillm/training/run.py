@@ -1,4 +1,4 @@
-"""A run's folder: its lock, settings, metrics and checkpoints. Every write leaves it fit to resume from."""
+"""Holding a run's folder and writing to it. Every write leaves it fit to resume from."""
 
 import contextlib
 import json
@@ -9,40 +9,31 @@ from typing import Any
 
 import filelock
 
+from minillm import disk, runs
 from minillm.checkpoint import Checkpoint
-from minillm.errors import RunError, UsageError, flag, require
+from minillm.errors import UsageError, require
 from minillm.model.weights import Weights
-from minillm.progress import log
 from minillm.storage import native
-from minillm.text.files import RUN_MARKER
+from minillm.training.events import Events
+from minillm.training.identity import Settings
 
-METRICS, RESULT, LOCK = "metrics.jsonl", "result.json", ".lock"
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    require((run / METRICS).is_file(), f"{run} has no {METRICS}. Give the folder of a training run.")
-    rows = []
-    for line in (run / METRICS).read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # a kill can cut the last row short
-            rows.append(json.loads(line))
-    return rows
-
-
-def read_result(run: Path) -> dict[str, Any] | None:
-    """What `train` reported at the end, if the run has finished."""
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads((run / RESULT).read_bytes()) if native.saved_steps(run) else None
-    return None
+Row = dict[str, float]
 
 
 class Run:
     """Among several processes, all read the folder and only the `writer` changes it."""
 
-    def __init__(self, path: Path, settings: dict[str, Any], writer: bool):
-        self.path, self.settings, self.writer = path, settings, writer
-        self.step = 0  # of the newest checkpoint
+    def __init__(self, path: Path, writer: bool):
+        self.path, self.writer = path, writer
+        self.settings: Settings = {}
+        self.order = 0  # the seed of the batches
+        self.keep: int | str | None = None
+        self.step = 0  # of the checkpoint that training would go on from
         self.best_step: int | None = None
         self.best_loss: float | None = None
+        self.events: Events | None = None
+        # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
+        self.held_rows: list[Row] | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -50,115 +41,107 @@ class Run:
         if not self.writer:
             yield
             return
+        runs.check_output("--out", self.path)
         require(self._is_ours(), f"{self.path} exists and is not a minillm run. Choose another --out.")
         created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
+            lock = filelock.FileLock(self.path / runs.LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise UsageError(f"Another trainer is using {self.path}. Wait for it, or choose another --out.") from None
-        with lock:
-            try:
+        try:
+            with lock:
                 yield
-            finally:
-                if created and {path.name for path in self.path.iterdir()} <= {LOCK}:  # refused before it began
-                    shutil.rmtree(self.path)
+        finally:
+            if self.events:
+                self.events.close()
+            if created and disk.contents(self.path) <= {runs.LOCK}:  # refused before it began
+                shutil.rmtree(self.path, ignore_errors=True)  # only now, since Windows keeps an open file
 
     def _is_ours(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            return json.loads((self.path / RUN_MARKER).read_bytes())["program"] == "minillm"
-        leftovers = {path.name for path in self.path.iterdir()} - {LOCK, f".{RUN_MARKER}.partial"}
-        return not leftovers or any(self.path.glob(f"step-*/{native.WEIGHTS}"))
+        leftovers = disk.contents(self.path) - {runs.LOCK, f".{runs.MARKER}.partial"}
+        saved = (runs.is_checkpoint(runs.step_folder(self.path, step)) for step in runs.saved_steps(self.path))
+        return bool(runs.read_marker(self.path)) or not leftovers or any(saved)
 
-    def resume(self) -> tuple[Checkpoint, Weights] | None:
-        """The newest whole checkpoint and its optimizer state, if its settings are ours. Changes nothing on disk."""
-        steps = native.saved_steps(self.path)
-        for step in steps:
-            folder = native.step_folder(self.path, step)
-            try:
-                training = native.read_header(folder)["training"]
-                require(training, f"{self.path} exists and is not a minillm run. Choose another --out.")
-                self._refuse_changes(training["settings"])
-                saved = native.read(folder), native.read_optimizer(folder)
-            except native.DamagedError as error:
-                log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
-                continue
-            self.step, self.best_step, self.best_loss = step, training["best_step"], training["best_loss"]
-            return saved
-        require(not steps, f"Every checkpoint in {self.path} is damaged. Restore one, or choose another --out.")
-        return None
-
-    def _refuse_changes(self, before: dict[str, Any]) -> None:
-        # An unset --dtype means the run's own, and so does an --init that no longer opens.
-        self.settings |= {name: before[name] for name in ("dtype", "init") if self.settings[name] is None}
-        content = {"data": "text", "val_data": "text", "init": "model"}
-        changes = [
-            f"the {content[name]} of {flag(name)} differs"
-            if name in content
-            else f"{flag(name)} was {_shown(before.get(name))} and is now {_shown(now)}"
-            for name, now in self.settings.items()
-            if before.get(name) != now
-        ]
-        remedy = "Repeat its flags and --preset to resume, or choose another --out (with --init to build on this run)."
-        require(not changes, f"{self.path} holds a run with other settings: {'; '.join(changes)}. {remedy}")
-
-    def rewind(self) -> None:
-        """Drop what came after the checkpoint that training goes on from, so that nothing appears twice."""
+    def begin(self, budget: dict[str, Any] | None, tensorboard: bool) -> None:
         if not self.writer:
             return
-        self._replace(RUN_MARKER, json.dumps({"program": "minillm", "format": native.FORMAT}) + "\n")
-        rows = read_metrics(self.path) if (self.path / METRICS).exists() else []
-        self._replace(METRICS, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= self.step))
-        (self.path / RESULT).unlink(missing_ok=True)
-        for step in native.saved_steps(self.path):
-            if step > self.step:  # damaged
-                self._remove(step)
-        for leftover in self.path.glob(".step-*"):
-            shutil.rmtree(leftover)
+        marker = {"program": "minillm", "format": runs.FORMAT} | (runs.read_marker(self.path) if self.step else {})
+        disk.replace_text(self.path / runs.MARKER, json.dumps(marker | ({"budget": budget} if budget else {})) + "\n")
+        for kind in runs.STEP, runs.BEFORE_DECAY:
+            for leftover in self.path.glob(f".{kind}-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        self.events = Events(self.path / runs.EVENTS) if tensorboard else None
+        if self.held_rows is None:
+            self._rewind_metrics([])
+            self._drop_later(self.step)
 
-    def record(self, row: dict[str, Any]) -> None:
-        if self.writer:
-            with self._explained(METRICS), (self.path / METRICS).open("a") as file:
+    def _rewind_metrics(self, rows: list[Row]) -> None:
+        """Drop the rows after the checkpoint that training went on from, so that none appears twice. Others' stay."""
+        file = self.path / runs.METRICS
+        lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+        kept = [x for x in lines if x.endswith(b"\n") and runs.metrics_row(x).get("step", 0) <= self.step]
+        text = b"".join(kept).decode(errors="surrogateescape")
+        disk.replace_text(file, text + "".join(json.dumps(row) + "\n" for row in rows))
+        if self.events:
+            self.events.restart(runs.read_metrics(self.path))
+
+    def _drop_later(self, step: int) -> None:
+        """They are damaged, or the end of a shorter run."""
+        (self.path / runs.RESULT).unlink(missing_ok=True)
+        for kind in runs.STEP, runs.BEFORE_DECAY:
+            for saved in runs.saved_steps(self.path, kind):
+                if saved > self.step and (saved, kind) != (step, runs.STEP):
+                    disk.remove_folder(runs.step_folder(self.path, saved, kind))
+
+    def record(self, row: Row) -> None:
+        if self.held_rows is not None:
+            self.held_rows.append(row)
+        elif self.writer:
+            with disk.explained(self.path / runs.METRICS), disk.open_text(self.path / runs.METRICS, "a") as file:
                 file.write(json.dumps(row) + "\n")
+            if self.events:
+                self.events.add(row)
 
-    def save(self, checkpoint: Checkpoint, optimizer: Weights) -> None:
-        """Write a checkpoint, and only then remove all but it, the one before it and the best."""
-        previous, self.step = self.step, checkpoint.step
-        if not self.writer:
-            return
-        native.sync(self.path / METRICS)
-        training = {"settings": self.settings, "best_step": self.best_step, "best_loss": self.best_loss}
-        native.write(checkpoint, native.step_folder(self.path, self.step), optimizer, training)
-        keep = {self.step, previous, self.best_step}
-        with contextlib.suppress(native.DamagedError):  # falling back to `previous` makes its best the best again
-            keep.add(native.read_header(native.step_folder(self.path, previous))["training"]["best_step"])
-        for step in set(native.saved_steps(self.path)) - keep:
-            self._remove(step)
+    def save(self, checkpoint: Checkpoint, optimizer: Weights, kind: str = runs.STEP) -> None:
+        """Write a checkpoint, and only then remove what it makes needless."""
+        if self.writer:
+            folder = runs.step_folder(self.path, checkpoint.step, kind)
+            names = "settings", "best_step", "best_loss", "order", "keep"
+            training = {name: getattr(self, name) for name in names}
+            if self.held_rows is None:
+                disk.sync(self.path / runs.METRICS)
+                native.write_checkpoint(checkpoint, folder, optimizer, training)
+            else:  # the shorter run may have a checkpoint of the same name
+                native.write_checkpoint(
+                    checkpoint, aside := folder.with_name(f".{folder.name}.new"), optimizer, training
+                )
+                self._rewind_metrics(self.held_rows)
+                if folder.exists():
+                    disk.remove_folder(folder)
+                aside.rename(folder)
+                self._drop_later(checkpoint.step)
+            self._prune(checkpoint.step, kind)
+        if kind == runs.STEP:
+            self.step, self.held_rows = checkpoint.step, None
+
+    def _prune(self, newest: int, kind: str) -> None:
+        steps = runs.saved_steps(self.path, kind)
+        kept = {newest}
+        if kind == runs.STEP:
+            kept |= {*steps[: None if self.keep == "all" else int(self.keep or 2)], self.best_step or newest}
+            for previous in kept.intersection(steps[1:2]):  # falling back to it makes its best the best again
+                with contextlib.suppress(runs.DamagedError):
+                    kept.add(runs.read_header(runs.step_folder(self.path, previous))["training"]["best_step"])
+        for step in steps:
+            folder = runs.step_folder(self.path, step, kind)
+            if step not in kept:
+                disk.remove_folder(folder)
+            elif self.keep and step not in steps[:2]:
+                runs.drop_optimizer(folder)
 
     def finish(self, result: dict[str, Any]) -> None:
         if self.writer:
-            self._replace(RESULT, json.dumps(result) + "\n")
-
-    def _remove(self, step: int) -> None:
-        folder = native.step_folder(self.path, step)
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.removed")))  # never half there
-
-    def _replace(self, name: str, text: str) -> None:
-        with self._explained(name):
-            aside = self.path / f".{name}.partial"
-            aside.write_text(text)
-            native.sync(aside)
-            aside.replace(self.path / name)
-
-    @contextlib.contextmanager
-    def _explained(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"Could not write {self.path / name}: {error}. Free some space and resume.") from None
-
-
-def _shown(value: object) -> str:
-    return "not set" if value is None else str(value)
+            disk.replace_text(self.path / runs.RESULT, json.dumps(result) + "\n")

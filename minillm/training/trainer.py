@@ -1,79 +1,123 @@
-"""The training state on the devices, and the compiled functions that advance and score it."""
+"""The training state on the devices, and the compiled step that advances it."""
 
 import functools
+import math
+import time
 from dataclasses import replace
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from minillm import devices
-from minillm.model.config import ModelConfig
+from minillm import devices, hardware
+from minillm.errors import require
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, assemble, skeleton, weights_of
+from minillm.model.weights import Weights, assemble, roles_of, skeleton, weights_of
 from minillm.progress import log
-from minillm.text.store import TokenStore
+from minillm.text.batches import Batches
 from minillm.training.optimizer import Optimizer
-from minillm.training.step import Metrics, State, train_step
+from minillm.training.presets import Recipe
+from minillm.training.step import Batch, Design, Metrics, State, train_step
 
 
-class Trainer:
-    def __init__(self, config: Any, model: ModelConfig, store: TokenStore, weights: Weights, moments: Weights):
-        """Start from the given host arrays, and initialise whatever they lack."""
-        self.config, self.model_config, self.store = config, model, store
-        self.context = config.context or model.context
-        self.seed = np.uint32(config.seed)
-        optimizer = Optimizer(config.optimizer, config.learning_rate, config.steps, config.shard)
+class Plan:
+    """The shapes and places of the state. Nothing is allocated yet, so what cannot work is refused here."""
 
-        shapes = weights_of(skeleton(model))
-        trains = {name: not config.freeze_trunk or name.startswith("future.") for name in shapes}
-        trainable, frozen = ({n: x for n, x in shapes.items() if trains[n] == wanted} for wanted in (True, False))
-        layout = State(trainable, frozen, jax.eval_shape(optimizer.init, trainable))
-        self.shardings = devices.state_sharding(layout, config.shard)
+    def __init__(self, design: Design, recipe: Recipe):
+        model, config = skeleton(design.config, design.kind), design.config
+        shapes, roles = weights_of(model), roles_of(model)
+        plain = config.plain or recipe.shard == "fsdp"  # Muon's twin needs every matrix on every device
+        self.design = design
+        self.optimizer = Optimizer(recipe.optimizer, roles, config.width, recipe.weight_decay, recipe.clip, plain)
+        frozen = {
+            name: x
+            for name, x in shapes.items()
+            if roles[name] == "constant" or (recipe.freeze_trunk and name.split(".")[0] != "future")
+        }
+        trainable = {name: x for name, x in shapes.items() if name not in frozen}
+        self.layout = State(trainable, frozen, jax.eval_shape(self.optimizer.init, trainable))
+        self.shardings = devices.state_sharding(self.layout, recipe.shard)
+        self.compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}  # by the batch's shape
+        rows = recipe.batch_size // recipe.accumulate
+        devices.check_divides(
+            rows, f"--batch-size {recipe.batch_size} / --accumulate {recipe.accumulate} = {rows} rows"
+        )
+        self._check_memory()
+        if design.loss:
+            logits, targets = jax.ShapeDtypeStruct((2, 3, config.vocab_size), "float32"), jnp.zeros((2, 3), int)
+            shape = getattr(jax.eval_shape(design.loss, logits, targets), "shape", None)
+            require(
+                shape == (2, 3), f"For targets of shape (2, 3), the loss gave {shape}. Return a loss for each target."
+            )
+
+    def bytes_per_device(self, parts: slice = slice(None)) -> int:
+        placed = zip(jax.tree.leaves(self.layout[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
+        return sum(math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x, sharding in placed)
+
+    def _check_memory(self) -> None:
+        needed, room = self.bytes_per_device() + self.bytes_per_device(slice(1)), hardware.memory_per_device()
+        require(
+            needed <= room,
+            f"Weights, gradients and the optimizer need {needed / 1e9:,.1f} GB on each device, which has "
+            f"{room / 1e9:,.1f}. Lower --width or --layers, or split them among more devices with --shard fsdp.",
+        )
+
+    def initial_state(self, given: Weights, seed: int) -> State:
+        """From the given host arrays, and newly made where they lack any."""
         placement = {name: sharding for part in self.shardings for name, sharding in part.items()}
-        given = weights | moments
         missing = {name: sharding for name, sharding in placement.items() if name not in given}
 
         @functools.partial(jax.jit, out_shardings=missing)  # each device makes only its own part
         def initialise(seed: jax.Array) -> Weights:
-            fresh = weights_of(GPT(model, key=jax.random.key(seed))) | optimizer.init(trainable)
+            model = self.design.kind(self.design.config, key=jax.random.key(seed))
+            fresh = weights_of(model) | self.optimizer.init(self.layout.trainable)
             return {name: fresh[name] for name in missing}
 
         arrays = devices.place(given, {name: placement[name] for name in given})
-        arrays |= initialise(self.seed) if missing else {}
-        self.state = State(*({name: arrays[name] for name in part} for part in layout))
-        whole = sum(array.nbytes for array in arrays.values())
-        if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
-            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
-        # XLA's CPU compiler drops remat's barriers early. It then recomputes all blocks at once, and saves nothing.
-        keep_barriers = model.remat and jax.default_backend() == "cpu"
-        self.step_function: Any = jax.jit(
-            functools.partial(train_step, model, optimizer),
-            out_shardings=(self.shardings, devices.split_along(None)),
-            donate_argnums=0,
-            compiler_options={"xla_disable_hlo_passes": "cse_barrier_expander"} if keep_barriers else None,
+        arrays |= initialise(np.uint32(seed)) if missing else {}
+        return State(*({name: arrays[name] for name in part} for part in self.layout))
+
+    def compile(self, *arguments: object) -> jax.stages.Compiled:
+        return (
+            jax.jit(
+                functools.partial(train_step, self.design, self.optimizer),
+                out_shardings=(self.shardings, devices.split_along(None)),
+                donate_argnums=0,
+                compiler_options=hardware.compiler_options(self.design.config.remat),
+            )
+            .lower(*arguments)
+            .compile()
         )
 
-    def batch(self, step: int) -> jax.Array:
-        """A function of the seed and the step alone."""
-        size, passes = self.config.batch_size, self.config.accumulate
-        numbers = (step * size + np.arange(size)).reshape(passes, -1)
-        seed, context = self.config.seed, self.context
-        return devices.load_rows(numbers, context + 1, lambda own: self.store.sequences(own, context, seed))
 
-    def compile(self) -> jax.stages.Compiled:
-        self.step_function = self.step_function.lower(self.state, self.batch(0), np.int32(0), self.seed).compile()
-        return self.step_function
+class Trainer:
+    def __init__(self, plan: Plan, recipe: Recipe, batches: Batches, given: Weights, tokens: int = 0):
+        self.plan, self.recipe, self.batches = plan, recipe, batches
+        self.state = plan.initial_state(given, recipe.seed)
+        self.tokens = tokens  # targets trained on
+        self.compile_seconds = 0.0
+        whole = sum(array.nbytes for array in jax.tree.leaves(self.state))
+        if recipe.shard == "fsdp" and plan.bytes_per_device() > 1.5 * whole / jax.device_count():
+            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
 
     def advance(self, step: int) -> Metrics:
         """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
-        self.state, metrics = self.step_function(self.state, self.batch(step), np.int32(step), self.seed)
+        (begins, weights), passes = self.batches.at(step), self.recipe.accumulate
+        length = weights.shape[1] + 1
+        batch = Batch(
+            devices.load_rows(begins.reshape(passes, -1), length, lambda own: self.batches.store.tokens(own, length)),
+            devices.place(weights.reshape(passes, -1, length - 1), devices.split_along(1)),
+        )
+        arguments = self.state, batch, np.int32(step), np.uint32(self.recipe.seed), np.float32(self.recipe.rate(step))
+        if batch.tokens.shape not in self.plan.compiled:
+            began = time.perf_counter()
+            self.plan.compiled[batch.tokens.shape] = self.plan.compile(*arguments)
+            self.compile_seconds += time.perf_counter() - began
+        self.state, metrics = self.plan.compiled[batch.tokens.shape](*arguments)
+        self.tokens += int(weights.sum())
         return metrics
 
     def model(self) -> GPT:
         """The current weights with float32 arithmetic, as `load` would give them."""
-        config = replace(self.model_config, dtype="float32", remat=False)
-        return assemble(config, self.state.trainable | self.state.frozen)
-
-    def bytes_per_device(self) -> int:
-        return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(self.state))
+        config = replace(self.plan.design.config, dtype="float32", remat=False)
+        return assemble(config, self.state.trainable | self.state.frozen, self.plan.design.kind)

@@ -15,7 +15,8 @@ from rich.table import Column
 from minillm.progress import Progress, Reporter, log
 
 # Control characters could drive the terminal, and bidirectional overrides reorder what follows them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Surrogates stand for the bytes of a file name that is not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -31,13 +32,16 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def _say(line: str) -> None:
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:  # the reader is gone, as `tee` is after Ctrl-C; the work must still go on, or be saved
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
-        try:
-            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-        except OSError:  # the reader is gone, as `tee` is after Ctrl-C; the work must still go on, or be saved
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        _say((f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextlib.contextmanager
@@ -53,19 +57,20 @@ def notes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Reporter]:
-    """A bar in a terminal. Through a pipe, a plain line as each task begins and then every few seconds."""
-    bar = rich.progress.Progress(
+def bar() -> Iterator[Reporter]:
+    """A bar in a terminal or a notebook. Through a pipe, a plain line as a task begins, then every few seconds."""
+    out = console(stderr=True)
+    display = rich.progress.Progress(
         "{task.description}",
         rich.progress.BarColumn(bar_width=20),
         rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column()),  # it wraps if narrow
-        console=console(stderr=True),
+        console=out,
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
+        disable=not (out.is_jupyter or sys.stderr.isatty()),
     )
-    row = bar.add_task("Starting", total=None, status="")
+    row = display.add_task("Starting", total=None, status="")
     first, began, printed = Progress("", 0, 0), 0.0, 0.0
 
     def report(now: Progress) -> None:
@@ -78,10 +83,10 @@ def progress() -> Iterator[Reporter]:
             minutes, seconds = divmod(round((clock - began) / (now.done - first.done) * (now.total - now.done)), 60)
             parts.append(f"{minutes}:{seconds:02d} left")
         status = ", ".join(filter(None, parts))
-        bar.update(row, description=now.task, completed=now.done, total=now.total, status=status)
-        if bar.disable and clock - printed >= 5 and now.done < now.total:
-            log.info(f"{now.task} {status}")
+        display.update(row, description=now.task, completed=now.done, total=now.total, status=status)
+        if display.disable and clock - printed >= 5 and now.done < now.total:
+            _say(f"{now.task} {status}")
             printed = clock
 
-    with contextlib.nullcontext() if bar.disable else bar:
+    with contextlib.nullcontext() if display.disable else display:
         yield report

@@ -1,0 +1,180 @@
+"""The host's side of decoding: it pads prompts, runs the loop in stretches, and slides the window between them."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from minillm import devices
+from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.decoding.beam import beam_search
+from minillm.decoding.filters import Filters
+from minillm.decoding.loop import Rules, State, can_use_cache, plain_step, prefill, run
+from minillm.decoding.speculative import speculative_step
+from minillm.decoding.strategies import Beam, Sample, Strategy
+from minillm.decoding.transcript import Transcript
+from minillm.errors import RunError, check_range, require
+from minillm.kernels import products, twin
+from minillm.model.config import ModelConfig
+from minillm.model.gpt import GPT
+from minillm.model.weights import has_own_parts
+from minillm.progress import log
+from minillm.text.tokenizer import Tokenizer
+
+MAX_NEW_TOKENS = 2**20
+MAX_ROWS = 2**14  # prompts times beams
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `generate` and `stream`."""
+
+    strategy: Strategy = Sample()
+    max_new_tokens: int | None = None  # 100, or for beams as many of those as fit the context
+    seed: int | None = None  # None draws a new one
+    no_repeat_ngram: int = 0
+    repetition_penalty: float = 1.0
+    stop: str | Sequence[str] = ()
+    speculative: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        require(isinstance(self.strategy, Strategy), "strategy must be Greedy(), Sample(...) or Beam(...).")
+        check_range("max_new_tokens", self.max_new_tokens, 0, MAX_NEW_TOKENS)
+        check_range("seed", self.seed, 0, 2**32 - 1)
+        check_range("no_repeat_ngram", self.no_repeat_ngram, 0, 256)
+        check_range("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        require(all(self.stop), "--stop needs a text that is not empty.")
+        for stop in self.stop:
+            if "\\n" in stop:
+                log.info(f"--stop {stop} holds a backslash and an n. For a line break, type $'\\n' in bash or zsh.")
+        beam = isinstance(self.strategy, Beam)
+        require(not (self.speculative and beam), "--speculative does not work with beam search (--beams). Drop one.")
+
+
+@twin(products.for_decoding, where=lambda model, rows: not has_own_parts(model))
+def for_decoding(config: ModelConfig, model: GPT, rows: int) -> GPT:
+    """The model that decodes `rows` positions a step."""
+    return model
+
+
+def encode_prompts(tokenizer: Tokenizer, prompts: list[str]) -> list[list[int]]:
+    encoded = list(map(tokenizer.encode_prompt, prompts))
+    spaced = any(tokenizer.pieces[ids[-1]] == b" " for ids in encoded)
+    if spaced and any(piece.startswith(b" ") and piece.strip() for piece in tokenizer.pieces):
+        log.info("A prompt ends in a space. This model's words begin with their own, so it goes on better without.")
+    return encoded
+
+
+def window_start(length: np.ndarray, context: int) -> np.ndarray:
+    """The first token that the model sees when it extends `length` tokens.
+
+    Each slide reads the window anew, so it moves a quarter of the context at a time. It depends on the length alone,
+    so a row's result does not depend on its batch.
+    """
+    hop = max(1, context // 4)
+    return -(-np.maximum(0, length - context) // hop) * hop
+
+
+def _bucket(size: int) -> int:
+    return max(32, 1 << (int(size) - 1).bit_length())
+
+
+class Decoder:
+    def __init__(self, checkpoint: Checkpoint, prompts: list[str], options: Options):
+        require_checkpoint(checkpoint)
+        self.model, self.options = checkpoint.model, options
+        tokenizer, config, strategy = checkpoint.tokenizer, checkpoint.model.config, options.strategy
+        encoded = encode_prompts(tokenizer, prompts)
+        self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
+        longest = int(self.length.max())
+        self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
+        self.room = _bucket(self.limit[0])
+        if isinstance(strategy, Beam) and options.max_new_tokens is None:
+            self.limit = np.clip(config.context - self.length, 1, self.limit)
+        self._check(longest)
+        self.rows = [Transcript(tokenizer, options.stop, limit) for limit in self.limit.tolist()]
+        self.rules = Rules(
+            filters=Filters.of(strategy) if isinstance(strategy, Sample) else None,
+            seed=np.uint32(secrets.randbits(32) if options.seed is None else options.seed),
+            repetition_penalty=None if options.repetition_penalty == 1 else np.float32(options.repetition_penalty),
+            no_repeat_ngram=options.no_repeat_ngram,
+            ends=tokenizer.ends,
+            vocab_size=tokenizer.vocab_size,
+            config=config,
+        )
+        self.tokens = np.zeros((len(prompts), _bucket(longest) + self.room), np.int32)
+        for row, ids in zip(self.tokens, encoded, strict=True):
+            row[: len(ids)] = ids
+        zeros = np.zeros_like(self.length)
+        fields = dict(
+            tokens=self.tokens,
+            logprobs=np.zeros(self.tokens.shape, np.float32),
+            length=self.length,
+            ended=zeros.astype(bool),
+            passes=zeros,
+            drafts=np.zeros((len(prompts), config.lookahead - 1 if options.speculative else 0), np.int32),
+            start=zeros,
+        )
+        copies = jax.device_put(jax.tree.map(np.copy, fields))  # the loop writes in place
+        self.state, self.cached = State(**copies, caches=[]), can_use_cache(self.model)
+        if not self.cached:
+            log.info("This model's own parts do not work from a cache, so each step reads the whole window.")
+        width = strategy.width if isinstance(strategy, Beam) else 1 + self.state.drafts.shape[1]
+        self.stepping_model = for_decoding(config, self.model, len(prompts) * width)
+
+    def _check(self, longest: int) -> None:
+        config, options = self.model.config, self.options
+        rows = len(self.length) * (options.strategy.width if isinstance(options.strategy, Beam) else 1)
+        require(rows <= MAX_ROWS, f"Prompts times beams may be at most {MAX_ROWS:,}, not {rows:,}. Split the batch.")
+        require(
+            config.lookahead > 1 or not options.speculative,
+            "--speculative needs look-ahead heads. Train with --future-layers 1 and a --lookahead of 2 or more.",
+        )
+        require(
+            not isinstance(options.strategy, Beam) or (self.length + self.limit).max() <= config.context,
+            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {longest}. "
+            "Shorten the prompt or --max-new-tokens, or drop --beams.",
+        )
+        if longest > config.context:
+            log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
+
+    def finished(self) -> bool:
+        return all(row.finish for row in self.rows)
+
+    def advance(self, stretch: int) -> None:
+        """Decode for about `stretch` passes of the model."""
+        with devices.explain_memory("Use fewer or shorter prompts or fewer --beams, or lower --max-new-tokens."):
+            self.state = self._run(stretch)
+            before, state = self.length, self.state
+            self.tokens, logprobs, self.length = map(np.array, (state.tokens, state.logprobs, state.length))
+        for row, tokens, scores, begin, end in zip(self.rows, self.tokens, logprobs, before, self.length, strict=True):
+            if np.isnan(scores[begin:end]).any():
+                raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
+            for token, logprob in zip(tokens[begin:end].tolist(), scores[begin:end].tolist(), strict=True):
+                row.add(token, logprob)
+
+    def filled(self) -> State:
+        """The state, with the window where it belongs and the caches holding it."""
+        state, context = self.state, self.model.config.context
+        going, before = np.array([not row.finish for row in self.rows]), np.array(state.start)
+        start = np.where(going, window_start(self.length, context), before).astype(np.int32)
+        if self.cached and (not state.caches or (start != before).any()):
+            window = start[:, None] + np.arange(min(context, _bucket((self.length - start).max())))
+            tokens = np.take_along_axis(self.tokens, np.minimum(window, self.tokens.shape[1] - 1), axis=1)
+            model = for_decoding(self.model.config, self.model, tokens.size)
+            state = state._replace(caches=prefill(model, tokens, min(context, self.tokens.shape[1])))
+        return state._replace(start=jax.device_put(start))
+
+    def _run(self, stretch: int) -> State:
+        state, options, context = self.filled(), self.options, self.model.config.context
+        going, start = np.array([not row.finish for row in self.rows]), np.array(state.start)
+        if isinstance(beam := options.strategy, Beam):
+            penalty = np.float32(beam.length_penalty)
+            return beam_search(self.stepping_model, self.rules, state, beam.width, self.room, penalty, self.limit)
+        stretch *= 1 + state.drafts.shape[1]  # in tokens; a short one would cut the drafts off
+        until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
+        step = speculative_step if options.speculative else plain_step
+        return run(step, self.stepping_model, self.rules, state, until * going)

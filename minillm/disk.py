@@ -1,0 +1,106 @@
+"""Writing files that are either whole or absent, with the same bytes on every system."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from minillm.errors import RunError, require
+
+SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # a file browser leaves these in folders that look empty
+
+
+def open_text(path: Path, mode: str = "w") -> TextIO:
+    return open(path, mode, encoding="utf-8", newline="\n")  # type: ignore[return-value]
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_bytes(json.dumps(value, indent=1, default=lambda number: number.item()).encode() + b"\n")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:  # Windows syncs only what is open for writing
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder, and some network disks cannot sync one
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def contents(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()} - SYSTEM_FILES
+
+
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error}. Nothing earlier is lost; free some space and retry."
+        ) from None
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write, then renames it to `path`. A failure leaves an earlier file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.partial")
+    aside.touch()
+    try:
+        with explained(path):
+            yield aside
+            sync(aside)
+            aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with explained(path), new_file(path) as aside:
+        aside.write_bytes(text.encode(errors="surrogateescape"))
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then becomes `path`. An empty folder is filled, since a shell may stand in it."""
+    exists = path.exists()
+    vacant = not exists or (path.is_dir() and not contents(path) - {".partial"})
+    require(vacant, f"{path} already exists and would be overwritten. Choose a new folder.")
+    aside = path / ".partial" if exists else path.with_name(f".{path.name}.partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir(parents=True)
+    try:
+        with explained(path):
+            yield aside
+            for file in aside.iterdir():
+                sync(file)
+            _sync_folder(aside)
+            if exists:
+                for file in list(aside.iterdir()):
+                    file.rename(path / file.name)
+            else:
+                aside.rename(path)
+            _sync_folder(aside.parent)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # never half there

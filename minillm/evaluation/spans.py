@@ -1,0 +1,147 @@
+"""The log-probabilities of the last tokens of many sequences, batched by length and compiled for few shapes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from minillm import devices, hardware
+from minillm.errors import RunError
+from minillm.kernels import packing, twin
+from minillm.kernels.packing import Row, Span
+from minillm.model.cache import Cache, Visible
+from minillm.model.config import ModelConfig
+from minillm.model.gpt import GPT
+from minillm.model.loss import token_losses
+from minillm.model.parts import Positions
+from minillm.model.weights import has_own_parts
+
+TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
+
+
+class Scored(NamedTuple):
+    logprobs: np.ndarray  # of each target
+    greedy: bool  # whether each was the likeliest token
+
+
+def padded(length: int, least: int) -> int:
+    """A power of two: little is wasted, and few shapes are compiled."""
+    return max(least, 1 << (length - 1).bit_length())
+
+
+@twin(packing.pack, where=lambda spans, longest, share: share)
+def lay_out(config: ModelConfig, spans: list[Span], longest: int, share: bool) -> list[Row]:
+    """A row for each span. Being causal, the model cannot tell what pads it."""
+    rows = []
+    for index, (tokens, targets) in enumerate(spans):
+        fed = len(tokens) - 1
+        picks = np.arange(fed - targets, fed)
+        rows.append(
+            Row(min(longest, padded(fed, 64)), tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)})
+        )
+    return rows
+
+
+def score_spans(
+    model: GPT,
+    spans: Iterable[Span],
+    longest: int,
+    report: Callable[[int], object] = lambda done: None,
+    *,
+    share: bool = False,
+    batch_size: int | None = None,
+) -> Iterator[Scored]:
+    """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
+    model, share = jax.device_put(model, devices.split_along(None)), share and not has_own_parts(model)
+    done = 0
+    for group in _groups(spans):
+        results: dict[int, Scored] = {}
+        for batch, size in _batches(lay_out(model.config, group, longest, share), model.config, batch_size):
+            with devices.explain_memory("Lower eval's --batch-size or --window."):
+                losses, correct = map(devices.to_host, _score_batch(model, batch, size))
+            for row, own_losses, own_correct in zip(batch, losses, correct, strict=False):
+                for index, picks in row.spans.items():
+                    results[index] = Scored(-own_losses[picks], bool(own_correct[picks].all()))
+            report(done + len(results))
+        if not all(np.isfinite(result.logprobs).all() for result in results.values()):
+            raise NotFinite("The model's log-probabilities are not finite numbers. Use an earlier checkpoint.")
+        yield from (results[index] for index in range(len(group)))
+        done += len(group)
+
+
+class NotFinite(RunError):
+    pass
+
+
+def _groups(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    group, size = [], 0
+    for span in spans:
+        group.append(span)
+        size += max(64, len(span.tokens))
+        if size >= TOKENS_IN_HAND:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def _batches(rows: list[Row], config: ModelConfig, batch_size: int | None) -> Iterator[tuple[list[Row], int]]:
+    """Rows of one length go together. Each batch comes with the number of rows that it is padded to."""
+    count = jax.device_count()
+    rows = sorted(rows, key=lambda row: (row.length, len(row.picks)))
+    for length, grouped in groupby(rows, lambda row: row.length):
+        alike = list(grouped)
+        fitting = max(1, hardware.tokens_at_once(config.width) // length)
+        size = batch_size or count * min(fitting, padded(-(-len(alike) // count), 1))  # a few need no full batch
+        remaining = iter(alike)
+        while batch := list(islice(remaining, size)):
+            yield batch, size
+
+
+def _score_batch(model: GPT, batch: list[Row], size: int) -> tuple[Array, Array]:
+    def stacked(arrays: list[np.ndarray], length: int) -> Array:
+        table = np.zeros((size, length), np.int32)
+        for row, values in zip(table, arrays, strict=False):
+            row[: len(values)] = values
+        return devices.place(table, devices.split_along(0))
+
+    length = batch[0].length
+    picked = min(length, padded(max(len(row.picks) for row in batch), 8))
+    trees = [row.tree for row in batch if row.tree is not None]
+    tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
+    features = features_of(model, stacked([row.tokens for row in batch], length), *tree)
+    picks, targets = stacked([row.picks for row in batch], picked), stacked([row.targets for row in batch], picked)
+    return losses_at(model, features, picks, targets)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _SharedRow(Cache):
+    """Keeps nothing. It only tells attention which tokens of a row belong together."""
+
+    visible: Visible
+
+    def update(self, k: Array, v: Array, positions: Positions) -> tuple[Self, Visible]:
+        return replace(self, k=k, v=v), self.visible
+
+
+@jax.jit
+def features_of(
+    model: GPT, tokens: Int[Array, "batch time"], positions: Array | None = None, ends: Array | None = None
+) -> Float[Array, "batch time width"]:
+    """In a shared row, a token is seen by those from itself up to its entry in `ends`."""
+    if ends is None:
+        return model.forward(tokens)[0].features
+    slot = jnp.arange(tokens.shape[1])
+    visible = (slot == slot[:, None]) | ((slot <= slot[:, None]) & (slot[:, None] < ends[:, None]))
+    return model.forward(tokens, positions, [_SharedRow(slot, slot, visible)] * model.config.blocks)[0].features
+
+
+@jax.jit
+def losses_at(model: GPT, features: Array, picks: Int[Array, "batch picks"], targets: Array) -> tuple[Array, Array]:
+    """Only the scored positions are compared with the vocabulary."""
+    return token_losses(model.config, model, jnp.take_along_axis(features, picks[..., None], axis=1), targets)

@@ -1,0 +1,88 @@
+"""The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
+
+import os
+from pathlib import Path
+
+import jax
+import psutil
+
+
+def platform() -> str:
+    """cpu, gpu or tpu."""
+    return jax.default_backend()
+
+
+def describe() -> str:
+    return f"{jax.device_count()} × {jax.local_devices()[0].device_kind}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_per_device() -> int:
+    """In bytes. CPU devices share the host's memory, or what a container may use of it."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    allowed = Path("/sys/fs/cgroup/memory.max")
+    limits = [int(word) for word in allowed.read_bytes().split() if word.isdigit()] if allowed.exists() else []
+    return min([psutil.virtual_memory().total, *limits]) // jax.local_device_count()
+
+
+def _modern_gpu() -> bool:
+    """Ampere or later."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", "0"))
+    return capability.replace(".", "").isdigit() and float(capability) >= 8
+
+
+def multiplies_bfloat16() -> bool:
+    if platform() == "gpu":
+        return not str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith(("5.", "6.", "7."))
+    info = Path("/proc/cpuinfo")
+    cpu = set(info.read_bytes().split()) if info.exists() else set()
+    return platform() == "tpu" or b"amx_bf16" in cpu or {b"AuthenticAMD", b"avx512_bf16"} <= cpu
+
+
+def fastest_dtype(width: int) -> str:
+    """bfloat16 where the hardware multiplies it natively. On a CPU, only wide matrices repay the conversions."""
+    return "bfloat16" if multiplies_bfloat16() and (platform() != "cpu" or width >= 512) else "float32"
+
+
+def activation_dtype(dtype: str) -> str:
+    """A CPU widens bfloat16 for all but the products, so narrow activations would only add conversions."""
+    return "float32" if platform() == "cpu" else dtype
+
+
+def can_fuse_attention(dtype: str, head_size: int, time: int) -> bool:
+    """cuDNN's flash attention wants 16-bit inputs and certain head sizes, and its backward pass more than one token."""
+    return _modern_gpu() and dtype == "bfloat16" and head_size in range(8, 129, 8) and time > 1
+
+
+def repacks_matrices() -> bool:
+    """A CPU copies a product's right-hand matrix into blocks each time, which takes longer than a few rows' sums."""
+    return platform() == "cpu"
+
+
+def vocabulary_multiple() -> int:
+    """Tensor cores want a multiple of 128 rows, which 50,257 is not."""
+    return 1 if platform() == "cpu" else 128
+
+
+def logits_at_once() -> int:
+    """On one device. The same bound serves attention's scores."""
+    return 2**25 if platform() == "cpu" else 2**29
+
+
+def tokens_at_once(width: int) -> int:
+    """For one device to score."""
+    return 1024 if platform() == "cpu" else 2**24 // width
+
+
+def steps_between_checks() -> int:
+    """A GPU's host must wait for the device each time it tests a loop's condition."""
+    return 16 if platform() == "gpu" else 1
+
+
+def compiler_options(remat: bool) -> dict[str, str] | None:
+    """XLA's CPU compiler drops remat's barriers early. It then recomputes all blocks at once, and saves nothing."""
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if remat and platform() == "cpu" else None

@@ -1,0 +1,153 @@
+"""All that is known of a run's folder: its names, which checkpoints are whole, and which is best.
+
+docs/checkpoints.md specifies it.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from minillm import disk
+from minillm.errors import UsageError, require
+from minillm.progress import log
+
+FORMAT = 2
+MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
+STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
+HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
+VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
+
+
+class DamagedError(UsageError):
+    def __init__(self, file: Path):
+        run = file.parent.parent
+        others = [str(folder) for step in saved_steps(run) if (folder := step_folder(run, step)) != file.parent]
+        super().__init__(f"{file} is damaged or missing. Restore it, or open {' or '.join(others) or 'another model'}.")
+        self.file = file
+
+
+def step_folder(run: Path, step: int, kind: str = STEP) -> Path:
+    return run / f"{kind}-{step:06d}"
+
+
+def saved_steps(run: Path, kind: str = STEP) -> list[int]:
+    """Newest first. A name that we would not have written, such as step-3, is someone else's."""
+    numbers = {path: path.name.removeprefix(f"{kind}-") for path in run.glob(f"{kind}-*") if path.is_dir()}
+    steps = (int(n) for path, n in numbers.items() if n.isdecimal() and path == step_folder(run, int(n), kind))
+    return sorted(steps, reverse=True)
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
+
+
+def read_marker(run: Path) -> dict[str, Any]:
+    """Empty unless the folder is a run."""
+    marker = _read_object(run / MARKER)
+    return marker if marker.get("program") == "minillm" else {}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / HEADER).exists() or (folder / WEIGHTS).exists()
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / MARKER).exists() and (folder / METRICS).exists()
+
+
+def read_result(run: Path) -> dict[str, Any]:
+    """What `train` reported at the end. Empty unless the run has finished."""
+    result = _read_object(run / RESULT)
+    return result if "validation" in result and result.get("step") in saved_steps(run) else {}
+
+
+def metrics_row(line: bytes) -> dict[str, Any]:
+    """Empty for a row that a kill cut short, or that something else wrote."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        row = json.loads(line)
+        if type(row["step"]) is int and all(type(x) in (int, float) for x in (row["loss"], row.get("val_loss", 0))):
+            return row
+    return {}
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    require((run / METRICS).is_file(), f"{run} has no {METRICS}. Give the folder of a training run.")
+    return list(filter(None, map(metrics_row, (run / METRICS).read_bytes().splitlines())))
+
+
+def write_checksums(folder: Path) -> None:
+    lines = (f"{disk.sha256(folder / name)}  {name}\n" for name in sorted(disk.contents(folder)))
+    (folder / CHECKSUMS).write_bytes("".join(lines).encode())
+
+
+def verified(file: Path) -> Path:
+    if not (checksums := file.with_name(CHECKSUMS)).is_file():
+        raise DamagedError(checksums)
+    if not file.is_file() or f"{disk.sha256(file)}  {file.name}".encode() not in checksums.read_bytes().splitlines():
+        raise DamagedError(file)
+    return file
+
+
+def drop_optimizer(folder: Path) -> None:
+    if (folder / OPTIMIZER).exists() and (folder / CHECKSUMS).exists():
+        lines = (folder / CHECKSUMS).read_bytes().decode(errors="replace").splitlines(keepends=True)
+        disk.replace_text(folder / CHECKSUMS, "".join(line for line in lines if OPTIMIZER not in line))
+        (folder / OPTIMIZER).unlink()
+
+
+def read_header(folder: Path) -> dict[str, Any]:
+    header = json.loads(verified(folder / HEADER).read_bytes())
+    require(header["format"] <= FORMAT, f"{folder} has format {header['format']}, from a later minillm. Upgrade.")
+    return header
+
+
+def opens(folder: Path, weights: bool = True) -> bool:
+    with contextlib.suppress(DamagedError):
+        verified(folder / (TOKENIZER if read_header(folder).get("tokenizer") else VOCABULARY))
+        return not weights or bool(verified(folder / WEIGHTS))
+    return False
+
+
+def best_surviving(run: Path, up_to: int, weights: bool = True) -> tuple[int, float | None] | None:
+    """The step and validation loss of the best checkpoint that opens, or the newest if none was validated."""
+    rows = read_metrics(run) if (run / METRICS).is_file() else []
+    losses = {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
+    ranked = sorted(saved_steps(run), key=lambda step: losses.get(step, float("inf")))
+    whole = (step for step in ranked if step <= up_to and opens(step_folder(run, step), weights))
+    return next(((step, losses.get(step)) for step in whole), None)
+
+
+def best_step(run: Path, weights: bool = True) -> int:
+    """The checkpoint that a run stands for. Without `weights`, those are not read to check them."""
+    steps = saved_steps(run)
+    require(steps, f"{run} has no checkpoint yet. Train on.")
+    best = steps[0]  # before the first validation, the latest stands in
+    with contextlib.suppress(DamagedError):
+        best = (read_header(step_folder(run, best))["training"] or {}).get("best_step") or best
+    if opens(step_folder(run, best), weights):
+        return best
+    if not (found := best_surviving(run, steps[0], weights)):
+        raise UsageError(f"{run} holds only damaged checkpoints. Restore one, or train again.")
+    log.warning(f"{step_folder(run, best)} is damaged or missing. The best that survives is step {found[0]}.")
+    return found[0]
+
+
+def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse to write over an input, or among the files of a run or a model."""
+    remedy, target = "Choose another name.", path.resolve()
+    for source in inputs:
+        same = target.exists() and target.samefile(source)  # through links too, and where letter case is ignored
+        require(not same, f"{flag} {path} would overwrite the data. {remedy}")
+    own = {MARKER, METRICS, RESULT, LOCK, EVENTS}
+    for inner in target, *target.parents:
+        folder, name = inner.parent, inner.name.lower()
+        in_run = read_marker(folder) and (name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-")))
+        in_checkpoint = (folder / HEADER).exists() and (folder / CHECKSUMS).exists()
+        require(not (in_run or in_checkpoint), f"{flag} {path} would land on the files of {folder}. {remedy}")
+    of_model = path.is_file() and (path.parent / "config.json").exists() and any(path.parent.glob("*.safetensors"))
+    needed = path.suffix in (".json", ".safetensors") or path.name == "merges.txt"
+    require(not (of_model and needed), f"{flag} {path} would overwrite a file of the model in {path.parent}. {remedy}")

@@ -1,0 +1,58 @@
+"""safetensors files."""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from minillm.errors import UsageError, require
+from minillm.model.weights import Weights
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def _nameable(file: Path) -> bool:
+    """safetensors opens only paths that are UTF-8. Any other file goes through memory."""
+    return not any("\ud800" <= character <= "\udfff" for character in str(file))
+
+
+def require_unrounded(weights: Weights) -> None:
+    rounded = any(array.dtype == "bfloat16" for array in weights.values())
+    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to save or export it.")
+
+
+def write_arrays(file: Path, arrays: Weights, metadata: dict[str, str] | None = None) -> None:
+    contiguous = {  # safetensors would scramble an array in any other order
+        name: np.asarray(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None, order="C")
+        for name, x in arrays.items()
+    }
+    try:
+        if _nameable(file):
+            safetensors.numpy.save_file(contiguous, file, metadata)
+        else:
+            file.write_bytes(safetensors.numpy.save(contiguous, metadata))
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def read_arrays(file: Path) -> Weights:
+    try:
+        if not _nameable(file):
+            return safetensors.numpy.load(file.read_bytes())
+        with safetensors.safe_open(str(file), "numpy") as stored:
+            names = stored.keys()
+            for name in names:
+                kind = stored.get_slice(name).get_dtype()
+                supported = kind in FLOATS or not kind.startswith("F")
+                require(supported, f"{file} stores {name} as {kind} (float8 or less). Use a float32 or bfloat16 copy.")
+            return {name: stored.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"{file} is damaged ({error}). Download or save it again.") from None
+
+
+def require_shapes(source: object, found: Weights, expected: dict[str, tuple[int, ...]], by: str) -> None:
+    for name in expected | found:
+        have, want = found[name].shape if name in found else "absent", expected.get(name, "absent")
+        require(have == want, f"{source}: weight {name} is {have}, but for {by} it should be {want}.")

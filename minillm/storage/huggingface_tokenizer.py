@@ -1,0 +1,152 @@
+"""A Hugging Face model's tokenizer files, with its start and end tokens, in and out."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from minillm import disk
+from minillm.errors import UsageError, require
+from minillm.progress import log
+from minillm.text.bpe import recover_merges
+from minillm.text.foreign import ForeignTokenizer, splitters, unsupported
+from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, spell
+
+Definition = dict[str, Any]  # the content of a tokenizer.json
+
+
+@dataclass(frozen=True)
+class Files:
+    """A model's files by name, from a folder or the hub."""
+
+    source: str
+    find: Callable[[str], Path | None]
+
+    def json(self, name: str) -> dict[str, Any]:
+        file = self.find(name)
+        try:
+            return dict(json.loads(file.read_bytes())) if file else {}
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{file} is not a valid JSON object ({error}). Download or save it again.") from None
+
+
+def _byte_level(vocabulary: dict[str, int], merges: list[Any], special: dict[str, int]) -> Definition:
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+    added = [{"id": token, "content": content, **options} for content, token in special.items()]
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return {"version": "1.0", "added_tokens": added, "pre_tokenizer": step, "decoder": dict(step), "model": model}
+
+
+def definition_of(tokenizer: Tokenizer) -> Definition:
+    if isinstance(tokenizer, ForeignTokenizer):
+        return tokenizer.definition
+    merges = [f"{spell(left)} {spell(right)}" for left, right in recover_merges(tokenizer)]
+    return _byte_level(tokenizer.vocabulary, merges, tokenizer.markers)
+
+
+def merges_of(definition: Definition) -> list[str]:
+    return [pair if isinstance(pair, str) else " ".join(pair) for pair in definition["model"]["merges"]]
+
+
+def _read_definition(files: Files, settings: dict[str, Any], vocab_size: int) -> Definition:
+    if definition := files.json("tokenizer.json"):
+        return definition
+    if (vocabulary := files.json("vocab.json")) and (file := files.find("merges.txt")):
+        merges = [line for line in file.read_text("utf-8").splitlines() if line and not line.startswith("#version")]
+        named = [END_OF_TEXT, *(_content(settings.get(f"{role}_token")) for role in ("bos", "eos", "pad", "unk"))]
+        special = {name: vocabulary[name] for name in named if name in vocabulary} | files.json("added_tokens.json")
+        return _byte_level(vocabulary, merges, special)
+    require(vocab_size == 50257, f"{files.source} has no tokenizer. Add tokenizer.json, or vocab.json and merges.txt.")
+    log.info(f"{files.source} has no tokenizer files, so GPT-2's tokenizer is used.")
+    return definition_of(Tokenizer.gpt2())
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
+    source, settings = files.source, files.json("tokenizer_config.json")
+    definition = _read_definition(files, settings, vocab_size)
+    if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
+        splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
+    if reason := unsupported(definition):
+        raise UsageError(f"{source}: tokenizer.json has {reason}. Only byte-level BPE without that is implemented.")
+    added = definition.get("added_tokens", [])
+    if unknown := [token["content"] for token in added if token["id"] >= vocab_size]:
+        log.info(f"The model of {source} has no row for the added tokens {unknown[:3]}, so they are read as text.")
+        definition["added_tokens"] = added = [token for token in added if token["id"] < vocab_size]
+    ids = definition["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+
+    def candidates(*values: Any) -> list[int]:
+        """The first that names tokens. A config often keeps GPT-2's 50256 beside a smaller vocabulary."""
+        lists = (value if isinstance(value, list) else [value] for value in values)
+        return next((found for x in lists if (found := [i for i in x if type(i) is int and 0 <= i < len(ids)])), [])
+
+    generation, config = files.json("generation_config.json"), files.json("config.json")
+    bos, eos = (ids.get(_content(settings.get(name))) for name in ("bos_token", "eos_token"))
+    ends = candidates(generation.get("eos_token_id"), config.get("eos_token_id"), eos, ids.get(END_OF_TEXT))
+    require(ends, f"{source} names no end token. Set eos_token_id in its config.json.")
+    before, after = _template(definition, ids)
+    simple = len(before) < 2 and not after and not settings.get("add_eos_token")
+    require(
+        simple,
+        f"{source}: of the tokens that a tokenizer adds, only one start token is implemented, not add_eos_token.",
+    )
+    starts_prompts = bool(before or settings.get("add_bos_token"))
+    start = candidates(before, bos if starts_prompts else None, config.get("bos_token_id"), bos, ends)[0]
+
+    if not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition):
+        return Tokenizer.from_vocabulary(ids)
+    try:
+        return ForeignTokenizer(definition, start, ends, starts_prompts)
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(f"{source}: tokenizer.json cannot be used. {error}") from None
+
+
+def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | None], list[int | None]]:
+    """The tokens that the post-processor puts before and after a text."""
+    processor = definition.get("post_processor") or {}
+    for step in processor.get("processors", [processor]):
+        if step.get("type") == "TemplateProcessing":
+            tokens = [ids.get(part.get("SpecialToken", {}).get("id")) for part in step["single"]]
+            return tokens[: tokens.index(None)], tokens[tokens.index(None) + 1 :]
+        if "cls" in step:  # as in BERT and RoBERTa
+            return [step["cls"][1]], [step["sep"][1]]
+    return [], []
+
+
+def _like_gpt2s(definition: Definition) -> bool:
+    """Then tiktoken can run it, which has no list of merges: it merges in the order of the ids."""
+    vocabulary, steps = definition["model"]["vocab"], splitters(definition)
+    by_id = [piece for piece in sorted(vocabulary, key=vocabulary.get) if len(piece) > 1 and piece != END_OF_TEXT]
+    return (
+        len(steps) == 1
+        and not steps[0].get("add_prefix_space")
+        and all(token["content"] == END_OF_TEXT for token in definition.get("added_tokens", []))
+        and all(spell(bytes([byte])) in vocabulary for byte in range(256))
+        and [pair.replace(" ", "") for pair in merges_of(definition)] == by_id
+    )
+
+
+def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
+    definition, settings = definition_of(tokenizer), {"tokenizer_class": "GPT2Tokenizer"}
+    if isinstance(tokenizer, ForeignTokenizer):
+        library = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        start, end = map(library.id_to_token, (tokenizer.start, tokenizer.end_of_text))
+        if tokenizer.starts_prompts:
+            special = [(start, tokenizer.start)]
+            library.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
+        disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
+        # Naming an ordinary token here would make it an added one, and cut texts differently.
+        named = {"bos_token": (start, tokenizer.start), "eos_token": (end, tokenizer.end_of_text)}
+        settings = {name: str(content) for name, (content, token) in named.items() if token in tokenizer.added}
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    else:
+        disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
+        (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges_of(definition), ""]).encode())
+    disk.write_json(folder / "tokenizer_config.json", {**settings, "model_max_length": context})

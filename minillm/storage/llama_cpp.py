@@ -1,0 +1,89 @@
+"""One GGUF file, for llama.cpp and the programs built on it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minillm import disk
+from minillm.checkpoint import Checkpoint
+from minillm.errors import import_extra, require
+from minillm.model.config import ModelConfig
+from minillm.progress import log
+from minillm.storage import layouts
+from minillm.storage.huggingface_tokenizer import definition_of, merges_of
+from minillm.text.foreign import splitters
+from minillm.text.tokenizer import Tokenizer
+
+BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
+
+
+def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) -> None:
+    gguf = import_extra("gguf", "gguf", "GGUF files need")
+    require(not out.exists(), f"{out} already exists and would be overwritten. Choose a new name.")
+    (config, weights), tokenizer = layouts.to_theirs(checkpoint.model, gguf=True), checkpoint.tokenizer
+    require(not quantize or config.width % BLOCK == 0, f"--quantize needs a --width that is a multiple of {BLOCK}.")
+    kind = layouts.architecture(config).replace("_", "")
+    if kind == "gptneox":  # it cannot share the table
+        weights.setdefault("output.weight", weights["token_embd.weight"])
+    with disk.new_file(out) as aside:
+        writer = gguf.GGUFWriter(aside, kind)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _describe_model(writer, config, kind)
+        _describe_tokenizer(writer, tokenizer, gguf.TokenType)
+        for name, array in weights.items():
+            rows = tokenizer.vocab_size if name in ("token_embd.weight", "output.weight") else None  # no padding
+            array, stored = np.ascontiguousarray(array[:rows], np.float32), gguf.GGMLQuantizationType.F32
+            if quantize and array.ndim == 2 and name != "position_embd.weight":
+                if array.shape[1] % BLOCK:
+                    log.info(f"{name} stays float32: its rows are no multiple of {BLOCK}.")
+                else:
+                    stored = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _describe_model(writer: Any, config: ModelConfig, kind: str) -> None:
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.inner_width)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    if config.positions == "rope":
+        writer.add_rope_dimension_count(config.head_size)
+        writer.add_rope_freq_base(config.rope_base)
+    if kind == "llama":
+        writer.add_head_count_kv(config.key_heads)
+        writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    else:
+        writer.add_layer_norm_eps(config.norm_epsilon)
+    if kind == "gptneox":
+        writer.add_parallel_residual(False)
+
+
+def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
+    definition = definition_of(tokenizer)
+    *digits, words = splitters(definition)
+    require(not words.get("add_prefix_space"), "GGUF cannot hold a tokenizer with add_prefix_space.")
+    require(
+        all(step["individual_digits"] for step in digits), "GGUF cannot hold a tokenizer that keeps runs of digits."
+    )
+    require(len(tokenizer.ends) <= 2, "GGUF cannot hold more than two end tokens.")
+    added = {x["id"]: types.CONTROL if x["special"] else types.USER_DEFINED for x in definition["added_tokens"]}
+    vocabulary = tokenizer.vocabulary
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm" if digits else "gpt-2")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.__getitem__))
+    writer.add_token_types([int(added.get(token, types.NORMAL)) for token in range(len(vocabulary))])
+    writer.add_token_merges(merges_of(definition) or ["no merge"])  # the list may not be empty; this never applies
+    writer.add_bos_token_id(tokenizer.start)
+    writer.add_eos_token_id(tokenizer.end_of_text)
+    if tokenizer.ends[1:]:
+        writer.add_eot_token_id(tokenizer.ends[1])
+    writer.add_add_bos_token(tokenizer.starts_prompts)

@@ -1,0 +1,62 @@
+"""Training batches: a function of a seed and the step alone, so that resuming needs no state."""
+
+import functools
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from minillm.text.store import TokenStore
+
+
+@dataclass(frozen=True)
+class Batches:
+    store: TokenStore
+    context: int
+    size: int
+    seed: int
+
+    @functools.cached_property
+    def per_epoch(self) -> int:
+        """Sequences in one pass over the data."""
+        return len(self.store.extents) if self.store.pairs else max(1, len(self.store) // self.context - 1)
+
+    def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where each sequence begins in the store, and a weight for each of its targets: [size] and [size, time].
+
+        An epoch visits every sequence once, by a stride that shares no factor with their count: a shuffle that takes
+        no memory. Text is cut into sequences anew in each epoch, from a random offset.
+        """
+        spare = 1 if self.store.pairs else len(self.store) - self.per_epoch * self.context
+        offsets, chosen = [], []
+        for number in range(step * self.size, (step + 1) * self.size):
+            epoch, index = divmod(number, self.per_epoch)
+            offset, first, stride = _shuffle(self.seed, epoch, self.per_epoch, spare)
+            offsets.append(offset)
+            chosen.append((first + index * stride) % self.per_epoch)
+        if self.store.pairs:
+            return self._pairs(chosen)
+        return np.array(offsets) + np.array(chosen) * self.context, np.ones((self.size, self.context), np.float32)
+
+    def _pairs(self, chosen: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Only completions count. A pair that is too long loses its prompt's beginning, then its completion's end."""
+        begin, body, end = self.store.extents[chosen, :3].T
+        begin = np.clip(end - 1 - self.context, begin, body - 1)
+        longest = int((end - 1 - begin).max())
+        time = min(self.context, max(32, 1 << (longest - 1).bit_length()))  # powers of two, so few shapes compile
+        targets = begin[:, None] + 1 + np.arange(time)
+        return begin, ((body[:, None] <= targets) & (targets < end[:, None])).astype(np.float32)
+
+    def too_long(self) -> int:
+        """How many pairs exceed the context."""
+        extents = self.store.extents
+        return int((extents[:, 2] - extents[:, 0] - 1 > self.context).sum()) if self.store.pairs else 0
+
+
+@functools.lru_cache(64)
+def _shuffle(seed: int, epoch: int, windows: int, spare: int) -> tuple[int, int, int]:
+    rng = np.random.default_rng([seed, epoch])
+    near = round(windows * rng.uniform(0.37, 0.39))  # near the golden section, so that a batch spreads over the text
+    stride = next(stride for stride in count(near) if math.gcd(stride, windows) == 1)
+    return int(rng.integers(spare)), int(rng.integers(windows)), stride

@@ -1,0 +1,6 @@
+class Clock:
+    def __init__(self, minutes): ...
+
+
+def record(request, config):
+    return None

@@ -1,0 +1,34 @@
+"""The metrics as TensorBoard events."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from minillm.errors import import_extra
+
+
+def tensorboardx() -> ModuleType:
+    return import_extra("tensorboardX", "tensorboard", "--tensorboard needs")
+
+
+class Events:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.writer: Any = None
+
+    def restart(self, rows: list[dict[str, float]]) -> None:
+        """Events cannot be taken back, so after a resume they are written anew, and no step stands twice."""
+        for file in self.folder.glob("events.out.tfevents.*"):
+            file.unlink()
+        self.writer = tensorboardx().SummaryWriter(str(self.folder.resolve()), flush_secs=10)
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self.writer.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()

@@ -1,12 +1,12 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint compare bench
+.PHONY: demo test lint compare bench accelerator
 
 demo: .venv/.core
 	$(BIN)/minillm train --out checkpoints/demo
 	@echo; echo "A sample:"
-	@$(BIN)/minillm generate checkpoints/demo --prompt "The " --temperature 0.8 --seed 0
+	@$(BIN)/minillm generate checkpoints/demo --prompt "The" --temperature 0.8 --seed 0
 	@echo; echo "Try next:"
 	@echo "  source $(BIN)/activate"
 	@echo "  minillm predict checkpoints/demo --prompt 'The return value of the'"
@@ -28,11 +28,14 @@ compare: .venv/.dev .venv/.compare
 bench: .venv/.compare
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-$(BIN)/python:
+accelerator: .venv/.core
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
+
+.venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "minillm needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
 
 # Each stamp records that one set of dependencies is installed.
-.venv/.core .venv/.dev .venv/.compare: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.core .venv/.dev .venv/.compare: .venv/.%: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet -e '.$(if $(filter core,$*),,[$*])'
 	@touch $@

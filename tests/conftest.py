@@ -14,6 +14,7 @@ if "MINILLM_TEST_CACHE" not in os.environ:
 os.environ["MINILLM_CACHE"] = os.environ["MINILLM_TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(os.environ["MINILLM_CACHE"], "compiled"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, so compiling is what takes time
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share a GPU
 

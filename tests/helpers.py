@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import random
 import subprocess
@@ -7,9 +8,8 @@ import sys
 import jax
 import numpy as np
 
-from minillm import Checkpoint, FutureConfig, ModelConfig
+from minillm import GPT, Checkpoint, FutureConfig, ModelConfig, runs
 from minillm.model.weights import assemble, skeleton, weights_of
-from minillm.storage import native
 from minillm.text.tokenizer import Tokenizer
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
@@ -17,6 +17,7 @@ PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
 SMALL = dict(tokenizer="bytes", layers=1, heads=2, width=16, context=32, batch_size=8, steps=20, dropout=0.1)
 BYTES = Tokenizer.from_merged()
 FUTURE = FutureConfig(layers=1, lookahead=3)
+LLAMA = dict(block="llama", heads=4, kv_heads=2, mlp_width=24, rope_base=500.0)
 POSITIONS = ["rope", "sinusoidal", "learned"]
 
 
@@ -25,15 +26,15 @@ def flags(**settings):
 
 
 @functools.cache
-def random_model(seed=0, scale=0.3, **settings):
+def random_model(seed=0, scale=0.3, kind=GPT, **settings):
     """Every weight is random and large, so that none can be ignored without showing."""
     config = ModelConfig(**dict(layers=2, heads=2, width=16, context=32) | settings)
     rng = np.random.default_rng(seed)
     weights = {
         name: np.float32(("ln_" in name and name.endswith("weight")) + scale * rng.standard_normal(x.shape))
-        for name, x in weights_of(skeleton(config)).items()
+        for name, x in weights_of(skeleton(config, kind)).items()
     }
-    return assemble(config, jax.device_put(weights))
+    return assemble(config, jax.device_put(weights), kind)
 
 
 def random_checkpoint(**settings):
@@ -52,8 +53,8 @@ def next_logprobs(model, tokens, length=None):
 
 
 def stored_arrays(run, step):
-    folder = native.step_folder(run, step)
-    return {name: (folder / name).read_bytes() for name in (native.WEIGHTS, native.OPTIMIZER)}
+    folder = runs.step_folder(run, step)
+    return {name: (folder / name).read_bytes() for name in (runs.WEIGHTS, runs.OPTIMIZER)}
 
 
 def spawn(*arguments, **environment):
@@ -74,3 +75,24 @@ def finish(process, status=0):
 def wait_for(process, words):
     """Read the process's notes until one contains `words`."""
     assert any(words in line for line in process.stderr), f"it ended without saying {words!r}"
+
+
+def documents(corpus):
+    found = []
+    for piece in corpus.pieces():
+        found += [""] * piece.first
+        found[-1] += piece.text
+    return found
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | changes), "utf-8")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from helpers import BYTES, FUTURE, POSITIONS, SENTENCES, next_logprobs, random_checkpoint, random_model
+from helpers import BYTES, FUTURE, LLAMA, POSITIONS, SENTENCES, next_logprobs, random_checkpoint, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,13 +14,14 @@ from minillm.decoding.transcript import Transcript
 from minillm.text.tokenizer import Tokenizer
 
 PROMPTS = ["", "a", "the cat sat"]
+SHAPES = [dict(positions="sinusoidal"), dict(positions="learned"), LLAMA]
 
 
 def toy(seed):
     """A model of the letters a, b and c, and end-of-text."""
     pieces = [b"a", b"b", b"c", b""]
     letters = SimpleNamespace(
-        encode=lambda text: [ord(c) - 97 for c in text], pieces=pieces, end_of_text=3, vocab_size=4
+        encode_prompt=lambda text: [ord(c) - 97 for c in text], pieces=pieces, ends=(3,), vocab_size=4
     )
     return Checkpoint(random_model(seed, vocab_size=4, layers=1), letters)
 
@@ -29,9 +30,9 @@ def tokens_of(completions):
     return [completion.tokens for completion in completions]
 
 
-@pytest.mark.parametrize("positions", POSITIONS)
-def test_a_cached_batch_equals_uncached_solo_runs_even_as_the_window_slides(positions):
-    checkpoint, prompts = random_checkpoint(positions=positions, future=FUTURE), [*PROMPTS, "a long prompt " * 3]
+@pytest.mark.parametrize("shape", SHAPES, ids=[*POSITIONS[1:], "llama"])
+def test_a_cached_batch_equals_uncached_solo_runs_even_as_the_window_slides(shape):
+    checkpoint, prompts = random_checkpoint(**shape, future=FUTURE), [*PROMPTS, "a long prompt " * 3]
     for result in generate(checkpoint, prompts, strategy=Greedy(), max_new_tokens=50):
         ids, start, total = list(result.prompt.encode()) or [256], 0, 0
         for token in result.tokens:
@@ -64,9 +65,9 @@ def test_a_wide_beam_equals_exhaustive_search(seed, penalty):
     assert (result.tokens, result.finish) == ([t for t in best if t != 3], "end" if 3 in best else "length")
 
 
-@pytest.mark.parametrize("positions", POSITIONS)
-def test_beams_in_a_batch_equal_solo_runs(positions):
-    checkpoint = random_checkpoint(positions=positions, future=FUTURE)
+@pytest.mark.parametrize("shape", SHAPES, ids=[*POSITIONS[1:], "llama"])
+def test_beams_in_a_batch_equal_solo_runs(shape):
+    checkpoint = random_checkpoint(**shape, future=FUTURE)
     options = dict(strategy=Beam(width=3), no_repeat_ngram=2, repetition_penalty=1.2)
     for result in generate(checkpoint, PROMPTS, **options):
         assert tokens_of(generate(checkpoint, result.prompt, **options)) == [result.tokens]
@@ -186,3 +187,20 @@ def test_impossible_requests_are_refused(options, message):
 def test_nan_logits_are_an_error_and_not_token_zero(strategy):
     with pytest.raises(RunError, match="not finite"):
         generate(random_checkpoint(scale=math.nan), "a", strategy=strategy, max_new_tokens=3)
+
+
+def test_a_keyword_of_a_strategy_and_a_path_for_a_checkpoint_are_explained():
+    with pytest.raises(UsageError, match=r"strategy=Sample\(temperature="):
+        generate(random_checkpoint(), "a", temperature=0.5)
+    with pytest.raises(UsageError, match=r"minillm.load\('my/run'\)"):
+        generate("my/run", "a")
+
+
+def test_a_space_at_the_end_of_a_prompt_and_a_typed_line_break_get_notes(caplog):
+    words = Checkpoint(random_model(vocab_size=258), Tokenizer.from_merged([b" c"]))
+    with caplog.at_level("INFO", "minillm"):
+        stream(random_checkpoint(), "The ", stop="\n")
+        stream(words, "The")
+        assert not caplog.text
+        stream(words, "The ", stop="\\n")
+    assert "ends in a space" in caplog.text and "backslash" in caplog.text

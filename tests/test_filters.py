@@ -5,14 +5,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import Beam, Sample, UsageError
-from minillm.decoding.filters import Filters, no_repeat_ngram, repetition_penalty
+from minillm import Beam, ModelConfig, Sample, UsageError
+from minillm.decoding.filters import Filters, draw, no_repeat_ngram, repetition_penalty
 
-apply = jax.jit(Filters.apply)
+apply = jax.jit(Filters.apply, static_argnums=1)
 
 
 def filtered(probabilities, **settings):
-    return np.array(jax.nn.softmax(apply(Filters.of(Sample(**settings)), jnp.log(jnp.array([probabilities])))[0]))
+    """By the plain functions, which their twins must match."""
+    filters, scores = Filters.of(Sample(**settings)), jnp.log(jnp.array([probabilities]))
+    plain, fast = (apply(filters, ModelConfig(plain=plain), scores)[0] for plain in (True, False))
+    np.testing.assert_array_equal(fast, plain)
+    return np.array(jax.nn.softmax(plain))
+
+
+def test_draws_follow_the_distribution_across_a_large_vocabulary():
+    chances, count = {3: 0.3, 200: 0.1, 300: 0.35, 699: 0.25}, 4000
+    scores = jnp.full(700, -jnp.inf).at[jnp.array(list(chances))].set(jnp.log(jnp.array(list(chances.values()))))
+    drawn = np.array(jax.jit(jax.vmap(draw, (None, 0)))(scores, jax.random.split(jax.random.key(0), count)))
+    assert {token: np.mean(drawn == token) for token in chances} == pytest.approx(chances, abs=0.03)
 
 
 def test_temperature_divides_log_probabilities():

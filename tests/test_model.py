@@ -5,13 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FUTURE, POSITIONS, forward, random_model
+from helpers import FUTURE, LLAMA, POSITIONS, forward, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
-from minillm.model import logprobs
 from minillm.model.positions import rope, sinusoids
 from minillm.model.weights import assemble, weights_of
 
@@ -36,7 +35,7 @@ def test_a_rope_score_depends_on_distance_alone(query_at, key_at, shift):
 
 
 def test_a_rope_model_reads_a_text_alike_wherever_it_starts():
-    read = jax.jit(lambda model, start: model.read(jnp.array(TOKENS), start + jnp.arange(32)[None])[0].features)
+    read = jax.jit(lambda model, start: model.forward(jnp.array(TOKENS), start + jnp.arange(32)[None])[0].features)
     np.testing.assert_allclose(read(model := random_model(positions="rope"), 500), read(model, 0), atol=1e-3)
 
 
@@ -85,7 +84,7 @@ def test_a_later_token_changes_no_earlier_prediction_in_any_head(positions):
 
 def test_long_sequences_attend_as_the_cache_does():
     model, tokens = random_model(context=600), jnp.array(np.random.default_rng(1).integers(0, 257, (1, 600)))
-    cached = jax.jit(lambda: model.logits(model.read(tokens, caches=model.empty_caches(1, 640))[0].features))()
+    cached = jax.jit(lambda: model.logits(model.forward(tokens, caches=model.empty_caches(1, 640))[0].features))()
     np.testing.assert_allclose(forward(model, tokens), cached, atol=1e-4)
 
 
@@ -118,20 +117,25 @@ def test_dropout_follows_its_key():
     np.testing.assert_array_equal(forward(model, TOKENS), forward(random_model(), TOKENS))
 
 
-def loss_and_gradient(model):
-    def loss(model):
-        return logprobs.target_logprobs(model, model.read(jnp.array(TOKENS))[0].features, jnp.array(TOKENS))[0].mean()
+def test_the_llama_block_matches_plain_numpy_and_has_a_smaller_cache():
+    model = random_model(**LLAMA, layers=1)
+    w = {name.removesuffix(".weight"): np.asarray(x, np.float64) for name, x in weights_of(model).items()}
+    turn = np.exp(1j * np.arange(32)[:, None] / 500 ** (np.arange(0, 4, 2) / 4))
 
-    value, grads = jax.jit(jax.value_and_grad(loss))(model)
-    return np.concatenate([np.ravel(x) for x in (value, *jax.tree.leaves(grads))])
+    def norm(x, name):
+        return x / np.sqrt(np.square(x).mean(1)[:, None] + 1e-5) * w[name]
 
-
-def test_bfloat16_remat_chunks_and_padding_keep_the_loss_and_its_gradient(monkeypatch):
-    exact = loss_and_gradient(random_model())
-    assert 1e-5 < np.linalg.norm(loss_and_gradient(random_model(dtype="bfloat16")) - exact) < 0.1
-    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", {"accelerator": 5000})
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(loss_and_gradient(random_model(remat=True)), exact, atol=1e-5)
+    x, heads = w["wte"][TOKENS[0]], []
+    parts = np.split(norm(x, "h.0.ln_1") @ w["h.0.attn.c_attn"], 8, axis=1)
+    for head in range(4):
+        q, k = ((parts[i].copy().view(complex) * turn).view(float) for i in (head, 4 + head // 2))
+        scores = np.tril(np.exp(q @ k.T / 2))
+        heads.append(scores / scores.sum(1)[:, None] @ parts[6 + head // 2])
+    x = x + np.hstack(heads) @ w["h.0.attn.c_proj"]
+    gate, up = np.split(norm(x, "h.0.ln_2") @ w["h.0.mlp.c_fc"], 2, axis=1)
+    x = x + gate / (1 + np.exp(-gate)) * up @ w["h.0.mlp.c_proj"]
+    np.testing.assert_allclose(forward(model, TOKENS)[0], norm(x, "ln_f") @ w["wte"].T, atol=1e-4)
+    assert jax.eval_shape(lambda: model.forward(jnp.array(TOKENS))[1][0].k).shape == (2, 2, 32, 4)
 
 
 def test_ids_outside_the_vocabulary_are_refused():
@@ -146,7 +150,7 @@ def test_shape_annotations_are_checked():
 
 @pytest.mark.parametrize(
     ("settings", "named"),
-    [({"heads": 3}, "--heads"), ({"width": 12}, "RoPE"), ({"layers": 0}, "--layers"), ({"dropout": 1.0}, "--dropout")],
+    [({"heads": 3}, "--heads"), ({"width": 12}, "RoPE"), ({"layers": 0}, "--layers"), ({"dropout": 1.0}, "--dropout"), ({"kv_heads": 3}, "--kv-heads"), ({"rope_base": 5.0, "positions": "learned"}, "--rope-base")],
 )
 def test_impossible_models_are_refused(settings, named):
     with pytest.raises(UsageError, match=named):
@@ -164,6 +168,12 @@ def test_impossible_models_are_refused(settings, named):
         ("--preset gpt2 --layers 6", "non_embedding", 42_528_768),
         ("--preset gpt2-medium", "total", 354_823_168),
         ("--preset gpt2-large", "total", 774_030_080),
+        (
+            "--block llama --layers 32 --width 4096 --heads 32 --mlp-width 11008 --vocab-size 32000 --untied",
+            "total",
+            6_738_415_616,
+        ),
+        ("--block llama --layers 30 --width 576 --heads 9 --kv-heads 3 --vocab-size 49152", "total", 134_515_008),
         ("--preset gpt2-xl", "total", 1_557_611_200),
         ("--layers 32 --width 4096 --heads 32 --vocab-size 50000", "estimate", 6_852_050_944),
         ("--preset gpt2 --future-layers 1 --future-input last", "future", 7_087_872 + 2 * 768 + 769 * 768),

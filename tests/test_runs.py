@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for
 
-from minillm import TrainConfig, load, train
-from minillm.storage import native
-from minillm.training.run import read_metrics
+from minillm import TrainConfig, load, runs, train
+from minillm.runs import read_metrics
 from minillm.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats bit for bit")
@@ -46,7 +45,7 @@ def test_seven_and_thirteen_steps_equal_twenty(cli, command, run, unbroken):
     result = cli(*command(eval_every=11, dtype="float32", future_layers=0)).json
     assert (result["resumed_from"], result["step"]) == (7, 20)
     assert_same(run, unbroken)
-    assert native.saved_steps(run) == [20, 11]
+    assert runs.saved_steps(run) == [20, 11]
     again = cli(*command())
     assert "already finished" in again.err and again.json == result | {"resumed_from": 20}
 
@@ -59,10 +58,10 @@ def test_other_settings_or_text_are_refused_by_name(cli, command, run, unbroken,
     assert_same(run, unbroken)
 
 
-@pytest.mark.parametrize("file", [native.WEIGHTS, native.OPTIMIZER, native.HEADER, native.VOCABULARY])
+@pytest.mark.parametrize("file", [runs.WEIGHTS, runs.OPTIMIZER, runs.HEADER, runs.VOCABULARY])
 def test_resuming_falls_back_past_damage(cli, command, run, unbroken, file):
     shutil.copytree(unbroken, run)
-    damaged = native.step_folder(run, 20) / file
+    damaged = runs.step_folder(run, 20) / file
     content = bytearray(damaged.read_bytes())
     content[-9] ^= 1
     damaged.write_bytes(content)
@@ -80,7 +79,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, command, run, unbroke
     with monkeypatch.context() as patch:
         patch.setattr("safetensors.numpy.save_file", no_space)
         assert "No space left" in cli(*command(), status=1).err
-    assert [load(native.step_folder(run, step)).step for step in native.saved_steps(run)] == [7, 4]
+    assert [load(runs.step_folder(run, step)).step for step in runs.saved_steps(run)] == [7, 4]
     cli(*command())
     assert_same(run, unbroken)
 
@@ -121,9 +120,9 @@ def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, 
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
         finish(process, status)
-        assert status < 0 or native.saved_steps(run)[0] == read_metrics(run)[-1]["step"]
+        assert status < 0 or runs.saved_steps(run)[0] == read_metrics(run)[-1]["step"]
     # What a kill in the middle of a save or of a row leaves.
-    shutil.copytree(native.step_folder(run, native.saved_steps(run)[0]), run / ".step-000399.partial")
+    shutil.copytree(runs.step_folder(run, runs.saved_steps(run)[0]), run / ".step-000399.partial")
     with (run / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 398, "loss": 1}) + '\n{"step": 39')
     assert cli(*command(**long)).json["resumed_from"] > 40

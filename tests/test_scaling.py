@@ -3,6 +3,10 @@
 import functools
 import json
 import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -10,13 +14,16 @@ import numpy as np
 import pytest
 from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
 
-from minillm import Beam, Greedy, Sample, TrainConfig, evaluation, generate, save
-from minillm.decoding import generation
-from minillm.model.weights import weights_of
-from minillm.training.config import model_config, resolve
-from minillm.training.optimizer import Optimizer
-from minillm.training.step import State, train_step
-from minillm.training.trainer import Trainer
+from minillm import Beam, Greedy, Sample, ModelConfig, devices, generate, save
+from minillm.cli import runtime
+from minillm.cli.parser import parse
+from minillm.decoding import decoder
+from minillm.evaluation.spans import features_of, losses_at
+from minillm.training.presets import Recipe
+from minillm.training.step import Batch, Design, train_step
+from minillm.training.trainer import Plan, Trainer
+
+RECIPE = Recipe(steps=10, batch_size=2, learning_rate=0.01, optimizer="muon")
 
 
 def on_devices(count, *arguments):
@@ -29,7 +36,7 @@ def result_on(count, *arguments):
 
 def test_one_device_and_four_agree_and_resume_each_other(cli, prose, tmp_path):
     def command(name, **more):
-        settings = SMALL | dict(future_layers=1, lookahead=2, dtype="float32", eval_every=20)
+        settings = SMALL | dict(block="llama", kv_heads=1, future_layers=1, lookahead=2, dtype="float32", eval_every=20)
         return "train", *flags(data=prose, out=tmp_path / name, **settings, **more)
 
     one = cli(*command("one"), "--json").json
@@ -53,12 +60,10 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
 
 
 def test_remat_at_least_halves_the_scratch_space_of_a_step():
-    store = SimpleNamespace(sequences=lambda numbers, context, seed: np.zeros((*numbers.shape, context + 1), np.int32))
-
     def scratch(remat):
-        config = resolve(TrainConfig(preset="micro", layers=4, optimizer="adamw", remat=remat))
-        trainer = Trainer(config, model_config(config, 257), store, {}, {})
-        return trainer.compile().memory_analysis().temp_size_in_bytes
+        plan = Plan(Design(ModelConfig(layers=4, width=64, heads=2, remat=remat)), replace(RECIPE, optimizer="adamw"))
+        batch = Batch(np.zeros((1, 16, 65), np.int32), np.ones((1, 16, 64), np.float32))
+        return plan.compile(plan.layout, batch, 0, 0, 0.1).memory_analysis().temp_size_in_bytes
 
     assert scratch(True) < 0.5 * scratch(False)
 
@@ -111,7 +116,7 @@ def platform(request, monkeypatch):
     if request.param == "cuda":
         from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-        monkeypatch.setattr("minillm.model.layers.can_fuse_attention", lambda config: True)
+        monkeypatch.setattr("minillm.hardware._modern_gpu", lambda: True)
         monkeypatch.setattr(cudnn, "cuda_versions", SimpleNamespace(cudnn_get_version=lambda: 91500))
         monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True, raising=False)
         monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: True, raising=False)
@@ -120,12 +125,20 @@ def platform(request, monkeypatch):
 
 
 def test_the_training_step_and_the_scorer_lower(platform):
-    model, optimizer = random_model(future=FUTURE, dtype="bfloat16", layers=1), Optimizer("muon", 0.01, 10)
-    state = State(weights_of(model), {}, jax.eval_shape(optimizer.init, weights_of(model)))
-    batch, step = np.zeros((2, 2, 33), np.int32), functools.partial(train_step, model.config, optimizer)
-    for text in lowered(platform, step, state, batch, 0, 0), lowered(platform, evaluation.score, model, batch[0]):
+    model = random_model(future=FUTURE, dtype="bfloat16", layers=1)
+    plan, tokens = Plan(Design(model.config), RECIPE), np.zeros((2, 2, 33), np.int32)
+    batch, step = Batch(tokens, np.ones((2, 2, 32), np.float32)), functools.partial(train_step, plan.design, plan.optimizer)
+
+    def score(model, tokens):
+        return losses_at(model, features_of(model, tokens), tokens, tokens)
+
+    for text in lowered(platform, step, plan.layout, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
         assert ("cudnn" in text) == (platform == "cuda")
         assert "384x16" in text  # 257 tokens, padded
+    assert ("cudnn" in lowered(platform, lambda m, t: decoder.prefill(m, t, 64), model, tokens[0])) == (platform == "cuda")
+    assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
+    activations, caches = jax.eval_shape(model.forward, jax.numpy.array(tokens[0]))
+    assert (caches[0].k.dtype, caches[0].v.dtype, activations.features.dtype) == ("bfloat16", "bfloat16", "float32")
 
 
 @pytest.mark.parametrize(
@@ -144,9 +157,40 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
 
         return call
 
-    monkeypatch.setattr(generation, "run", lower_instead(generation.run, 0, 1))
-    monkeypatch.setattr(generation, "beam_search", lower_instead(generation.beam_search, 3, 5))
+    monkeypatch.setattr(decoder, "run", lower_instead(decoder.run, 0, 1))
+    monkeypatch.setattr(decoder, "beam_search", lower_instead(decoder.beam_search, 3, 5))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
     with pytest.raises(Lowered, match="stablehlo.while") as caught:
         generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, **options)
     assert "callback" not in str(caught.value)
+
+
+def test_fused_attention_is_causal_keeps_to_its_own_rows_under_fsdp_and_is_cached(tmp_path):
+    done = subprocess.run([sys.executable, Path(__file__).with_name("fake_cudnn.py"), tmp_path], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    seen = json.loads(done.stdout)
+    assert seen["rows"] == [2] and seen["cached_programs"] == 1
+    assert seen["fused"] == pytest.approx(seen["plain"], rel=0.02)
+
+
+def test_the_mesh_takes_gpus_on_several_hosts(monkeypatch):
+    class GPU(SimpleNamespace):
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
+    gpus = [GPU(id=i, slice_index=i // 2, process_index=i // 2, platform="gpu", device_kind="H100") for i in range(4)]
+    monkeypatch.setattr(jax, "devices", lambda: gpus)
+    monkeypatch.setattr(devices, "NamedSharding", lambda mesh, spec: mesh)
+    assert list(devices.split_along(0).devices) == gpus
+
+
+@pytest.mark.parametrize(("tasks", "gpus"), [("2", [0, 1, 2]), ("6", None)])
+def test_on_slurm_a_hosts_only_process_takes_all_its_gpus(monkeypatch, tasks, gpus):
+    def initialize(local_device_ids, **_):
+        raise StopIteration(local_device_ids)
+
+    for name, value in dict(SLURM_NTASKS=tasks, SLURM_STEP_NUM_NODES="2", CUDA_VISIBLE_DEVICES="4,5,7").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(StopIteration) as asked:
+        runtime.join_hosts(parse(["train", "--distributed"]))
+    assert asked.value.value == gpus

@@ -7,26 +7,19 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import regex
-from helpers import BYTES, PROSE
+from helpers import BYTES, PROSE, documents
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Corpus, UsageError
 from minillm.progress import quiet
 from minillm.text import bpe, corpus, files
+from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import END_OF_TEXT, WORDS, Tokenizer
 
 BPE = bpe.train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
 AWKWARD = st.lists(st.sampled_from([*" \n\t\xa0\x1ca'sé1.🙂", "  ", "the", END_OF_TEXT]), max_size=40).map("".join)
-
-
-def documents(source):
-    found = []
-    for text, first in source.pieces():
-        found += [""] * first
-        found[-1] += text
-    return found
 
 
 @given(st.text() | AWKWARD)
@@ -121,14 +114,15 @@ def test_parquet_rows_are_documents_and_wikitext_is_one(tmp_path, monkeypatch):
 
 
 @given(st.lists(AWKWARD, min_size=1, max_size=4).filter(any), st.integers(1, 9))
-def test_the_store_holds_whole_documents_tokens_wherever_pieces_end(tmp_path_factory, texts, block):
-    store, source = TokenStore(tmp_path_factory.mktemp("store"), BPE), Corpus.from_texts(texts)
+def test_the_store_holds_whole_documents_tokens_wherever_pieces_end(texts, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "BLOCK", block)
-        store.build(source, quiet)
-    stored = [store.read(np.array(begin), end - begin).tolist() for begin, end in store.documents()]
+        with TokenStore.temporary(Corpus.from_texts(texts), BPE, quiet) as store:
+            extents = list(store.documents())
+            stored = [store.tokens(extent.begin, extent.end - extent.begin).tolist() for extent in extents]
     assert stored == [[BPE.end_of_text, *BPE.encode(text)] for text in texts]
-    assert source.survey.words == sum(len(text.split()) for text in texts)
+    assert [extent.words for extent in extents] == [len(text.replace(END_OF_TEXT, " ").split()) for text in texts]
+    assert [extent.bytes for extent in extents] == [len(text.replace(END_OF_TEXT, "").encode()) for text in texts]
 
 
 @given(st.lists(st.text("ab \n", max_size=30), max_size=8).filter(lambda texts: len("".join(texts)) >= 10))
@@ -153,7 +147,7 @@ def test_the_embedded_corpus_repeats_no_paragraph():
 def test_large_ids_survive():
     tokenizer = Tokenizer.from_merged([*(b"\xff%d" % number for number in range(70_000)), b"ab"])
     store = TokenStore.cached(Corpus.from_texts(["ab"]), tokenizer, quiet)
-    assert store.read(np.array(0), 2).tolist() == [70_257, 70_256]
+    assert store.tokens(np.array(0), 2).tolist() == [70_257, 70_256]
 
 
 def test_a_store_is_reused_only_if_finished_and_unchanged(tmp_path, monkeypatch):
@@ -162,22 +156,33 @@ def test_a_store_is_reused_only_if_finished_and_unchanged(tmp_path, monkeypatch)
     def builds(text, tokenizer=BYTES):
         reports = []
         store = TokenStore.cached(Corpus.from_texts([text]), tokenizer, reports.append)
-        assert tokenizer.decode(store.read(np.array(1), len(store) - 1)) == text
+        assert tokenizer.decode(store.tokens(np.array(1), len(store) - 1)) == text
         return bool(reports)
 
     with pytest.raises(ZeroDivisionError):
         TokenStore.cached(Corpus.from_texts(["a cat"]), BYTES, lambda _: 1 / 0)
     assert [builds("a cat"), builds("a cat"), builds("a bat"), builds("a cat", BPE)] == [True, False, True, True]
     for tokens in tmp_path.glob("tokens/*/tokens"):
-        tokens.write_bytes(b"")
+        tokens.write_bytes(bytes(tokens.stat().st_size))
     assert builds("a cat")
+
+
+def test_a_file_that_changes_while_it_is_read_leaves_no_tokens_under_its_old_name(tmp_path):
+    (file := tmp_path / "a.txt").write_text("the first text")
+    surveyed = Corpus.from_files(file)
+    assert surveyed.survey.characters == 14
+    file.write_text("the other text")
+    with pytest.raises(UsageError, match="a.txt changed while"):
+        TokenStore.cached(surveyed, BYTES, quiet)
+    file.write_text("the first text")
+    assert BYTES.decode(TokenStore.cached(Corpus.from_files(file), BYTES, quiet).tokens(1, 14)) == "the first text"
 
 
 @given(st.integers(1, 60), st.integers(0, 100))
 def test_an_epoch_visits_each_window_once(context, seed):
     store = TokenStore.cached(Corpus.from_texts(["".join(map(chr, range(127)))]), BYTES, quiet)
     windows = max(1, 128 // context - 1)
-    rows = (store.sequences(np.arange(windows), context, seed) + 1) % 257  # each token's index in the store
+    rows = (store.tokens(Batches(store, context, windows, seed).at(0)[0], context + 1) + 1) % 257  # each token's index in the store
     assert (np.diff(rows) == 1).all()
     assert (np.diff(np.sort(rows[:, 0])) == context).all()
 

@@ -1,3 +1,4 @@
+import functools
 import re
 import shutil
 from dataclasses import asdict, replace
@@ -9,14 +10,20 @@ import optax
 import pytest
 from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
 
-from minillm import TrainConfig, UsageError, load, perplexity, save, train
-from minillm.model.weights import weights_of
+from minillm import TrainConfig, UsageError, load, perplexity, runs, save, train
+from minillm.model.weights import roles_of, weights_of
+from minillm.runs import read_metrics
 from minillm.storage import native
+from minillm.training.identity import deciding_settings, default_folder
 from minillm.training.optimizer import Optimizer
-from minillm.training.run import read_metrics
-from minillm.training.step import State, objective, train_step
+from minillm.training.presets import Recipe, resolve
+from minillm.training.step import Batch, Design, State, objective, shares_of, train_step
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
+
+
+def optimizer_for(model, name):
+    return Optimizer(name, roles_of(model), model.config.width, weight_decay=0.1, clip=1.0, plain=False)
 
 
 def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
@@ -25,14 +32,14 @@ def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
     assert rows[-1]["loss"] < 0.5 < 5 < rows[0]["loss"]
     assert min(rows[-1]["accuracy_2"], rows[-1]["accuracy_3"]) > 0.7
     assert load(trained).step == min((row["val_loss"], row["step"]) for row in rows if "val_loss" in row)[1]
-    expected = perplexity(load(native.step_folder(trained, 300)), PROSE[-(len(PROSE) // 10) :])
+    expected = perplexity(load(runs.step_folder(trained, 300)), PROSE[-(len(PROSE) // 10) :])
     assert rows[-1]["val_loss"] == pytest.approx(expected.loss)
     assert cli("compare", trained, "--json").json["models"][0]["result"] == pytest.approx(asdict(expected))
 
 
 def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     model = random_model(future=FUTURE)
-    total, metrics = jax.tree.map(float, jax.jit(objective)(model, BATCH[:1], None))
+    total, metrics = jax.tree.map(float, jax.jit(objective)(model, None, BATCH[:1], shares_of(np.ones((1, 1, 16)), 3)[0], None))
     ids = BATCH[0]
     assert metrics["loss"] == pytest.approx(
         -np.mean([next_logprobs(model, ids[:n])[ids[n]] for n in range(1, 17)]), 1e-5
@@ -40,7 +47,7 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
 
     @jax.jit
     def third(ids):  # position t, given tokens t + 1 and t + 2, predicts token t + 3
-        features = model.read(ids[None, :-3])[0].features[0]
+        features = model.forward(ids[None, :-3])[0].features[0]
         logits = model.logits(model.look_ahead(1, model.look_ahead(0, features, ids[1:-2]), ids[2:-1]))
         return optax.softmax_cross_entropy_with_integer_labels(logits, ids[3:]).mean()
 
@@ -48,26 +55,49 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     assert total == pytest.approx(metrics["loss"] + 0.15 * (metrics["loss_2"] + metrics["loss_3"]), 1e-5)
 
 
-def test_accumulation_equals_one_large_batch_with_dropout_on():
-    model, optimizer = random_model(dropout=0.2, layers=1), Optimizer("adamw", 0.01, 10)
+def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():
+    model = random_model(dropout=0.2, layers=1)
+    optimizer, weights = optimizer_for(model, "adamw"), np.float32(np.tri(8, 16) * np.arange(1, 17))
     state = State(weights_of(model), {}, optimizer.init(weights_of(model)))
-    step = jax.jit(train_step, static_argnums=(0, 1))
-    whole, split = (step(model.config, optimizer, state, BATCH.reshape(n, -1, 17), 0, 0) for n in (1, 4))
-    np.testing.assert_allclose(split[1]["loss"], whole[1]["loss"], rtol=1e-6)
+    step = jax.jit(functools.partial(train_step, Design(model.config), optimizer))
+    batches = (Batch(BATCH.reshape(n, -1, 17), weights.reshape(n, -1, 16)) for n in (1, 4))
+    whole, split = (step(state, batch, 0, 0, 0.01) for batch in batches)
+    assert split[1] == pytest.approx(whole[1], rel=1e-5)
     for name, moment in whole[0].optimizer.items():  # after one step, these are the gradient and its square
         np.testing.assert_allclose(split[0].optimizer[name], moment, atol=1e-7)
 
 
+def test_the_loss_is_a_weighted_mean():
+    model, weights = random_model(), np.float32([[[0, 0, 1, 3] + [0] * 12]])
+    loss, _ = jax.jit(objective)(model, None, BATCH[:1], shares_of(weights, 1)[0], None)
+    third, fourth = (-next_logprobs(model, BATCH[0, :n])[BATCH[0, n]] for n in (3, 4))
+    assert loss == pytest.approx((third + 3 * fourth) / 4, rel=1e-5)
+
+
+def test_muon_takes_any_matrix_and_treats_each_on_its_own():
+    rng, shapes = np.random.default_rng(0), dict(square=(12, 12), odd=(12, 32), narrow=(12, 2), stack=(2, 9, 4))
+    grads = {name: np.float32(rng.standard_normal(shape)) for name, shape in shapes.items()}
+    zeros, moved = jax.tree.map(np.zeros_like, grads), []
+    for plain in True, False:
+        optimizer = Optimizer("muon", dict.fromkeys(grads, "matrix"), 12, 0.0, 0.0, plain)
+        moved.append(jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0, 1.0)[0])
+    for name, grad in grads.items():
+        u, _, v = np.linalg.svd(grad, full_matrices=False)
+        expected = -0.2 * max(grad.shape) ** 0.5 * u @ v
+        assert np.linalg.norm(moved[0][name] - expected) < 0.35 * np.linalg.norm(expected), name
+        np.testing.assert_allclose(moved[1][name], moved[0][name], atol=1e-5)
+
+
 def test_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
     weights, grads = (weights_of(random_model(seed, layers=1, future=FUTURE)) for seed in (0, 1))
-    ours, decayed = Optimizer("adamw", 0.01, 10), {name: "weight" in name and "ln_" not in name for name in weights}
-    theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(ours.rate, b2=0.95, weight_decay=0.1, mask=decayed))
+    ours, decayed = optimizer_for(random_model(layers=1, future=FUTURE), "adamw"), {name: "weight" in name and "ln_" not in name for name in weights}
+    theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
 
     @jax.jit
     def two_steps():
         mine, state, expected, their_state = weights, ours.init(weights), weights, theirs.init(weights)
         for step, grad in enumerate([grads, weights]):
-            mine, state = ours.update(mine, grad, state, jnp.int32(step))
+            mine, state = ours.update(mine, grad, state, jnp.int32(step), 0.01)
             updates, their_state = theirs.update(grad, their_state, expected)
             expected = optax.apply_updates(expected, updates)
         return mine, expected
@@ -76,9 +106,9 @@ def test_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
 
 
 def test_muon_orthogonalizes_the_blocks_matrices_only():
-    grads, optimizer = weights_of(random_model(layers=1)), Optimizer("muon", 1.0, 1)
+    grads, optimizer = weights_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")
     zeros = jax.tree.map(np.zeros_like, grads)
-    moved, state = jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0)
+    moved, state = jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0, 1.0)
     assert {name for name in grads if f"variance.{name}" not in state} == {
         f"h.0.{part}.weight" for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
     }
@@ -89,7 +119,7 @@ def test_muon_orthogonalizes_the_blocks_matrices_only():
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
-    rates = np.array(Optimizer("muon", 2.0, steps).rate(jnp.arange(steps)))
+    rates = np.array(list(map(Recipe(steps=steps, batch_size=1, learning_rate=2.0, optimizer="muon").rate, range(steps))))
     assert rates.min() > 0 and rates.max() == 2
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
@@ -107,7 +137,7 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose,
     assert "--init does not open" in caplog.text
     for name, before in weights_of(base.model).items():
         np.testing.assert_array_equal(tuned[name], before)
-    assert all(".future." in name for name in native.read_optimizer(native.step_folder(tmp_path / "run", 30)))
+    assert all(".future." in name for name in native.read_optimizer(runs.step_folder(tmp_path / "run", 30)))
     assert result.validation.loss < perplexity(base, PROSE[-800:]).loss - 1
 
 
@@ -129,6 +159,10 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
         ("--freeze-trunk", "--init"),
         ("--batch-size 8 --accumulate 3", "--accumulate 3"),
         ("--steps 5 --pause-at 6", "--pause-at"),
+        ("--steps 5 --epochs 1", "--epochs"),
+        ("--warm-up 0.5", "--decay"),
+        ("--keep some", "--keep"),
+        ("--width 32768 --layers 12", "GB on each device.*--width or --layers"),
         ("--tokenizer bpe:10", "--tokenizer"),
         ("--text-field body", "--text-field"),
         ("--encoding klingon", "--encoding"),
@@ -143,3 +177,24 @@ def test_mistakes_are_refused_and_leave_nothing_behind(cli, trained, prose, tmp_
     error = cli("train", "--data", prose, "--out", tmp_path / "run", *given, status=2).err
     assert re.search(message, error.splitlines()[-1])
     assert not (tmp_path / "run").exists()
+
+
+def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose, tmp_path):
+    (tmp_path / "val.txt").write_text(text := "zebras quiz " * 30 + PROSE[:2000], "utf-8")
+    result = cli("train", *flags(data=prose, val_data=tmp_path / "val.txt", out=tmp_path / "run", val_tokens=1, **SMALL), "--json")
+    last, whole = load(runs.step_folder(tmp_path / "run", 20)), result.json["validation"]
+    assert (whole["bytes"], whole["loss"]) == (len(text.encode()), pytest.approx(perplexity(last, text).loss))
+    assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)
+    share = 20 * 8 / ((len(PROSE.encode()) + 1) // 32 - 1)
+    assert result.json["epochs"] == share and f"read {share:.0%} of the text" in result.err
+
+
+def test_any_change_of_settings_or_text_gets_its_own_default_folder():
+    def folder(digest="a", **changes):
+        config = resolve(TrainConfig(**changes))
+        known = dict(data=digest, val_data="b", init=None, model_class=None, loss=None)
+        return default_folder(config, deciding_settings(config, **known))
+
+    different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)
+    assert len({folder(), folder("c"), *(folder(**{name: value}) for name, value in different.items())}) == 11
+    assert folder() == folder(block="gpt2", clip=1, keep=5, plain=True, tensorboard=True, eval_every=3)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import BYTES, PROSE, SENTENCES, finish, random_checkpoint, random_model, spawn
+from helpers import BYTES, LLAMA, PROSE, SENTENCES, finish, random_checkpoint, random_model, spawn
 
-from minillm import Beam, Checkpoint, Greedy, Sample, UsageError, export, generate, load, perplexity
+from minillm import Beam, Checkpoint, Greedy, ModelConfig, Sample, count_parameters, export, generate, load, load_tokenizer, perplexity
 from minillm.decoding.filters import Filters
 from minillm.model.weights import weights_of
 from minillm.text.bpe import train_bpe
@@ -19,6 +19,8 @@ from minillm.text.tokenizer import Tokenizer
 pytestmark = pytest.mark.compare
 KNOWN = json.loads((Path(__file__).parent / "fixtures" / "gpt2-completions.json").read_text())
 DISTIL = "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+MIXED = "In 1492,  3.14159 x²\n\ndef f(x):\n    return x**2  # Привет, 你好, مرحبا 🙂<|im_end|>"
 TEXT = "It's 2024:  naïve 🙂 text,\n\n\twith the cat.<|endoftext|> More"
 
 
@@ -132,16 +134,24 @@ def test_filters_keep_what_transformers_keeps(hf):
         expected = tensor(logits)
         for warper, value in zip(warpers, vars(sample).values(), strict=True):
             expected = warper(value)(None, expected)
-        np.testing.assert_array_equal(np.isinf(jax.jit(Filters.apply)(Filters.of(sample), logits)), expected.isinf())
+        np.testing.assert_array_equal(np.isinf(jax.jit(Filters.apply, static_argnums=1)(Filters.of(sample), ModelConfig(), logits)), expected.isinf())
 
 
 @pytest.mark.parametrize(
-    ("name", "positions", "untied"),
-    [("bytes", "sinusoidal", False), ("bpe", "sinusoidal", True), ("gpt2", "learned", False)],
+    ("name", "shape"),
+    [
+        ("bytes", dict(positions="sinusoidal")),
+        ("bpe", dict(positions="sinusoidal", untied=True, kv_heads=1, mlp_width=24)),
+        ("gpt2", dict(positions="learned")),
+        ("bpe", dict(positions="rope", rope_base=50.0)),
+        ("bytes", dict(positions="rope", untied=True, kv_heads=1)),
+        ("bpe", LLAMA),
+        ("bytes", LLAMA | dict(untied=True)),
+    ],
 )
-def test_transformers_opens_an_export_and_we_open_what_it_saves(hf, tmp_path, name, positions, untied):
+def test_transformers_opens_an_export_and_we_open_what_it_saves(hf, tmp_path, name, shape):
     tokenizer = Tokenizer.named(name) or train_bpe([PROSE, TEXT], 340)
-    model = random_model(positions=positions, untied=untied, vocab_size=tokenizer.vocab_size, context=128)
+    model = random_model(**shape, vocab_size=tokenizer.vocab_size, context=128)
     export(Checkpoint(model, tokenizer), tmp_path / "ours")
     theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     their_tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "ours")
@@ -155,5 +165,26 @@ def test_transformers_opens_an_export_and_we_open_what_it_saves(hf, tmp_path, na
     assert perplexity(load(tmp_path / "theirs"), TEXT, start_token=False).loss == pytest.approx(expected, abs=1e-2)
     their_tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     their_tokenizer.save_pretrained(tmp_path / "theirs")
-    with pytest.raises(UsageError, match="PAD"):
-        load(tmp_path / "theirs")
+    theirs.resize_token_embeddings(len(their_tokenizer))
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert load(tmp_path / "theirs").tokenizer.encode("a[PAD]" + TEXT) == their_tokenizer.encode("a[PAD]" + TEXT)
+
+
+@pytest.mark.parametrize("name", [SMOL, SMOL + "-Instruct"])
+def test_smollm2_scores_and_decodes_as_in_transformers(hf, name, tmp_path):
+    ours, theirs = load(name), hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    assert count_parameters(ours.model).total == 134_515_008
+    ids = hf.PreTrainedTokenizerFast.from_pretrained(name).encode(MIXED)
+    assert ours.tokenizer.encode(MIXED) == ids and ours.tokenizer.decode(ids) == MIXED
+    expected = theirs(tensor([ids]), labels=tensor([ids])).loss.item()
+    assert perplexity(ours, MIXED, start_token=False).loss == pytest.approx(expected, abs=3e-4)
+    plainly = dict(no_repeat_ngram=0, repetition_penalty=1.0)
+    if name == SMOL:
+        for width in 1, 3:
+            assert_same_completion(ours, theirs, "def f(x): return 1024 + Привет 你好", width, 1.0, 12, **plainly)
+    else:
+        question = "<|im_start|>user\nWhat is 2+2?<|im_end|>\n<|im_start|>assistant\n"
+        assert assert_same_completion(ours, theirs, question, 1, 1.0, 30, **plainly) == "end"
+        export(ours, tmp_path)
+        assert hf.AutoTokenizer.from_pretrained(tmp_path).encode(MIXED) == ids
+        assert load_tokenizer(tmp_path).settings == ours.tokenizer.settings == dict(start=1, ends=[2], starts_prompts=False)

@@ -1,5 +1,6 @@
-"""Cross-entropy without ever holding a large batch's logits at once."""
+"""Cross-entropy as ln Σ exp(logits) − the target's logit, never holding a large batch's logits at once."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,21 +13,44 @@ from minillm.kernels.products import matmul
 
 
 def token_losses(config: Arithmetic, model: Any, features: Array, targets: Array) -> tuple[Array, Array]:
-    (batch, time), vocab = targets.shape, len(model.output_matrix)
-    matrix = jnp.pad(model.output_matrix, ((0, -vocab % hardware.vocabulary_multiple()), (0, 0)))
-    needed = batch * time * len(matrix) * config.lookahead / (hardware.logits_at_once() * jax.device_count())
+    (batch, time), table = targets.shape, model.output_matrix
+    padded = jnp.pad(table, ((0, -len(table) % hardware.vocabulary_multiple()), (0, 0))).astype(jnp.float32)
+    needed = batch * time * len(padded) * config.lookahead / (hardware.logits_at_once() * jax.device_count())
     chunks = next((n for n in range(1, time) if n >= needed and time % n == 0), time)
 
-    def score(chunk: tuple[Array, Array]) -> tuple[Array, Array]:
-        # A column per position: a CPU sums down columns faster, and the large matrix needs no transposing.
-        columns, wanted = chunk
-        logits = matmul(matrix, columns, config.dtype)[:vocab]
-        losses = jax.nn.logsumexp(logits, 0) - jnp.take_along_axis(logits, wanted[None], 0)[0]
-        return losses, logits.argmax(0) == wanted
+    def score(rows: Array) -> tuple[Array, Array]:
+        return _log_sum_and_best(config.dtype, len(table), rows, padded)
 
-    columns = features.reshape(batch, chunks, -1, config.width).transpose(1, 3, 0, 2).reshape(chunks, config.width, -1)
-    wanted = targets.reshape(batch, chunks, -1).swapaxes(0, 1).reshape(chunks, -1)
+    rows = features.reshape(batch, chunks, -1, config.width).swapaxes(0, 1).reshape(chunks, -1, config.width)
     # With many chunks of time, the backward pass recomputes each one's logits instead of keeping them all.
-    scored = jax.lax.map(jax.checkpoint(score) if chunks > 4 else score, (columns, wanted))
-    losses, correct = (x.reshape(chunks, batch, -1).swapaxes(0, 1).reshape(batch, time) for x in scored)
-    return losses, correct
+    scored = jax.lax.map(jax.checkpoint(score) if chunks > 4 else score, rows.astype(jnp.float32))
+    log_sum, best = (x.reshape(chunks, batch, -1).swapaxes(0, 1).reshape(batch, time) for x in scored)
+    ours, theirs = (x.astype(config.dtype).astype(jnp.float32) for x in (features, table[targets]))
+    return log_sum - (ours * theirs).sum(-1), best == targets
+
+
+def _forward(dtype: str, vocab: int, rows: Array, table: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    ids = jnp.arange(len(table))
+    logits = matmul(rows, table.T, dtype)
+    logits = logits if vocab == len(table) else jnp.where(ids < vocab, logits, -jnp.inf)
+    largest = logits.max(-1, keepdims=True)
+    odds = jnp.exp(logits - largest)
+    total = odds.sum(-1, keepdims=True)
+    best = jnp.where(logits == largest, ids, vocab).min(-1)  # a CPU takes several times as long over argmax
+    return ((jnp.log(total) + largest)[:, 0], best), (rows, table, odds, total)
+
+
+def _backward(dtype: str, vocab: int, kept: tuple[Array, ...], grads: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The logits' gradient is softmax · grad. Scaling the small factors instead saves every further pass over them."""
+    rows, table, odds, total = kept
+    scale = grads[0][:, None] / total
+    columns = jax.lax.optimization_barrier((scale * rows).T)  # or XLA would transpose the large factor
+    return scale * matmul(odds, table, dtype), matmul(columns, odds, dtype).T
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _log_sum_and_best(dtype: str, vocab: int, rows: Array, table: Array) -> tuple[Array, Array]:
+    return _forward(dtype, vocab, rows, table)[0]
+
+
+_log_sum_and_best.defvjp(_forward, _backward)

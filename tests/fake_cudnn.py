@@ -1,0 +1,61 @@
+"""Trains under fsdp on eight CPU devices, through cuDNN attention's real partitioner and a stand-in for its kernels."""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.interpreters import mlir
+
+from minillm import ModelConfig, devices, hardware
+from minillm.cli import runtime
+from minillm.training.presets import Recipe
+from minillm.training.step import Batch, Design
+from minillm.training.trainer import Plan
+
+rows_seen = set()
+
+
+def attend(q, k, v, scale, mask_type):
+    rows_seen.add(len(q))
+    wide = (x.astype(jnp.float32) for x in (q, k, v))
+    return jax.nn.dot_product_attention(*wide, scale=scale, is_causal=mask_type == cudnn.MaskType.CAUSAL).astype(q.dtype)
+
+
+def forward(q, k, v, *_, scale, mask_type, is_training, **__):
+    statistics = jnp.zeros((len(q), q.shape[2], q.shape[1]))
+    return [attend(q, k, v, scale, mask_type), statistics][: 1 + is_training]
+
+
+def backward(q, k, v, *rest, scale, mask_type, **_):
+    return jax.vjp(lambda *qkv: attend(*qkv, scale, mask_type), q, k, v)[1](rest[-1])
+
+
+def step(plain):
+    config = ModelConfig(layers=1, heads=2, width=64, context=16, dtype="bfloat16", plain=plain)
+    plan = Plan(Design(config), Recipe(steps=1, batch_size=16, learning_rate=0.1, optimizer="adamw", shard="fsdp"))
+    rng = np.random.default_rng(0)
+    weights = {name: np.float32(0.3 * rng.standard_normal(x.shape)) for name, x in plan.layout.trainable.items()}
+    moments = {name: np.zeros(x.shape, np.float32) for name, x in plan.layout.optimizer.items()}
+    batch = Batch(np.int32(rng.integers(257, size=(1, 16, 17))), np.ones((1, 16, 16), np.float32))
+    arguments = plan.initial_state(weights | moments, 0), jax.device_put(batch, devices.split_along(1)), 0, 0, 0.1
+    return {name: float(value) for name, value in plan.compile(*arguments)(*arguments)[1].items()}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+    runtime.cache_compilations()
+    hardware._modern_gpu = lambda: True
+    cudnn.cuda_versions = SimpleNamespace(cudnn_get_version=lambda: 91500)
+    cudnn.check_compute_capability = cudnn.is_cuda_compute_capability_equal = lambda _: True
+    mlir.register_lowering(cudnn._dot_product_attention_fwd_p, mlir.lower_fun(forward), platform="cpu")
+    mlir.register_lowering(cudnn._dot_product_attention_bwd_p, mlir.lower_fun(backward), platform="cpu")
+    fused, _ = step(plain=False), step(plain=False)
+    programs = len(list(Path(sys.argv[1]).glob("*train_step*")) or list(Path(sys.argv[1]).glob("*unknown*")))
+    print(json.dumps({"rows": sorted(rows_seen), "fused": fused, "cached_programs": programs, "plain": step(True)}))

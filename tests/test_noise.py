@@ -1,0 +1,73 @@
+"""Figures for each document, and whether a difference is real."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import PROSE, SMALL, flags, random_checkpoint, random_model, read_rows, write_rows
+
+from minillm import Checkpoint, compare, perplexity, runs, save
+from minillm.evaluation import noise
+from minillm.evaluation.ranking import Figure, difference
+from minillm.text.bpe import train_bpe
+
+
+def test_documents_add_up_to_the_total_and_give_its_standard_error(cli, trained, tmp_path):
+    texts = [PROSE[at : at + 30 + at // 9] for at in range(0, 900, 100)]
+    data = write_rows(tmp_path / "a.jsonl", [{"id": "empty", "text": ""}, *({"text": text} for text in texts)])
+    result = cli("eval", trained, "--data", data, "--per-document", tmp_path / "rows.jsonl", "--json").json
+    empty, *rows = read_rows(tmp_path / "rows.jsonl")
+    assert (empty["id"], empty["tokens"], empty["loss"], rows[1]["source"], rows[1]["document"]) == ("empty", 0, None, f"{data}:3", 2)
+    tokens, losses, sizes, bits = (np.array([row[k] for row in rows]) for k in ("tokens", "loss", "bytes", "bits_per_byte"))
+    assert (tokens.sum(), tokens @ losses) == pytest.approx((result["tokens"], result["tokens"] * result["loss"]))
+    assert sizes @ bits == pytest.approx(result["bytes"] * result["bits_per_byte"])
+    variance = 9 / 8 * np.square(tokens * (losses - result["loss"])).sum()
+    assert result["loss_stderr"] == pytest.approx(math.sqrt(variance) / tokens.sum())
+
+
+def test_the_interval_of_one_long_text_covers_the_truth_about_95_times_in_100():
+    """The text keeps to a subject for a while, so its tokens are far from independent."""
+    checkpoint, rng, results = random_checkpoint(layers=1), np.random.default_rng(0), []
+    for _ in range(200):
+        text = "".join(rng.choice(list("aeiouxyz"), 200).repeat(20))
+        results.append(perplexity(checkpoint, text, stride=32))
+    losses, errors = np.array([(result.loss, result.loss_stderr) for result in results]).T
+    assert 0.9 <= np.mean(np.abs(losses - losses.mean()) < noise.margin(1, 19) * errors) <= 0.99
+
+
+@pytest.mark.parametrize(("seeds", "measured"), [(1, "text"), (3, "both")])
+def test_equal_models_differ_by_more_than_the_noise_about_one_time_in_20(seeds, measured):
+    rng, sizes = np.random.default_rng(0), np.arange(10.0, 40)
+
+    def group(hardness):
+        fit = hardness + rng.normal(0, 0.2, 30)
+        sums = [sizes * (fit + rng.normal(0, 0.05 * (seeds > 1))) for _ in range(seeds)]
+        return [Figure(x.sum() / sizes.sum(), np.array([x, sizes])) for x in sums]
+
+    found = [difference(group(hardness), group(hardness)) for hardness in rng.normal(5, 2, (600, 30))]
+    assert {x.noise for x in found} == {measured}
+    assert 0.92 <= np.mean([x.within_noise for x in found]) <= 0.98
+
+
+def test_compare_pairs_across_tokenizers_and_reads_a_string_as_a_path(trained, prose, tmp_path):
+    save(Checkpoint(random_model(vocab_size=270), train_bpe([PROSE], 270)), tmp_path / "bpe")
+    best, other = (result := compare([tmp_path / "bpe", trained], str(prose))).models
+    assert best.result.bytes == len(PROSE.encode()) and best.difference is None
+    assert other.difference.value == pytest.approx(other.result.bits_per_byte - best.result.bits_per_byte)
+    assert 0 < other.difference.low < other.difference.value and "the text's noise, not the seeds'" in result.reason
+    assert "within the noise" not in result.reason
+
+
+def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, prose, tmp_path):
+    names = {f"{clip}-{seed}": dict(clip=clip, seed=seed) for clip in (1.0, 1.01) for seed in (0, 1)}
+    results = {name: cli("train", *flags(data=prose, out=tmp_path / name, **SMALL, **names[name]), "--json").json for name in names}
+    folders = [tmp_path / name for name in names]
+    result = cli("compare", *folders, "--json").json
+    assert set(result["models"][0]["settings"]) == {"seed", "clip"}
+    [group] = [group for group in result["groups"] if str(folders[0]) in group["models"]]
+    losses = [results[name]["validation"]["loss"] for name in ("1.0-0", "1.0-1")]
+    assert (group["mean"], group["spread"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
+    assert "within the noise" in result["reason"] and "the seeds' noise, not the text's" in result["reason"]
+    assert "both the text's noise and the seeds'" in cli("compare", *folders, "--data", prose).out
+    curve = cli("compare", folders[0], "--checkpoints", "--data", prose, "--json").json["models"]
+    assert [entry["step"] for entry in curve] == runs.saved_steps(folders[0]) == [20, 16]

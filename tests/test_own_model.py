@@ -1,0 +1,125 @@
+"""A user's class and loss."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import BYTES, PROSE, SMALL, next_logprobs, random_checkpoint, random_model, stored_arrays
+
+import minillm
+from minillm import GPT, Attention, Beam, Checkpoint, Greedy, TrainConfig, UsageError, generate, load, runs, train
+
+
+class OddMLP(nnx.Module):
+    def __init__(self, width, rngs):
+        self.up = nnx.Linear(width, 7, rngs=rngs)
+        self.down = nnx.Param(0.1 * rngs.normal((2, 7, width)))
+        self.scale = nnx.Param(jnp.ones(()))
+        self.order = jnp.arange(7)[::-1]  # no parameter
+
+    def __call__(self, x):
+        return self.scale[...] * jnp.einsum("btu,kuw->btw", jax.nn.relu(self.up(x))[..., self.order], self.down[...])
+
+
+class SharpAttention(Attention):
+    def attend(self, q, *rest):
+        return super().attend(2 * q, *rest)
+
+
+class OddGPT(GPT):
+    def __init__(self, config, *, key):
+        super().__init__(config, key=key)
+        self.h[0].mlp, self.h[0].attn = OddMLP(config.width, nnx.Rngs(key)), SharpAttention(config, nnx.Rngs(key))
+
+    def logits(self, features):
+        return 5 * jnp.tanh(super().logits(features) / 5)
+
+
+def doubled(logits, targets):
+    return 2 * optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+
+
+def assert_decodes_and_scores_as_it_computes(checkpoint):
+    for strategy in Greedy(), Beam(width=2):
+        [result] = generate(checkpoint, "the", strategy=strategy, max_new_tokens=6)
+        steps = [next_logprobs(checkpoint.model, [*b"the", *result.tokens[:i]])[t] for i, t in enumerate(result.tokens)]
+        assert len(steps) == 6 and result.logprob == pytest.approx(sum(steps), abs=1e-4)
+    scores = minillm.score(checkpoint, [("the", "n"), ("the", "y")])
+    assert [s.logprob for s in scores] == pytest.approx(next_logprobs(checkpoint.model, [*b"the"])[[*b"ny"]], abs=1e-4)
+
+
+def test_an_own_model_and_loss_train_resume_shard_score_and_decode(cli, prose, tmp_path):
+    config, own = TrainConfig(data=prose, out=tmp_path / "a", **SMALL), dict(model=OddGPT, loss=doubled)
+    whole = train(config, **own)
+    train(replace(config, out=tmp_path / "b", pause_at=7), **own)
+    for wrong, message in (dict(model=OddGPT), "the loss was doubled"), (dict(loss=doubled), "class was OddGPT"):
+        with pytest.raises(UsageError, match=message):
+            train(replace(config, out=tmp_path / "b"), **wrong)
+    train(replace(config, out=tmp_path / "b"), **own)
+    assert stored_arrays(tmp_path / "a", 20) == stored_arrays(tmp_path / "b", 20)
+    assert runs.read_metrics(tmp_path / "a")[0]["loss"] == pytest.approx(2 * np.log(257), rel=0.02)
+
+    checkpoint = load(tmp_path / "a", model=OddGPT)
+    assert checkpoint.model.h[0].mlp.order.tolist() == [6, 5, 4, 3, 2, 1, 0] and checkpoint.model.h[0].mlp.scale[...] != 1
+    assert whole.validation.loss == pytest.approx(minillm.perplexity(checkpoint, PROSE[-(len(PROSE) // 10) :]).loss)
+    assert_decodes_and_scores_as_it_computes(checkpoint)
+    for command in ("generate",), ("params",), ("export", "--out", tmp_path / "c"):
+        assert "holds a OddGPT" in cli(command[0], tmp_path / "a", *command[1:], status=2).err
+    with pytest.raises(UsageError, match="OddGPT, so it cannot be exported"):
+        minillm.export(checkpoint, tmp_path / "c")
+
+    settings = SMALL | dict(data=str(prose), out=str(tmp_path / "c"), shard="fsdp", remat=True)
+    script = "import jax; jax.config.update('jax_num_cpu_devices', 2); from test_own_model import *\n"
+    script += f"print(train(TrainConfig(**{settings!r}), model=OddGPT, loss=doubled).validation.loss)"
+    sharded = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=True)
+    assert json.loads(sharded.stdout) == pytest.approx(whole.validation.loss, abs=2e-3)
+
+
+def test_a_part_that_looks_back_by_itself_decodes_without_a_cache(caplog):
+    class Shift(nnx.Module):
+        def __call__(self, x):
+            return jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1]
+
+    class ShiftGPT(GPT):
+        def __init__(self, config, *, key):
+            super().__init__(config, key=key)
+            self.h[0].mlp = Shift()
+
+    with caplog.at_level("INFO", "minillm"):
+        assert_decodes_and_scores_as_it_computes(Checkpoint(random_model(kind=ShiftGPT, layers=1), BYTES))
+    assert "each step reads the whole window" in caplog.text
+
+
+def test_what_would_be_lost_or_never_called_is_refused(prose, tmp_path):
+    class Calls(GPT):
+        def __call__(self, tokens, *, key=None):
+            return 2 * super().__call__(tokens)
+
+    class Ties(GPT):
+        def __init__(self, config, *, key):
+            super().__init__(config, key=key)
+            self.h[0].ln_2 = self.h[0].ln_1
+
+    config = TrainConfig(data=prose, out=tmp_path / "run", **SMALL)
+    for own, message in [
+        (dict(model=Calls), "Calls overrides __call__"),
+        (dict(model=Ties), "h.0.ln_2.bias is also h.0.ln_1.bias"),
+        (dict(model=random_model()), "not an instance"),
+        (dict(loss=lambda logits, targets: logits.mean()), "a loss for each target"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            train(config, **own)
+    swapped = nnx.clone(random_checkpoint(positions="learned").model)
+    swapped.h[1].attn = SharpAttention(swapped.config, nnx.Rngs(0))
+    for write in minillm.save, minillm.export:
+        with pytest.raises(UsageError, match="h.1.attn is not what GPT builds"):
+            write(Checkpoint(swapped, BYTES), tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,134 @@
+"""Rows as people really have them give what the clean JSON Lines file gives."""
+
+import csv
+import gzip
+import io
+import json
+import zipfile
+
+import pytest
+from helpers import SMALL, documents, flags, random_checkpoint, write_rows
+from hypothesis import given
+from hypothesis import strategies as st
+from xopen import xopen
+
+from minillm import Corpus, UsageError, perplexity
+from minillm.text import rows
+
+TEXTS = ['She said "no",\ntwice; then\tleft.', "A café.", "text", " Two, three "]
+LINES = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(TEXTS))
+
+
+def sheet(table, **dialect):
+    csv.writer(out := io.StringIO(), **dialect).writerows(table)
+    return out.getvalue()
+
+
+@given(
+    texts=st.lists(st.text('ab é,;\t"\n', min_size=1).filter(str.strip), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    name=st.sampled_from(["text", "Text", " TEXT "]),
+    above=st.sampled_from([[], [["Posts of March"], []], [["Export", "", ""], ["", "", ""]]]),
+    alone=st.booleans(),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_sheet_gives_its_column(tmp_path_factory, texts, delimiter, quoting, name, above, alone, encoding):
+    table = [["id", name, "likes"], *([n, text, 0] for n, text in enumerate(texts)), ["", "", ""]]
+    table = [row[:1] for row in above] + [row[1:2] for row in table] if alone else above + table
+    file = tmp_path_factory.mktemp("sheet") / ("a.tsv" if delimiter == "\t" else "a.CSV")
+    file.write_bytes(sheet(table, delimiter=delimiter, quoting=quoting).encode(encoding))
+    assert documents(Corpus.from_files(file)) == texts
+
+
+@pytest.mark.parametrize("ending", ["", ".gz", ".bz2", ".xz", ".zst"])
+def test_every_format_reads_alike_in_any_archive_and_a_cut_one_is_refused(tmp_path, ending):
+    array, table = json.dumps([{"text": text} for text in TEXTS], indent=1), sheet([["id", "text"], *enumerate(TEXTS)])
+    for name, content in {"a.jsonl": LINES, "b.json": LINES, "c.json": array, "d.csv": table, "e.txt": "end"}.items():
+        with xopen(tmp_path / (name + ending), "wb", threads=0) as file:
+            file.write(content.encode())
+    assert documents(Corpus.from_files(tmp_path)) == TEXTS * 4 + ["end"]
+    if ending:
+        (cut := tmp_path / f"a.jsonl{ending}").write_bytes(cut.read_bytes()[:-5])
+        for source in cut, tmp_path:
+            with pytest.raises(UsageError, match=f"a.jsonl{ending} is cut short"):
+                documents(Corpus.from_files(source))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "id,kind,body\n1,text,hello\n"), ("a.json", '[{"body": "hello"}]'), ("a.json", '{\n"body": "hello"\n}')],
+)
+def test_a_file_without_the_field_is_plain_text_unless_one_was_named(tmp_path, caplog, name, content):
+    (file := tmp_path / name).write_text(content)
+    with caplog.at_level("INFO", "minillm"):
+        assert documents(Corpus.from_files(file)) == [content]
+    assert "'body'], so it is read as plain text" in caplog.text
+    assert documents(Corpus.from_files(file, text_field="body")) == ["hello"]
+    with pytest.raises(UsageError, match=f"{name} has no field 'words'.*'body'"):
+        Corpus.from_files(file, text_field="words")
+
+
+def office_file():
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.writestr("word/document.xml", "Dear reader")
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.pdf", b"%PDF-1.4\nall ASCII", "is a PDF document. Save its text"),
+        pytest.param("a.docx", office_file(), "is an office document", id="docx"),
+        pytest.param("a.txt", gzip.compress(b"a"), "End its name in .gz", id="gzip"),
+        ("a.csv", b'id,text\n1,a\n2,"never closed\n3,b', "line 3: a quote is not closed"),
+        ("a.csv", b"id,text\n1,a\n2,one, two", "line 3: 3 cells under 2 headings"),
+        ("a.csv", b"Text,TEXT\na,b", "several columns"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
+        ("a.json", b'[{"text": "a"}, {"body": "b"}]', "row 2: no field 'text'"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', 'a chat.*"prompt" and "completion"'),
+        ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "2 is a pair"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused_as_what_it_is(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
+        documents(Corpus.from_files(tmp_path / name))
+
+
+def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "LONGEST_RUN", 100)
+    monkeypatch.setattr(rows, "LONGEST_ARRAY", 100)
+    for name, value in ("fits.jsonl", {"text": "🙂" * 100}), ("long.jsonl", {"text": "a" * 101}), ("b.json", [{"text": "a"}] * 9):
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(json.dumps(value).encode()))
+    assert documents(Corpus.from_files(tmp_path / "fits.jsonl.gz")) == ["🙂" * 100]
+    for name, message in ("long.jsonl.gz", "a row may hold 100"), ("b.json.gz", "held whole.*one row a line"):
+        with pytest.raises(UsageError, match=message):
+            documents(Corpus.from_files(tmp_path / name))
+
+
+def test_an_end_of_text_marker_is_no_bytes_and_parts_words():
+    result = perplexity(random_checkpoint(), "one<|endoftext|>two <|endoftext|> six")
+    assert (result.tokens, result.bytes, result.words) == (13, 11, 3)
+
+
+def test_a_file_reached_twice_is_read_once(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name)
+    (tmp_path / "c.txt").hardlink_to(tmp_path / "a.txt")
+    assert documents(Corpus.from_files([tmp_path, tmp_path / "a.txt"])) == ["a", "b"]
+
+
+def test_an_encoding_that_would_garble_utf8_is_warned_of(tmp_path, caplog):
+    for name, encoding in ("a.txt", "cp1252"), ("b.txt", "utf-8-sig"), ("c.txt", "utf-8"):
+        (tmp_path / name).write_text("café", encoding)
+    Corpus.from_files(tmp_path, encoding="cp1252")
+    assert "c.txt is valid UTF-8" in caplog.text and "a.txt" not in caplog.text
+
+
+def test_validation_documents_that_are_also_trained_on_are_warned_of(cli, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"text": f"line {n} " * 9} for n in range(9)])
+    (val := tmp_path / "b.csv").write_text(sheet([["text"], *([f"line {n} " * 9] for n in range(8, 12))]))
+    notes = cli("train", *flags(data=data, val_data=val, out=tmp_path / "run", **SMALL)).err
+    assert "1 of 4 validation documents (25%) also stand in the training data" in notes
+    assert "given twice" in cli("eval", "x", "--text-field", "a", "--text-field", "b", status=2).err

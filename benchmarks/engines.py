@@ -5,17 +5,20 @@ runs in a process of its own, so that memory is measured apart and thread pools 
 """
 
 import functools
+import json
 import os
+import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-Call = Callable[[], float]
+Call = Callable[[], float | tuple[float, float, float]]  # an outside program gives all that `timed` returns
 STEPS = 20  # in one timed call of training
 
 
@@ -56,9 +59,27 @@ def _converted(model: str) -> Any:
         return ctranslate2.Generator(folder, compute_type="float32", intra_threads=len(os.sched_getaffinity(0)))
 
 
+def llama_cpp(model: str, dtype: str, prompt: int, new: int) -> Call:
+    """Its own benchmark program, which leaves out loading and feeds random tokens instead of choosing any."""
+    import minillm
+
+    folder = tempfile.TemporaryDirectory()  # it lasts as long as the call that holds it
+    minillm.export(minillm.load(model), f"{folder.name}/a.gguf", quantize=dtype if dtype == "q8_0" else None)
+    flags = f"-p 0 -n 0 -pg {prompt},{new} -r 1 -t {len(os.sched_getaffinity(0))} -o json".split()
+
+    def call() -> tuple[float, float, float]:
+        output = subprocess.check_output(["llama-bench", "-m", f"{folder.name}/a.gguf", *flags], stderr=subprocess.PIPE)
+        return json.loads(output)[0]["avg_ns"] / 1e9, np.nan, np.nan
+
+    return call
+
+
 def decode(
     engine: str, device: str, model: str, dtype: str, batch: int, prompt: int, new: int, beams: int, top_p: float | None
 ) -> Call:
+    if engine == "llama.cpp":
+        return llama_cpp(model, dtype, prompt, new)
+
     def checksum(rows: list[list[int]]) -> float:
         assert [len(row) for row in rows] == [new] * batch, "a text ended early, so the work was not equal"
         return float(np.sum(np.array(rows) * np.arange(1, new + 1)))
@@ -113,18 +134,38 @@ def score(engine: str, device: str, model: str, dtype: str, window: int, tokens:
     return call
 
 
+def task(engine: str, device: str, model: str, dtype: str, pairs: list[tuple[str, str]]) -> Call:
+    """The figure is the mean loss of a continuation. The harness gets the fastest of three batch sizes."""
+    if engine == "minillm":
+        import minillm
+
+        return lambda: -float(np.mean([score.logprob for score in minillm.score(_ours(model, dtype), pairs)]))
+    from lm_eval.models.huggingface import HFLM
+
+    (network, tokenizer), requests = _theirs(model, dtype, device), [SimpleNamespace(args=pair) for pair in pairs]
+
+    def call(harness: Any) -> float:
+        return -float(np.mean([logprob for logprob, _ in harness.loglikelihood(requests, disable_tqdm=True)]))
+
+    calls = [functools.partial(call, HFLM(network, tokenizer=tokenizer, batch_size=size)) for size in (2, 8, 32)]
+    return min(calls, key=lambda call: timeit.timeit(call, number=1))
+
+
 def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
-        from minillm import Corpus, ModelConfig, TrainConfig, devices
+        from minillm import Corpus, ModelConfig, hardware
         from minillm.progress import quiet
+        from minillm.text.batches import Batches
         from minillm.text.store import TokenStore
         from minillm.text.tokenizer import Tokenizer
-        from minillm.training.trainer import Trainer
+        from minillm.training.presets import Recipe
+        from minillm.training.step import Design
+        from minillm.training.trainer import Plan, Trainer
 
-        config = replace(ModelConfig(**shape, positions="learned"), dtype=devices.fastest_dtype(shape["width"]))
+        config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
         store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)
-        settings = TrainConfig(optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch)
-        trainer = Trainer(settings, config, store, {}, {})
+        recipe = Recipe(optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch)
+        trainer = Trainer(Plan(Design(config), recipe), recipe, Batches(store, config.context, batch, 0), {})
         return lambda: float([trainer.advance(step) for step in range(STEPS)][-1]["loss"])
     import torch
 
@@ -162,6 +203,8 @@ def timed(work: str, engine: str, device: str, settings: dict[str, Any]) -> tupl
     began = time.perf_counter()
     figure = _prepared[key]()
     seconds = time.perf_counter() - began
+    if isinstance(figure, tuple):
+        return figure
     return seconds, figure, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
@@ -170,6 +213,7 @@ def split_cpu(rows: int) -> None:
     from minillm.cli import runtime
 
     runtime.split_cpu(rows)
+    runtime.reuse_memory()
 
 
 def write_random_gpt2(folder: str) -> None:

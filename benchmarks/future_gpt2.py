@@ -1,43 +1,11 @@
 """Attach a future encoder to frozen GPT-2, choose its settings on held-out text, and score the test text once."""
 
 import argparse
-import math
 from pathlib import Path
 
-import jax
-import numpy as np
-
-import minillm
 from benchmarks.common import Study, command, table
-from minillm import devices, evaluation
-from minillm.cli import runtime
-from minillm.model.weights import Weights, assemble, weights_of
 
-WINDOW = 1024
-
-
-def score_together(runs: list[str], file: Path) -> list[float]:
-    """Perplexities as `eval --window 1024 --stride 1024 --no-start-token` gives them, in about half the time.
-
-    The runs share their trunk, so in one compiled function XLA computes it once.
-    """
-    checkpoints = list(map(minillm.load, runs))
-    configs, weights = zip(*((c.model.config, weights_of(c.model)) for c in checkpoints), strict=True)
-    trunk = {name: x for name, x in weights[0].items() if not name.startswith("future.")}
-    assert all(np.array_equal(x, other[name]) for other in weights for name, x in trunk.items())
-    encoders = [{name: x for name, x in named.items() if name not in trunk} for named in weights]
-    trunk, encoders = jax.device_put((trunk, encoders), devices.split_along(None))
-
-    @jax.jit
-    def score(trunk: Weights, encoders: list[Weights], tokens: jax.Array) -> list[jax.Array]:
-        models = (assemble(config, trunk | encoder) for config, encoder in zip(configs, encoders, strict=True))
-        return [evaluation.score.__wrapped__(model, tokens).ravel() for model in models]  # type: ignore[attr-defined]
-
-    ids, rows, logprobs = np.array(checkpoints[0].tokenizer.encode(file.read_text("utf-8"))), jax.device_count(), []
-    for begin in range(0, len(ids) - 1, rows * WINDOW):
-        tokens = ids.take(begin + WINDOW * np.arange(rows)[:, None] + np.arange(WINDOW + 1), mode="clip")
-        logprobs.append(np.array(score(trunk, encoders, jax.device_put(tokens, devices.split_along(0))), np.float64))
-    return [math.exp(-row[: len(ids) - 1].mean()) for row in np.hstack(logprobs)]
+PROTOCOL = ["--window", 1024, "--stride", 1024, "--no-start-token", "--json"]
 
 
 def main() -> None:
@@ -68,15 +36,13 @@ def main() -> None:
         chosen[reads] = min(runs, key=lambda run: run["validation"]["loss"])["run"]
     table(["Encoder reads", "Learning rate", "Held-out perplexity"], rows)
 
-    runtime.split_cpu(None)
-    protocol, columns = f"--window {WINDOW} --stride {WINDOW} --no-start-token --json".split(), []
-    for name in "novel", "test":
-        file = folder / f"{name}.txt"
-        alone = study.once(f"{name}-alone", command, "eval", args.model, "--data", file, *protocol)["perplexity"]
-        columns.append([alone, *study.once(f"{name}-encoders", score_together, list(chosen.values()), file)])
-    names = "No encoder", "Encoder on all layers", "Encoder on the last layer"
-    cells = zip(names, *columns, strict=True)
-    table(["Perplexity", "Test", "Novel"], [[name, f"{test:.2f}", f"{novel:.2f}"] for name, novel, test in cells])
+    def perplexity(label: str, model: str, text: str) -> str:
+        line = "eval", model, "--data", folder / f"{text}.txt", *PROTOCOL
+        return f"{study.once(f'{text}-{label}', command, *line)['perplexity']:.2f}"
+
+    models = {"No encoder": args.model, "On all layers": chosen["all"], "On the last layer": chosen["last"]}
+    rows = [[label, *(perplexity(label, model, text) for text in ("test", "novel"))] for label, model in models.items()]
+    table(["Perplexity", "Test", "Novel"], rows)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,56 @@
 """Memory: of the training state under each sharding, of rematerialisation, and of growing corpora."""
 
 import argparse
+import gzip
 import json
+import shutil
 import tempfile
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import jax
 
 from benchmarks.common import command, table
-from minillm import Corpus, TrainConfig, count_parameters
-from minillm.progress import quiet
-from minillm.text.store import TokenStore
-from minillm.text.tokenizer import Tokenizer
-from minillm.training.config import model_config, resolve
-from minillm.training.trainer import Trainer
+from minillm import TrainConfig, count_parameters, devices
+from minillm.training.presets import Recipe, model_config, resolve
+from minillm.training.step import Batch, Design
+from minillm.training.trainer import Plan
+
+
+def step(**settings: object) -> tuple[str, str]:
+    """Bytes of state for each parameter, and the megabytes that XLA reserves for a step, on one device."""
+    config = resolve(TrainConfig(**settings))
+    model, shape = replace(model_config(config), dtype=config.dtype or "float32"), jax.ShapeDtypeStruct
+    plan, rows = Plan(Design(model), Recipe.of(config)), devices.split_along(1)
+    state = jax.tree.map(lambda x, to: shape(x.shape, x.dtype, sharding=to), plan.layout, plan.shardings)
+    tokens, weights = ((1, config.batch_size, length) for length in (model.context + 1, model.context))
+    batch = Batch(shape(tokens, "int32", sharding=rows), shape(weights, "float32", sharding=devices.split_along(None)))
+    compiled = plan.compile(state, batch, *(shape((), dtype) for dtype in ("int32", "uint32", "float32")))
+    scratch = compiled.memory_analysis().temp_size_in_bytes / 2**20
+    return f"{plan.bytes_per_device() / count_parameters(model).total:.2f}", f"{scratch:,.0f}"
 
 
 def state() -> None:
-    """The state is measured on the devices. A step's scratch space is what XLA reserves for it."""
     jax.config.update("jax_num_cpu_devices", 4)
-    store, rows = TokenStore.cached(Corpus.embedded(), Tokenizer.from_merged(), quiet), []
-    for optimizer, shard, remat in [
-        ("adamw", "data", False),
-        ("muon", "data", False),
-        ("muon", "data", True),
-        ("adamw", "fsdp", False),
-        ("muon", "fsdp", False),
-        ("muon", "fsdp", True),
-    ]:
-        config = resolve(TrainConfig(preset="small", optimizer=optimizer, shard=shard, remat=remat))
-        model = model_config(config, 1024)
-        trainer = Trainer(config, model, store, {}, {})
-        each = trainer.bytes_per_device() / count_parameters(model).total
-        scratch = trainer.compile().memory_analysis().temp_size_in_bytes / 2**20  # type: ignore[union-attr]
-        rows.append([optimizer, shard + " --remat" * remat, f"{each:.2f}", f"{scratch:,.0f}"])
-    table(["Optimizer", "--shard", "State, bytes per parameter per device", "Scratch MB per device"], rows)
+    kinds = [(name, shard, remat) for shard in ("data", "fsdp") for name, remat in [("adamw", 0), ("muon", 0), ("muon", 1)]]
+    table(
+        ["Optimizer", "--shard", "State, bytes per parameter per device", "Scratch MB per device"],
+        (
+            [name, shard + " --remat" * remat, *step(preset="small", optimizer=name, shard=shard, remat=bool(remat))]
+            for name, shard, remat in kinds
+        ),
+    )
+
+
+def gpt2() -> None:
+    """For 8 sequences. The last row has the types that a GPU would get, though compiled for this device."""
+    settings = dict(preset="gpt2", optimizer="adamw", batch_size=8)
+    rows = [[dtype, step(**settings, dtype=dtype)[1]] for dtype in ("float32", "bfloat16")]
+    with mock.patch("minillm.hardware.activation_dtype", str):
+        rows.append(["bfloat16, activations too", step(**settings, dtype="bfloat16")[1]])
+    table(["The gpt2 step", "Scratch MB"], rows)
 
 
 def corpora(source: Path, scratch: Path) -> None:
@@ -47,14 +63,25 @@ def corpora(source: Path, scratch: Path) -> None:
                 (scratch / "ten" / f"{copy}-{file.name}").symlink_to(file.resolve())
         lines = (line for file in files for line in file.read_text("utf-8").splitlines() if line)
         rows.writelines(json.dumps({"text": line[:80]}) + "\n" for line, _ in zip(lines, range(100_000), strict=False))
+    for name, parts in ("one.txt.gz", files), ("ten.txt.gz", [scratch / "ten.txt"]):
+        with gzip.open(scratch / name, "wb", compresslevel=1) as archive:
+            for file in parts:
+                with file.open("rb") as part:
+                    shutil.copyfileobj(part, archive)
     results, train = {}, ["train", "--preset", "micro", "--steps", "20", "--data"]
     sources = {"the folder": source, "ten times, as a folder": "ten", "ten times, as one file": "ten.txt"}
-    for name, data in (sources | {"100,000 rows": "rows.jsonl"}).items():
+    sources |= {"once, compressed": "one.txt.gz", "ten times, compressed": "ten.txt.gz", "100,000 rows": "rows.jsonl"}
+    for name, data in sources.items():
         data = source if data == source else scratch / data
         results[f"train, {name}"] = command(
             *train, data, "--out", scratch / name, MINILLM_CACHE=f"{scratch}/{name}-cache"
         )
     results["eval, 100,000 rows"] = command("eval", scratch / "the folder", "--data", scratch / "rows.jsonl")
+    for count in 10_000, 100_000:
+        with (scratch / "rows.jsonl").open() as rows, (scratch / "task.jsonl").open("w") as task:
+            for line in islice(rows, count):
+                task.write(json.dumps({"context": json.loads(line)["text"], "continuation": " and"}) + "\n")
+        results[f"task, {count:,} rows"] = command("task", scratch / "the folder", "--data", scratch / "task.jsonl")
     table(
         ["Command", "Seconds", "Peak MB"],
         [[k, f"{v['seconds']:.0f}", f"{v['peak_mb']:.0f}"] for k, v in results.items()],
@@ -64,7 +91,11 @@ def corpora(source: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, help="a folder of .txt files: measure corpora instead of the state")
-    if corpus := parser.parse_args().corpus:
+    parser.add_argument("--gpt2", action="store_true", help="measure the gpt2 preset's step instead")
+    args = parser.parse_args()
+    if args.gpt2:
+        gpt2()
+    elif corpus := args.corpus:
         with tempfile.TemporaryDirectory() as scratch:
             corpora(corpus, Path(scratch))
     else:

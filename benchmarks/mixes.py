@@ -9,7 +9,7 @@ from jax import Array
 
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.future import DepthMix, FutureEncoder
-from minillm.model.layers import Linear, standardize
+from minillm.model.parts import Linear, standardize
 
 
 class PerChannel(DepthMix):
@@ -42,7 +42,7 @@ class Projected(nnx.Module):
     """No attention: one matrix over all the states side by side. It has more parameters than the others."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.c_mix = Linear((config.layers + 1) * config.width, config.width, config.dtype, rngs)
+        self.c_mix = Linear((config.layers + 1) * config.width, config.width, config, rngs)
 
     def __call__(self, states: list) -> tuple[Array, Array]:
         stack = standardize(jnp.stack(states, axis=-2))

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import json
 import multiprocessing
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -14,12 +16,23 @@ from typing import Any
 
 from benchmarks import engines
 from benchmarks.common import command, table
+from minillm import load_tokenizer
 
 HEADER = ["Work", "Engine", "Tokens/s (range)", "minillm's ratio", "Peak MB", "Compile s", "Share of limit", "Check"]
 QUICK_START = dict(vocab_size=257, context=64, layers=4, heads=4, width=128)
 GPT2 = dict(vocab_size=50257, context=1024, layers=12, heads=12, width=768)
 # These race beside plain minillm, like peers.
-VARIANTS: dict[str, dict] = {"minillm, top-p 0.95": {"top_p": 0.95}, "minillm, bfloat16": {"dtype": "bfloat16"}}
+VARIANTS: dict[str, dict] = {
+    "minillm, top-p 0.95": {"top_p": 0.95},
+    "minillm, bfloat16": {"dtype": "bfloat16"},
+    "llama.cpp, q8_0": {"dtype": "q8_0"},
+}
+LLAMA_CPP = ("llama.cpp", "llama.cpp, q8_0") if shutil.which("llama-bench") else ()
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+WEIGHTS = {SMOL: (134.5e6, 106e6)}  # in all, and in the blocks
+BYTES = {"float32": 4, "bfloat16": 2, "q8_0": 34 / 32}
+PARTS = "training", "scoring", "tasks", "greedy", "decoding", "smollm2", "commands"
+TASK_CHARACTERS = 16_000  # of each task file's first rows
 
 
 def flops_per_token(vocab_size: int, context: int, layers: int, heads: int, width: int) -> int:
@@ -66,7 +79,7 @@ class Bench:
                 f"{results[name][-1][2]:,.0f}",
                 f"{max(0, results[name][0][0] - median(own)):.1f}",
                 f"{at_limit[name] / median(own):.0%}",
-                f"{results[name][-1][1]:.10g}" if results[name][-1][1] > 100 else f"{results[name][-1][1]:.5f}",
+                f"{results[name][-1][1]:.10g}" if results[name][-1][1] > 1000 else f"{results[name][-1][1]:.5f}",
             ]
             for name, own in times.items()
         ]
@@ -84,12 +97,19 @@ class Bench:
             return found | {dtype: 2 * side**3 / fastest(side, side, side, dtype) for dtype in ("float32", "bfloat16")}
 
     def decoding(self, label: str, limits: dict[str, float], *names: str, **changes: Any) -> list[list[str]]:
-        dtype, size = ("bfloat16", 2) if self.device == "cuda" else ("float32", 4)
+        dtype = "bfloat16" if self.device == "cuda" else "float32"
         settings = dict(model=self.model, dtype=dtype, batch=1, prompt=32, new=64, beams=1, top_p=None) | changes
-        batch, new, weights = settings["batch"], settings["new"], 124e6
-        arithmetic = 2 * batch * (settings["prompt"] * 85e6 + settings["beams"] * new * weights) / limits[dtype]
-        at_limit = max(new * size * weights / limits["memory"], arithmetic)
+        batch, new, (weights, blocks) = settings["batch"], settings["new"], WEIGHTS.get(settings["model"], (124e6, 85e6))
+        arithmetic = 2 * batch * (settings["prompt"] * blocks + settings["beams"] * new * weights) / limits[dtype]
+        sizes = {name: BYTES[VARIANTS.get(name, {}).get("dtype", dtype)] for name in names}
+        at_limit = {name: max(new * size * weights / limits["memory"], arithmetic) for name, size in sizes.items()}
         return self.rows(label, self.race("decode", settings, *names), batch * new, at_limit)
+
+    def task(self, label: str, pairs: list[tuple[str, str]], limits: dict[str, float]) -> list[list[str]]:
+        tokenizer = load_tokenizer(self.model)
+        tokens = sum(len(tokenizer.encode("".join(pair))) for pair in pairs)
+        results = self.race("task", dict(model=self.model, dtype="float32", pairs=pairs))
+        return self.rows(label, results, tokens, 2 * 85e6 * tokens / limits["float32"])
 
     def scoring(self, limits: dict[str, float]) -> list[list[str]]:
         results = self.race("score", dict(model=self.model, dtype="float32", window=1024, tokens=2048))
@@ -98,23 +118,47 @@ class Bench:
         return self.rows("Scoring, window 1024", results, 2048, at_limit)
 
 
-def side_by_side(bench: Bench, limits: dict[str, float]) -> Iterator[list[str]]:
+def task_pairs(file: Path | None) -> list[tuple[str, str]]:
+    if file is None:
+        passages = [engines.text()[at : at + 320].split()[1:-1] for at in range(0, TASK_CHARACTERS, 320)]
+        return [(" ".join(words[:-1]), " " + words[-1]) for words in passages]
+    pairs: list[tuple[str, str]] = []
+    for row in map(json.loads, file.read_text("utf-8").splitlines()):
+        if sum(len(context + ending) for context, ending in pairs) < TASK_CHARACTERS:
+            pairs += [(row["context"], ending) for ending in row.get("choices") or [row["continuation"]]]
+    return pairs
+
+
+def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks: list[Path]) -> Iterator[list[str]]:
     gpu = bench.device == "cuda"
-    shape, batch = (GPT2, 16) if gpu else (QUICK_START, 12)
-    tokens = engines.STEPS * batch * shape["context"]
-    with bench.processes("minillm", "pytorch", split=batch):
+    peers, llama_cpp = (("transformers",), ()) if gpu else (("transformers", "ctranslate2"), LLAMA_CPP)
+    if "training" in parts:
+        shape, batch = (GPT2, 16) if gpu else (QUICK_START, 12)
+        tokens = engines.STEPS * batch * shape["context"]
         at_limit = 3 * tokens * flops_per_token(**shape) / limits["bfloat16" if gpu else "float32"]
-        yield from bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
-    with bench.processes("minillm", "minillm, bfloat16", "transformers", split=2):
-        yield from bench.scoring(limits)
-    plain = "minillm", "transformers", *["ctranslate2"] * (not gpu)
-    with bench.processes("minillm, top-p 0.95", *plain):
-        yield from bench.decoding("Greedy", limits, "minillm", "minillm, top-p 0.95", *plain[1:])
-        yield from bench.decoding("5 beams", limits, *plain, beams=5)
-        yield from bench.decoding("Greedy, batch of 16", limits, *plain, batch=16)
-        yield from bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
-        yield from bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
-        yield from bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
+        with bench.processes("minillm", "pytorch", split=batch):
+            yield from bench.rows("Training", bench.race("train", shape | {"batch": batch}), tokens, at_limit)
+    if "scoring" in parts:
+        with bench.processes("minillm", "minillm, bfloat16", "transformers", split=2):
+            yield from bench.scoring(limits)
+    if "tasks" in parts:
+        with bench.processes("minillm", "harness", split=2):
+            for file in tasks or [None]:
+                yield from bench.task(f"Task, {file.stem if file else 'last words'}", task_pairs(file), limits)
+    if "greedy" in parts:
+        names = "minillm", "minillm, top-p 0.95", *["minillm, bfloat16"] * (not gpu), *peers, *llama_cpp
+        with bench.processes(*names):
+            yield from bench.decoding("Greedy", limits, *names)
+    if "decoding" in parts:
+        with bench.processes("minillm", *peers):
+            yield from bench.decoding("5 beams", limits, "minillm", *peers, beams=5)
+            yield from bench.decoding("Greedy, batch of 16", limits, "minillm", *peers, batch=16)
+            yield from bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
+            yield from bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
+            yield from bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
+    if "smollm2" in parts and not gpu:
+        with bench.processes(*(names := ("minillm", "transformers", *llama_cpp))):
+            yield from bench.decoding("SmolLM2, greedy", limits, *names, model=SMOL)
 
 
 def whole_commands(args: argparse.Namespace, scratch: Path) -> None:
@@ -163,6 +207,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text for the race to a trained model (default: Python's help topics)")
     parser.add_argument("--val-data")
+    parser.add_argument("--tasks", nargs="+", type=Path, help="task files (default: rows made from the help topics)")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--gpu", action="store_true", help="GPT-2's shape in bfloat16, with random weights")
     parser.add_argument("--quick", action="store_true", help="one round, and a short race")
     args = parser.parse_args()
@@ -177,8 +223,10 @@ def main() -> None:
                 bench.pools["minillm"].submit(engines.write_random_gpt2, bench.model).result()
         limits = bench.limits()
         table(["Memory GB/s", "float32 GFLOPS", "bfloat16 GFLOPS"], [[f"{x / 1e9:,.0f}" for x in limits.values()]])
-        table(HEADER, side_by_side(bench, limits))
-        whole_commands(args, Path(scratch))
+        rows = side_by_side(bench, limits, args.only, args.tasks)
+        table(HEADER, ([cell.replace("nan", "") for cell in row] for row in rows))
+        if "commands" in args.only:
+            whole_commands(args, Path(scratch))
 
 
 if __name__ == "__main__":

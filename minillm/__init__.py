@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to
     from minillm.storage.sources import export, load, load_tokenizer, save
     from minillm.text.corpus import Corpus
     from minillm.training.config import TrainConfig
+    from minillm.training.drafting import Drafts
     from minillm.training.train import TrainResult, train
 else:
     _PUBLIC = {
@@ -41,6 +42,7 @@ else:
         "storage.sources": ["export", "load", "load_tokenizer", "save"],
         "text.corpus": ["Corpus"],
         "training.config": ["TrainConfig"],
+        "training.drafting": ["Drafts"],
         "training.train": ["TrainResult", "train"],
     }
     _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
@@ -61,6 +63,6 @@ __all__ = [
     "UsageError", "DocumentScore", "Evaluation", "TokenScore", "perplexity", "ExampleScore", "Score", "TaskResult",
     "evaluate_task", "score", "Candidate", "Prediction", "Tokenization", "predict", "tokenize", "Attention",
     "FutureConfig", "ModelConfig", "ParameterCount", "count_parameters", "GPT", "Activations", "MLP", "Block",
-    "Progress", "export", "load", "load_tokenizer", "save", "Corpus", "TrainConfig", "TrainResult", "train",
+    "Progress", "export", "load", "load_tokenizer", "save", "Corpus", "TrainConfig", "Drafts", "TrainResult", "train",
 ]
 # fmt: on

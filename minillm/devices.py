@@ -21,12 +21,10 @@ def split_along(axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
 
-def keep_rows_split(x: jax.Array) -> jax.Array:
-    """Within a program that spans the devices, leave each its own rows of x."""
+def splits_rows(x: jax.Array) -> bool:
+    """Whether x belongs to a program that spans the devices, and has equally many rows for each."""
     mesh = jax.typeof(x).sharding.mesh
-    if AXIS not in mesh.auto_axes or len(x) % mesh.size:
-        return x
-    return jax.lax.with_sharding_constraint(x, split_along(0))
+    return AXIS in mesh.auto_axes and len(x) % mesh.size == 0
 
 
 def state_sharding(shapes: Any, shard: str) -> Any:

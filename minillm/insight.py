@@ -11,6 +11,7 @@ from minillm.checkpoint import Checkpoint
 from minillm.decoding.decoder import Decoder, Options, window_start
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import State, feed
+from minillm.decoding.speculative import every_draft_logit
 from minillm.decoding.strategies import Sample, explains_strategy_keywords
 from minillm.errors import RunError, check_range, require
 from minillm.model.gpt import GPT
@@ -58,7 +59,8 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 
 @jax.jit
 def _logits_ahead(model: GPT, state: State) -> jax.Array:
-    return jnp.stack([model.logits(features[0, 0]) for features in model.guess_ahead(feed(model, state)[0])])
+    first, *later = (features[:, 0] for features in model.guess_ahead(feed(model, state)[0]))
+    return jnp.concatenate([model.logits(first), *(every_draft_logit(model, features) for features in later)])
 
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:

@@ -28,6 +28,11 @@ RNG = np.random.default_rng(0)
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return np.float32(RNG.standard_normal(shape))
 

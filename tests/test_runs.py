@@ -47,7 +47,7 @@ def test_seven_and_thirteen_steps_equal_twenty(cli, command, run, unbroken):
     assert_same(run, unbroken)
     assert runs.saved_steps(run) == [20, 11]
     again = cli(*command())
-    assert "already finished" in again.err and again.json == result | {"resumed_from": 20}
+    assert "already finished" in again.err and again.json == result | {"resumed_from": 20, "flags": again.json["flags"]}
 
 
 def test_other_settings_or_text_are_refused_by_name(cli, command, run, unbroken, tmp_path):

@@ -57,8 +57,8 @@ def test_exporting_into_the_working_folder_fills_it(cli, tmp_path, monkeypatch):
 
 
 def test_the_best_checkpoint_that_survives_takes_a_lost_ones_place(cli, tmp_path):
-    (tmp_path / "a.txt").write_text("abc cab " * 450 + "zq" * 200)  # learning the start harms the end
-    command = "train", *flags(data=tmp_path / "a.txt", out=(run := tmp_path / "run"), learning_rate=0.03, **SMALL), "--json"
+    (tmp_path / "a.txt").write_text("abc cab " * 450 + bytes(range(48, 88)).decode() * 10)  # learning the start harms the end
+    command = "train", *flags(data=tmp_path / "a.txt", out=(run := tmp_path / "run"), learning_rate=0.1, **SMALL), "--json"
     best = cli(*command, "--pause-at", 16).json["best_step"]
     assert best < 12
     shutil.rmtree(runs.step_folder(run, best))
@@ -167,7 +167,7 @@ import hashlib, sys
 from minillm.cli import commands, main
 def endless_call(args):  # like the compiler, it never returns to Python
     print("compiling", file=sys.stderr, flush=True)
-    hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1, 2**20)
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 2 * 10**8)
 commands.COMMANDS["train"] = endless_call
 main.main(["train"])
 """

@@ -157,6 +157,7 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
 
         return call
 
+    monkeypatch.setattr(decoder, "prefill", lambda model, tokens, slots: model.empty_caches(len(tokens), slots))
     monkeypatch.setattr(decoder, "run", lower_instead(decoder.run, 0, 1))
     monkeypatch.setattr(decoder, "beam_search", lower_instead(decoder.beam_search, 3, 5))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)

@@ -62,7 +62,7 @@ def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():
     step = jax.jit(functools.partial(train_step, Design(model.config), optimizer))
     batches = (Batch(BATCH.reshape(n, -1, 17), weights.reshape(n, -1, 16)) for n in (1, 4))
     whole, split = (step(state, batch, 0, 0, 0.01) for batch in batches)
-    assert split[1] == pytest.approx(whole[1], rel=1e-5)
+    assert jax.tree.map(float, split[1]) == pytest.approx(jax.tree.map(float, whole[1]), rel=1e-5)
     for name, moment in whole[0].optimizer.items():  # after one step, these are the gradient and its square
         np.testing.assert_allclose(split[0].optimizer[name], moment, atol=1e-7)
 

@@ -35,8 +35,9 @@ def train(args: Namespace) -> None:
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     resolved = resolve(config)
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
-    if not runtime.join_hosts(args) and (config.shard == "fsdp" or (resolved.width or 512) < 512):
-        runtime.split_cpu((resolved.batch_size or 1) // resolved.accumulate)
+    if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or (resolved.width or 512) < 512):
+        runtime.split_cpu((resolved.batch_size or 1) // resolved.accumulate, 10**9 if config.drafts_only else 1)
+        runtime.reuse_memory()
     present(args, minillm.train(config, progress=True), views.training)
 
 
@@ -44,6 +45,7 @@ def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts:
     if not several_hosts:
         config = read_config(args.model)
         runtime.split_cpu(rows, 48 * config.layers * config.width**2 + 4 * config.vocab_size * config.width)
+        runtime.reuse_memory()
     return on_device(read_checkpoint(args.model), args.dtype, args.plain)
 
 

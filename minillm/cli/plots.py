@@ -74,7 +74,7 @@ def positions(figure: Figure) -> None:
 
 def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     model, tokens = checkpoint.model, visible_tokens(checkpoint, prompt)
-    require(model.config.future, "This model has no future encoder. Train one with --future-layers 1.")
+    require(model.config.future, "This model has no future encoder. Train one with --drafts-only or --future-layers 1.")
     require(len(tokens) <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens. Shorten --prompt.")
     weights = jax.jit(lambda model, ids: model.inspect(ids).depth_weights[0])(model, np.array([tokens]))
     figure.set_figwidth(max(10, len(tokens) / 5))

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import ctypes
 import logging
 import os
+import platform
 import re
 import sys
 import warnings
@@ -64,6 +66,14 @@ def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         counts = range(1, min(hardware.cores(), MOST_CPU_DEVICES, max(1, ROOM_FOR_COPIES // copy_bytes)) + 1)
         jax.config.update("jax_num_cpu_devices", max(count for count in counts if not rows or rows % count == 0))
+
+
+def reuse_memory() -> None:
+    """glibc returns a step's scratch space to the system, which must then clear every page of it for the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _gpus_of_a_whole_host() -> list[int] | None:

@@ -80,10 +80,14 @@ def training(result: "TrainResult") -> None:
     print(f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s.")
     print(f"It read {coverage(result.epochs)}.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
-    evaluation(result.validation, "float32")
+    if drafts := result.drafts:
+        _table(["Token", "Guessed right"], ([f"+{n}", f"{x:.1%}"] for n, x in enumerate(drafts.accuracy, 2)))
+        print(f"That makes {drafts.tokens_per_pass:.2f} tokens a pass. The model's own predictions are as they were.")
+    else:
+        evaluation(result.validation, "float32")
     if result.best_step != result.step:
         print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
-    print(f'\nNext: minillm generate {run} --prompt "The"')
+    print(f'\nNext: minillm generate {run} --prompt "The"{" --greedy --speculative" if drafts else ""}')
 
 
 def streamed(prompt: str, pieces: Iterable[str]) -> None:

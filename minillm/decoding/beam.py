@@ -31,7 +31,7 @@ def _feed(model: GPT, live: "Hypotheses", caches: list[Cache], tree: Visible) ->
     """The features of each hypothesis' last token."""
     if not caches:
         history = live.tokens.reshape(-1, live.tokens.shape[2])
-        return without_cache(model, history, 0, live.length.reshape(-1, 1) - 1), []
+        return without_cache(model, history, 0, live.length.reshape(-1, 1) - 1).features, []
     last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
     activations, caches = model.forward(last, live.length - 1, [TreeCache(c.k, c.v, tree) for c in caches])
     return activations.features, [Cache(c.k, c.v) for c in caches]

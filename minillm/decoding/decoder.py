@@ -131,7 +131,7 @@ class Decoder:
         require(rows <= MAX_ROWS, f"Prompts times beams may be at most {MAX_ROWS:,}, not {rows:,}. Split the batch.")
         require(
             config.lookahead > 1 or not options.speculative,
-            "--speculative needs look-ahead heads. Train with --future-layers 1 and a --lookahead of 2 or more.",
+            "--speculative needs look-ahead heads. Add some with: minillm train --init MODEL --drafts-only --data TEXT",
         )
         require(
             not isinstance(options.strategy, Beam) or (self.length + self.limit).max() <= config.context,

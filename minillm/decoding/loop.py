@@ -17,7 +17,7 @@ from minillm import hardware
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
 from minillm.model.cache import Cache, widen
 from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
+from minillm.model.gpt import GPT, Activations
 from minillm.model.weights import has_own_parts
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ def prefill(model: GPT, window: Int[Array, "batch time"], slots: int) -> list[Ca
     return widen(model.forward(window)[1], slots - window.shape[1])
 
 
-def feed(model: GPT, state: State) -> tuple[Float[Array, "batch time width"], State]:
+def feed(model: GPT, state: State) -> tuple[Activations, State]:
     """Run the model on each row's last token and its drafts, if any."""
     last = state.length[:, None] - 1
     tokens = jnp.concatenate([jnp.take_along_axis(state.tokens, last, axis=1), state.drafts], axis=1)
@@ -90,14 +90,17 @@ def feed(model: GPT, state: State) -> tuple[Float[Array, "batch time width"], St
         history = state.tokens.at[jnp.arange(len(tokens))[:, None], places].set(tokens, mode="drop")
         return without_cache(model, history, state.start[:, None], places), state
     activations, caches = model.forward(tokens, places - state.start[:, None], state.caches)
-    return activations.features, state._replace(caches=caches)
+    return activations, state._replace(caches=caches)
 
 
-def without_cache(model: GPT, history: History, start: ArrayLike, places: Int[Array, "batch time"]) -> Array:
-    """The features at `places`, from the whole window."""
+def without_cache(model: GPT, history: History, start: ArrayLike, places: Int[Array, "batch time"]) -> Activations:
+    """What the model computes at `places`, from the whole window."""
     window = jnp.arange(min(model.config.context, history.shape[1]))[None] + start
-    features = model.forward(jnp.take_along_axis(history, window, axis=1, mode="clip"))[0].features
-    return jnp.take_along_axis(features, (places - start)[..., None], axis=1, mode="clip")
+    return pick(model.forward(jnp.take_along_axis(history, window, axis=1, mode="clip"))[0], places - start)
+
+
+def pick(activations: Activations, times: Int[Array, "batch time"]) -> Activations:
+    return jax.tree.map(lambda x: jnp.take_along_axis(x, times[..., None], axis=1, mode="clip"), activations)
 
 
 @jax.jit
@@ -129,8 +132,8 @@ def append(rules: Rules, state: State, logits: Scores, rows: Bool[Array, "batch"
 
 
 def plain_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
-    features, state = feed(model, state)
-    return append(rules, state, model.logits(features[:, 0]), state.active(until))[0]
+    activations, state = feed(model, state)
+    return append(rules, state, model.logits(activations.features[:, 0]), state.active(until))[0]
 
 
 def repeat_while(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:

@@ -5,15 +5,16 @@ for the token after it are already at hand. A wrong one leaves cache slots that 
 """
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from minillm.decoding.filters import Lengths
-from minillm.decoding.loop import Rules, State, append, feed
+from minillm.decoding.filters import Lengths, Scores
+from minillm.decoding.loop import Rules, State, append, feed, pick
 from minillm.model.gpt import GPT
 
 
 def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
-    features, state = feed(model, state)
-    logits, guesses = model.logits(features), state.drafts.shape[1]
+    activations, state = feed(model, state)
+    logits, guesses = model.logits(activations.features), state.drafts.shape[1]
     before, rows = state.length, state.active(until)
     state = state._replace(passes=state.passes + rows)
     for offset in range(guesses + 1):
@@ -22,11 +23,17 @@ def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> 
             rows &= (token == state.drafts[:, offset]) & state.active(until)
 
     # Draft on from the last token kept. The heads choose by the same rules and noise, so they agree more often.
-    everyone, advanced = jnp.arange(len(before)), state.length > before
-    ahead, token = features[everyone, state.length - before - 1], state.tokens[everyone, state.length - 1]
-    imagined, drafts = state, []
+    last = pick(activations, (state.length - before - 1)[:, None])
+    token, advanced = state.tokens[jnp.arange(len(before)), state.length - 1], state.length > before
+    features, imagined, drafts = last.features, state, []
     for head in range(guesses):
-        ahead = model.look_ahead(head, ahead, token)
-        imagined, token = append(rules, imagined, model.logits(ahead), advanced)
+        features = model.look_ahead(head, features, token[:, None], last.hidden_states)
+        imagined, token = append(rules, imagined, every_draft_logit(model, features[:, 0]), advanced)
         drafts.append(token)
     return state._replace(drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
+
+
+def every_draft_logit(model: GPT, features: Array) -> Scores:
+    """A token that the heads cannot draft scores -inf."""
+    logits = model.draft_logits(features)
+    return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)

@@ -58,6 +58,10 @@ def _in_a_loop(config: Arithmetic, q: Array, k: Array, v: Array) -> Array:
 
 def _fused(q: Array, k: Array, v: Array) -> Array:
     """cuDNN's kernel never stores the scores. Left to itself, it would follow sharded weights and gather every row."""
-    q, k, v = (devices.keep_rows_split(x.swapaxes(1, 2).astype(jnp.bfloat16)) for x in (q, k, v))
-    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-    return devices.keep_rows_split(mixed).swapaxes(1, 2)
+    split = devices.splits_rows(q)
+
+    def own_rows(x: Array) -> Array:
+        return jax.lax.with_sharding_constraint(x, devices.split_along(0)) if split else x
+
+    q, k, v = (own_rows(x.swapaxes(1, 2).astype(jnp.bfloat16)) for x in (q, k, v))
+    return own_rows(jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")).swapaxes(1, 2)

@@ -30,9 +30,14 @@ class FutureConfig:
     layers: int = 1
     input: str = "all"  # "last" is the control that reads only the last layer
     lookahead: int = 1  # tokens predicted at each position, the next one included
+    drafts_only: bool = False  # heads alone, with layers=0, which leave the next token's logits as they were
 
     def __post_init__(self) -> None:
-        check_range("future_layers", self.layers, *RANGES["layers"])
+        if self.drafts_only:
+            require(self.layers == 0, "--drafts-only adds heads and no blocks. Drop --future-layers.")
+            require(self.lookahead > 1, "--drafts-only needs a --lookahead of 2 or more.")
+        else:
+            check_range("future_layers", self.layers, *RANGES["layers"])
         check_choice("future_input", self.input, FUTURE_INPUTS)
         check_range("lookahead", self.lookahead, 1, MAX_LOOKAHEAD)
 
@@ -93,6 +98,10 @@ class ModelConfig:
     def blocks(self) -> int:
         """The trunk's and the future encoder's together."""
         return self.layers + (self.future.layers if self.future else 0)
+
+    @property
+    def drafts_only(self) -> bool:
+        return self.future is not None and self.future.drafts_only
 
     @property
     def lookahead(self) -> int:

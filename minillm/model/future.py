@@ -32,7 +32,7 @@ class LookaheadHead(nnx.Module):
         self.c_fc = Linear(2 * config.width, 2 * config.width, config, rngs)
         self.c_proj = Linear(2 * config.width, config.width, config, rngs)
 
-    def __call__(self, features: Array, embedding: Array) -> Array:
+    def __call__(self, features: Array, embedding: Array, states: list[Array]) -> Array:
         both = jnp.concatenate([standardize(features), standardize(embedding)], axis=-1)
         return features + self.c_proj(jax.nn.gelu(self.c_fc(both)))
 

@@ -26,8 +26,8 @@ class Embedding(nnx.Module):
 
 def matmul(config: ModelConfig, a: Array, b: Array) -> Array:
     """a @ b, with the inputs rounded to the config's type and the sums kept in float32."""
-    a, b = a.astype(config.dtype), b.astype(config.dtype)
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32, precision="highest")  # or GPUs round float32 too
+    a, b = (x.astype(config.dtype).astype(jnp.float32) for x in (a, b))
+    return jnp.matmul(a, b, precision="highest")  # or GPUs round float32 too
 
 
 @twin(products.linear)

@@ -1,6 +1,7 @@
 """A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def roles_of(model: GPT) -> dict[str, str]:
     return {name: role(variable) for name, variable in _variables(model).items()}
 
 
-def require_model_class(kind: type[GPT]) -> None:
+def require_model_class(kind: Any) -> None:
     require(
         isinstance(kind, type) and issubclass(kind, GPT), "model= takes a subclass of GPT: the class, not an instance."
     )
@@ -49,13 +50,23 @@ def require_model_class(kind: type[GPT]) -> None:
         )
 
 
+def construct(kind: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
+    """`kind(config, key=key)`. While it is being traced, Flax would take a bare array for a fixed setting."""
+    model = kind(config, key=key)
+    for _, module in nnx.iter_modules(model):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(module, name, nnx.data(value))
+    return model
+
+
 @functools.cache
 def skeleton(config: ModelConfig, kind: type[GPT] = GPT) -> GPT:
     """A model with shapes in place of arrays, which takes no memory. It refuses a class that would go wrong."""
     require_model_class(kind)
 
     def build() -> GPT:
-        model, seen = kind(config, key=jax.random.key(0)), {}  # type: ignore[var-annotated]
+        model, seen = construct(kind, config, jax.random.key(0)), {}  # type: ignore[var-annotated]
         require(model.config == config, f"{kind.__name__} must pass its config to GPT.__init__ unchanged.")
         for name, variable in _variables(model).items():
             place = f"{kind.__name__}'s {name}"
@@ -73,6 +84,12 @@ def assemble(config: ModelConfig, weights: Weights, kind: type[GPT] = GPT) -> GP
     return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in weights_of(model)])
 
 
+def without_drafter(model: GPT) -> GPT:
+    """The model that a drafter was attached to."""
+    config = model.config
+    return assemble(replace(config, future=None), weights_of(model), type(model)) if config.drafts_only else model
+
+
 def require_rebuildable(model: GPT) -> None:
     """Files hold arrays and no code, so a part that was swapped in after construction would be lost."""
 
@@ -88,4 +105,5 @@ def require_rebuildable(model: GPT) -> None:
 
 def has_own_parts(model: GPT) -> bool:
     """Whether a user wrote any of it."""
-    return any(not type(module).__module__.startswith("minillm.") for _, module in nnx.iter_modules(model))
+    kinds = {type(module) for _, module in nnx.iter_modules(model)} - {nnx.List}
+    return any(not kind.__module__.startswith("minillm.") for kind in kinds)

@@ -12,7 +12,7 @@ from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.positions import sinusoids
-from minillm.model.weights import Weights, require_rebuildable, roles_of, skeleton, weights_of
+from minillm.model.weights import Weights, require_rebuildable, roles_of, skeleton, weights_of, without_drafter
 from minillm.storage.arrays import require_unrounded
 
 
@@ -94,9 +94,10 @@ def to_ours(config: ModelConfig, theirs: Weights) -> Weights:
 
 def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Weights]:
     """An equal model in a form that other programs have, under their names."""
-    config, weights = model.config, weights_of(model)
     require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
     require_rebuildable(model)
+    model = without_drafter(model)
+    config, weights = model.config, weights_of(model)
     require_unrounded(weights)
     require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"

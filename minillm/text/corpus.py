@@ -117,16 +117,16 @@ class Corpus:
         same = digest.hexdigest() == expected
         require(same, f"The text of {self.name} changed while it was being read. Run the command again.")
 
-    def split(self) -> tuple["Corpus", "Corpus"]:
-        """Text to train on, and the last tenth to validate on."""
-        total, count = self.survey.characters, self.survey.documents
+    def split(self, most: int | None = None) -> tuple["Corpus", "Corpus"]:
+        """Text to train on, and the last tenth to validate on, or the last `most` characters if those are fewer."""
+        total, count, most = self.survey.characters, self.survey.documents, most or HOLD_OUT
         if self.survey.pairs:
             require(count >= 2, f"{self.name} has one pair, and one must be held out. Give more, or --val-data.")
             total, part = count, lambda begin, end: islice(self._pieces(), begin, end)
-            cut = count - max(1, min(count // 10, count * HOLD_OUT // self.survey.characters))
+            cut = count - max(1, min(count // 10, count * most // self.survey.characters))
         else:
             require(total >= 10, f"{self.name} has only {total} characters, shorter than any context. Give more text.")
-            cut, part = total - min(total // 10, HOLD_OUT), self._between  # type: ignore[assignment]
+            cut, part = total - min(total // 10, most), self._between  # type: ignore[assignment]
         return (
             Corpus(f"the training part of {self.name}", lambda: part(0, cut), self.files),
             Corpus(f"the held-out end of {self.name}", lambda: part(cut, total), self.files),

@@ -61,7 +61,8 @@ class ForeignTokenizer(Tokenizer):
             for token in range(len(spellings))
         )
         self.markers = {END_OF_TEXT: self.end_of_text} | {t.content: i for i, t in self.added.items() if t.special}
-        self._cuts = re.compile("|".join(map(re.escape, [END_OF_TEXT, *(t.content for t in self.added.values())])))
+        self._cutters = END_OF_TEXT, *(token.content for token in self.added.values())
+        self._cuts = re.compile("|".join(map(re.escape, self._cutters)))
         self._has_marker = any(token.content == END_OF_TEXT for token in self.added.values())
         self._lacking = {bytes([byte]) for byte in range(256)} - set(self.pieces)
 
@@ -77,7 +78,7 @@ class ForeignTokenizer(Tokenizer):
     def vocabulary(self) -> dict[str, int]:
         return self._library.get_vocab()
 
-    def encode_array(self, text: str, first: bool = True) -> np.ndarray:
+    def encode_array(self, text: str, before: str = "") -> np.ndarray:
         encoded = text.encode()
         if lacking := next((byte for byte in self._lacking if byte in encoded), None):  # the library would drop it
             character = next(character for character in text if lacking in character.encode())
@@ -85,6 +86,7 @@ class ForeignTokenizer(Tokenizer):
         if not self._has_marker:
             text = text.replace(END_OF_TEXT, self.piece(self.end_of_text))
         # A prefix space belongs at the beginning and after an added token, not where a text carries on.
+        first = not before or before.endswith(self._cutters)
         cut = 0 if first else found.start() if (found := self._cuts.search(text)) else len(text)
         parts = (self._unprefixed, text[:cut]), (self._library, text[cut:])
         ids = [library.encode_batch_fast([part], add_special_tokens=False)[0].ids for library, part in parts if part]

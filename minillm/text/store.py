@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,14 +108,14 @@ class TokenStore:
                 progress(Progress("Tokenizing", characters, corpus.survey.characters))
             extents_file.write(np.array(extents, "<i8").tobytes())
 
-    def _encode_piece(self, piece: Piece) -> Encoded:
+    def _encode_piece(self, piece: Piece, before: str) -> Encoded:
         tokenizer, prompt = self.tokenizer, piece.document.prompt
         try:
             if prompt is None:
-                lead, body = [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, piece.first)
+                lead, body = [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, before)
             else:  # apart, so that the prompt has the tokens that `generate` will give it
                 lead = tokenizer.encode_prompt(prompt)
-                body = np.append(tokenizer.encode_array(piece.text, first=not prompt), tokenizer.end_of_text)
+                body = np.append(tokenizer.encode_array(piece.text, prompt), tokenizer.end_of_text)
         except UsageError as error:
             raise UsageError(f"{piece.document.source}: {error}") from None
         return Encoded(piece, lead, body, *tokenizer.measure(piece.text))
@@ -122,15 +123,16 @@ class TokenStore:
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
 
-        def encode(group: list[Piece]) -> list[Encoded]:
-            return list(map(self._encode_piece, group))
+        def encode(group: list[tuple[Piece, str]]) -> list[Encoded]:
+            return list(starmap(self._encode_piece, group))
 
         workers = hardware.cores()
         pending: deque[Future[list[Encoded]]] = deque()
-        group, size = [], 0
+        group, size, before = [], 0, ""
         with ThreadPoolExecutor(workers) as pool:
             for piece in corpus.pieces():
-                group.append(piece)
+                group.append((piece, "" if piece.first else before))
+                before = piece.text or before
                 size += piece.size + 100  # an empty row takes memory too
                 if size >= BLOCK:
                     pending.append(pool.submit(encode, group))

@@ -85,8 +85,8 @@ class Tokenizer:
         """Equal for tokenizers that cut every text alike."""
         return self.pieces
 
-    def encode_array(self, text: str, first: bool = True) -> np.ndarray:
-        """`first` is false for a text that carries another on."""
+    def encode_array(self, text: str, before: str = "") -> np.ndarray:
+        """`before` is the text that this one carries on, if any."""
         cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text) if _before_word(text, run.end())), len(text)]
         parts = (text[begin:end] for begin, end in pairwise(cuts))
         return np.concatenate([self._encoding.encode_to_numpy(part, allowed_special="all") for part in parts])

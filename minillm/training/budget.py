@@ -27,6 +27,12 @@ MOST_EPOCHS, MOST_EPOCHS_TUNING = 12, 3  # past these, more steps only memorise
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 
 
+def work_of_a_step(model: ModelConfig, batch_size: int) -> float:
+    """FLOPs, weighted by a profile: the blocks' take twice as long as the output's, and an update as 700 tokens."""
+    blocks = model.layers * model.width * (12 * model.width + 2 * model.context)
+    return 6 * (2 * blocks + model.vocab_size * model.width) * (batch_size * model.context + 700)
+
+
 def rule(flops: float, characters: int, given: TrainConfig) -> dict[str, object]:
     """A new model for this much arithmetic and text. What follows from a given setting follows from the user's value."""
     flops = min(flops, 4e7 * characters * max(1, characters / 1e6))  # about what the text can take
@@ -76,6 +82,12 @@ def _flops_per_second() -> float:
         seconds.append(time.perf_counter() - began)
     count = jax.process_count() if hardware.platform() == "cpu" else jax.device_count()  # one product fills a CPU
     return devices.from_first_host(EFFICIENCY * count * 2 * size**3 / min(seconds))
+
+
+def with_hold_out(request: TrainConfig) -> TrainConfig:
+    """No more text is held out than can be scored in a small part of the time."""
+    characters = int((request.minutes or 0) * (2_000 if request.init else 40_000))
+    return request if request.val_data else fill(request, {"hold_out": min(characters, 10**6)})
 
 
 def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: Clock) -> TrainConfig:

@@ -22,6 +22,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "clip": (0.0, 1e38),
     "minutes": (0.1, 1e6),
     "epochs": (1e-9, 1e6),
+    "hold_out": (1, 10**12),
     "seed": (0, 2**32 - 1),
 }
 CHOICES = {
@@ -49,6 +50,7 @@ class TrainConfig:
 
     data: Paths = setting("text, JSON, CSV or Parquet files, or folders (default: Python's help)", ())
     val_data: Paths = setting("text to validate on (default: the data's last tenth, held out)", ())
+    hold_out: int | None = unset("without --val-data, hold out at most this many characters (default: 1000000)")
     text_field: str | None = unset("the field of each row that holds its text, or its completion (default: text)")
     prompt_field: str | None = unset("the field of each row that holds its prompt, which is read but not learned")
     encoding: str | None = unset("of files without a byte-order mark (default: utf-8)")
@@ -70,8 +72,9 @@ class TrainConfig:
     untied: bool | None = unset("give the output its own matrix, instead of the token embedding")
     future_layers: int | None = unset("add a future encoder of this many blocks")
     future_input: str | None = unset("the layers that the future encoder reads (default: all)")
-    lookahead: int | None = unset("tokens that the future encoder predicts, the next one included (default: 1)")
+    lookahead: int | None = unset("tokens that the future encoder predicts, the next one included (default: 1, or 4)")
     freeze_trunk: bool = setting("with --init, train only the future encoder", False)
+    drafts_only: bool = setting("with --init, train only heads that guess ahead, for generate --speculative", False)
     steps: int | None = unset("optimizer steps; raise it to carry a run on")
     epochs: float | None = unset("passes over the text, instead of --steps")
     batch_size: int | None = unset("sequences in one step, over all devices")
@@ -117,6 +120,9 @@ class TrainConfig:
         require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
         require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")
         require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained trunk. Give one with --init.")
+        require(self.init or not self.drafts_only, "--drafts-only needs a trained model. Give one with --init.")
+        require(not (self.drafts_only and self.dropout), "--drafts-only runs the model as it decodes. Drop --dropout.")
+        require(not (self.hold_out and self.val_data), "With --val-data nothing is held out. Drop --hold-out.")
         require(not (self.steps and self.epochs), "--steps and --epochs both set the run's length. Drop one.")
         if self.batch_size:
             even = self.batch_size % self.accumulate == 0

@@ -16,7 +16,7 @@ def open_corpora(config: TrainConfig, format_1: bool = False) -> tuple[Corpus, C
     reading = Reading(config.text_field, config.prompt_field, config.encoding, format_1)
     text, val_text = Corpus.from_groups([as_paths(config.data), as_paths(config.val_data)], reading)
     text = text if config.data else Corpus.embedded()
-    return (text, val_text) if config.val_data else text.split()
+    return (text, val_text) if config.val_data else text.split(config.hold_out)
 
 
 def warn_of_leaks(text: Corpus, val_text: Corpus) -> None:

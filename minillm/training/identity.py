@@ -21,6 +21,7 @@ FIRST = ("init", "tokenizer", "positions", "layers", "heads", "width", "context"
          "dtype", "val_tokens", "data", "val_data")  # fmt: skip
 # Later settings enter the hash only when they differ from these values, which are what earlier runs had.
 LATER = {"block": "gpt2", "rope_base": 10000.0, "kv_heads": None, "mlp_width": None, "model_class": None, "loss": None}
+LATER |= {"drafts_only": False}
 LATER |= {name: getattr(Recipe, name) for name in ("warm_up", "decay", "weight_decay", "clip")}
 _SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
 

@@ -13,6 +13,7 @@ from minillm.checkpoint import Checkpoint
 from minillm.errors import RunError
 from minillm.evaluation.spans import NotFinite
 from minillm.progress import Progress, Reporter, log, quiet
+from minillm.training import drafting
 from minillm.training.opening import Job
 from minillm.training.run import Row
 from minillm.training.step import Metrics
@@ -70,16 +71,22 @@ class Loop:
             raise self.not_finite("The loss is", row["step"])
         return row
 
-    def validate(self, step: int) -> Row:
-        job, run = self.job, self.job.run
+    def validation_loss(self) -> float:
+        """On a fixed sample of the validation text."""
+        job, model = self.job, self.trainer.model()
         every = math.ceil(len(job.val_store) / job.recipe.val_tokens)
+        if model.config.drafts_only:
+            return drafting.assess(model, job.val_store, job.batches.context, every).loss
         try:
-            sample = [
-                scored.logprobs for scored in job.protocol.score(self.trainer.model(), job.val_store, quiet, every)
-            ]
+            sample = [scored.logprobs for scored in job.protocol.score(model, job.val_store, quiet, every)]
         except NotFinite:
-            raise self.not_finite("The validation loss is", step) from None
-        loss = -float(np.concatenate(sample).mean(dtype=np.float64))
+            return math.nan
+        return -float(np.concatenate(sample).mean(dtype=np.float64))
+
+    def validate(self, step: int) -> Row:
+        run, loss = self.job.run, self.validation_loss()
+        if not math.isfinite(loss):
+            raise self.not_finite("The validation loss is", step)
         log.info(f"Step {step}: validation loss {loss:.4f}.")
         if run.best_loss is None or loss < run.best_loss:
             run.best_step, run.best_loss, self.rising = step, loss, False

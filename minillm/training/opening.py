@@ -13,7 +13,7 @@ from minillm.checkpoint import Checkpoint
 from minillm.errors import UsageError, require
 from minillm.evaluation.perplexity import Protocol
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, require_model_class, weights_of
+from minillm.model.weights import Weights, require_model_class, weights_of, without_drafter
 from minillm.progress import Reporter, log
 from minillm.storage import native, sources
 from minillm.text.batches import Batches
@@ -56,7 +56,7 @@ def open_job(request: TrainConfig, kind: type[GPT], loss: Loss | None, progress:
     require_model_class(kind)
     if request.tensorboard:
         tensorboardx()
-    config = request if request.minutes else resolve(request)
+    config = budget.with_hold_out(request) if request.minutes else resolve(request)
     if config.tokenizer and not request.minutes:  # a model that cannot fit is refused before a large text is read
         Plan(Design(model_config(config), kind, loss), Recipe.of(config))
     start = _initial_model(config, kind)
@@ -72,7 +72,7 @@ def open_job(request: TrainConfig, kind: type[GPT], loss: Loss | None, progress:
         stored = resuming.stored_settings(path)
         base = native.read_config(stored[0]) if stored else start.model.config if start else None
         if request.minutes:
-            config = budget.recall(request, path) if stored else budget.choose(request, text, val_text, base, clock)
+            config = budget.recall(config, path) if stored else budget.choose(config, text, base, clock)
         run.settings, run.keep = settings_of(config, (text, val_text)), config.keep
         if stored:  # an unset --dtype means the run's own, and so does an --init that no longer opens
             run.settings |= {name: stored[1][name] for name in ("dtype", "init") if run.settings[name] is None}
@@ -96,7 +96,7 @@ def open_job(request: TrainConfig, kind: type[GPT], loss: Loss | None, progress:
         steps = config.steps
         if config.epochs:
             steps = math.ceil(config.epochs * batches.per_epoch / batches.size)
-        steps = steps or budget.steps_that_fit(config, recipe, plan, batches, job.given, len(val_store), clock)
+        steps = steps or budget.steps_that_fit(config, Trainer(plan, recipe, batches, job.given), len(val_store), clock)
         job.config, job.recipe = replace(config, epochs=None, steps=steps), replace(recipe, steps=steps)
         run.settings["steps"] = steps
         _take_up(job, kind)
@@ -121,12 +121,16 @@ def _take_up(job: Job, kind: type[GPT]) -> None:
 
 def _initial_model(config: TrainConfig, kind: type[GPT]) -> Checkpoint | None:
     try:
-        return sources.read_checkpoint(config.init, kind) if config.init else None
+        start = sources.read_checkpoint(config.init, kind) if config.init else None
     except UsageError as error:
         if not (config.out and runs.saved_steps(Path(config.out).expanduser())):
             raise
         log.warning(f"--init does not open, so {config.out} goes on from its own checkpoint. ({error})")
         return None
+    if start and start.model.config.drafts_only and not config.drafts_only:
+        log.info(f"{config.init}'s drafting heads are left behind: they guess for the model as it was.")
+        return replace(start, model=without_drafter(start.model))
+    return start
 
 
 def _usable_weights(start: Checkpoint | None, plan: Plan) -> Weights:

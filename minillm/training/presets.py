@@ -29,6 +29,8 @@ PRESETS = {
 # With --init there is no preset. Trained weights need small steps; a new encoder on a frozen trunk takes larger ones.
 FINE_TUNING = TrainConfig(dropout=0.0, steps=200, batch_size=4, learning_rate=1e-4, optimizer="adamw", val_tokens=2**12)
 FROZEN_TRUNK = replace(FINE_TUNING, learning_rate=3e-4)
+DRAFTING = replace(FINE_TUNING, steps=400, learning_rate=1e-3, val_tokens=2**10)
+DRAFT_LOOKAHEAD, DRAFT_HOLD_OUT = 4, 2**14
 LONG_CONTEXT = 1024  # a Llama with more is fine-tuned on sequences of SHORT_CONTEXT, to fit a laptop
 SHORT_CONTEXT = 128
 
@@ -87,6 +89,8 @@ def resolve(config: TrainConfig) -> TrainConfig:
     defaults = PRESETS[config.preset or "tiny"]
     if config.init:
         defaults = FROZEN_TRUNK if config.freeze_trunk else FINE_TUNING
+    if config.drafts_only:
+        defaults = replace(DRAFTING, hold_out=None if config.val_data else DRAFT_HOLD_OUT)
     config = fill(config, defaults.given())
     if config.tokenizer:
         model_config(config)  # a shape that cannot be built is refused at once
@@ -101,16 +105,22 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
     fixed = {name: getattr(base, name) for name in SHAPE} | {"kv_heads": base.key_heads, "mlp_width": base.inner_width}
     future = base.future
     if future:
+        usable = future.drafts_only or not config.drafts_only
+        require(usable, "The model already has a future encoder, which changes its predictions. Drop --drafts-only.")
         fixed |= dict(zip(FUTURE, (future.layers, future.input, future.lookahead), strict=True))
-    elif config.future_layers:
+    elif config.future_layers or config.drafts_only:
         future = FutureConfig(
-            layers=config.future_layers, input=config.future_input or "all", lookahead=config.lookahead or 1
+            layers=config.future_layers or 0,
+            input=config.future_input or "all",
+            lookahead=config.lookahead or (DRAFT_LOOKAHEAD if config.drafts_only else 1),
+            drafts_only=config.drafts_only,
         )
     for name, value in fixed.items():
         require(getattr(config, name) in (None, value), f"The model has {name} = {value}. Drop {flag(name)}.")
     for name in "future_input", "lookahead", "freeze_trunk":
         require(future or not getattr(config, name), f"{flag(name)} needs a future encoder. Add --future-layers 1.")
-    model = replace(base, future=future, dropout=config.dropout or 0.0, remat=config.remat, plain=config.plain)
+    dropout = base.dropout if config.drafts_only else config.dropout or 0.0
+    model = replace(base, future=future, dropout=dropout, remat=config.remat, plain=config.plain)
     context = config.context or model.context
     require(context <= model.context, f"--context {context} exceeds the model's, {model.context}. Lower it.")
     require(context >= model.lookahead, f"--lookahead {model.lookahead} needs a --context at least as long.")
@@ -119,6 +129,7 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
 
 def lengths(config: TrainConfig, model: ModelConfig) -> tuple[int, int]:
     """Of a training sequence, and of a window in validation."""
-    if config.init and model.block == "llama" and model.context > LONG_CONTEXT:
-        return config.context or SHORT_CONTEXT, config.context or SHORT_CONTEXT
+    if config.drafts_only or (config.init and model.block == "llama" and model.context > LONG_CONTEXT):
+        short = config.context or min(SHORT_CONTEXT, model.context)
+        return short, short
     return config.context or model.context, model.context

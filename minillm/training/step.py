@@ -14,6 +14,7 @@ from minillm.model.gpt import GPT
 from minillm.model.loss import token_losses
 from minillm.model.parts import DropoutKeys
 from minillm.model.weights import Weights, assemble
+from minillm.training import drafting
 from minillm.training.optimizer import Optimizer
 
 LOOKAHEAD_WEIGHT = 0.3  # of the further offsets' mean loss, beside the next token's
@@ -54,6 +55,8 @@ def objective(
 ) -> tuple[Array, Metrics]:
     """What is minimised, and what is logged. `loss` is the next token's alone."""
     config, targets = model.config, tokens[:, 1:]
+    if config.drafts_only:
+        return drafting.objective(model, model.forward(tokens[:, :-1])[0], targets, shares)
     features = model.forward(tokens[:, :-1], None, None, keys)[0].features
     losses = loss(model.logits(features), targets) if loss else token_losses(config, model, features, targets)[0]
     total = (shares[0] * losses).sum()

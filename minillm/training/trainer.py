@@ -12,7 +12,7 @@ import numpy as np
 from minillm import devices, hardware
 from minillm.errors import require
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, assemble, roles_of, skeleton, weights_of
+from minillm.model.weights import Weights, assemble, construct, roles_of, skeleton, weights_of
 from minillm.progress import log
 from minillm.text.batches import Batches
 from minillm.training.optimizer import Optimizer
@@ -29,11 +29,8 @@ class Plan:
         plain = config.plain or recipe.shard == "fsdp"  # Muon's twin needs every matrix on every device
         self.design = design
         self.optimizer = Optimizer(recipe.optimizer, roles, config.width, recipe.weight_decay, recipe.clip, plain)
-        frozen = {
-            name: x
-            for name, x in shapes.items()
-            if roles[name] == "constant" or (recipe.freeze_trunk and name.split(".")[0] != "future")
-        }
+        trained = "future." if recipe.freeze_trunk or config.drafts_only else ""
+        frozen = {name: x for name, x in shapes.items() if roles[name] == "constant" or not name.startswith(trained)}
         trainable = {name: x for name, x in shapes.items() if name not in frozen}
         self.layout = State(trainable, frozen, jax.eval_shape(self.optimizer.init, trainable))
         self.shardings = devices.state_sharding(self.layout, recipe.shard)
@@ -44,6 +41,7 @@ class Plan:
         )
         self._check_memory()
         if design.loss:
+            require(not config.drafts_only, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
             logits, targets = jax.ShapeDtypeStruct((2, 3, config.vocab_size), "float32"), jnp.zeros((2, 3), int)
             shape = getattr(jax.eval_shape(design.loss, logits, targets), "shape", None)
             require(
@@ -69,7 +67,7 @@ class Plan:
 
         @functools.partial(jax.jit, out_shardings=missing)  # each device makes only its own part
         def initialise(seed: jax.Array) -> Weights:
-            model = self.design.kind(self.design.config, key=jax.random.key(seed))
+            model = construct(self.design.kind, self.design.config, jax.random.key(seed))
             fresh = weights_of(model) | self.optimizer.init(self.layout.trainable)
             return {name: fresh[name] for name in missing}
 
@@ -106,7 +104,7 @@ class Trainer:
         length = weights.shape[1] + 1
         batch = Batch(
             devices.load_rows(begins.reshape(passes, -1), length, lambda own: self.batches.store.tokens(own, length)),
-            devices.place(weights.reshape(passes, -1, length - 1), devices.split_along(1)),
+            devices.place(weights.reshape(passes, -1, length - 1), devices.split_along(None)),  # so each has their sum
         )
         arguments = self.state, batch, np.int32(step), np.uint32(self.recipe.seed), np.float32(self.recipe.rate(step))
         if batch.tokens.shape not in self.plan.compiled:

@@ -1,0 +1,48 @@
+"""The trials behind `--minutes`: at each amount of work and of text, one setting at a time moves from a centre.
+
+Work is counted, not timed, so the figures do not depend on the machine and trials may run side by side.
+"""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import novels
+from benchmarks.common import Study, command, table
+from minillm import TrainConfig, hardware
+from minillm.training.budget import work_of_a_step
+from minillm.training.config import as_flags
+from minillm.training.presets import model_config, resolve
+
+SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
+# The text, the work, the centre, and the moves from it.
+SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
+    ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
+                          {"context": 32, "batch_size": 32}, {"learning_rate": 0.02}, {"decay": 0.9}]),
+]  # fmt: skip
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--novels", type=Path, required=True, help="a folder of .txt files; see benchmarks/novels.py")
+    study = Study("sweep", parser)
+    texts = novels.prepare(study.args.novels, study.folder)
+
+    def trial(text: str, work: float, centre: dict, move: dict) -> list[object]:
+        settings = centre | move
+        config = resolve(TrainConfig(**settings))
+        steps = round(work / work_of_a_step(model_config(config), config.batch_size))
+        flags = as_flags(settings | dict.fromkeys(["steps", "eval_every"], 2 if study.args.quick else steps))
+        name = "".join([text, *flags]).replace(":", "")
+        line = "train", "--data", texts[text], "--val-data", texts["tune"], "--out", study.folder / name, "--json"
+        result = study.once(name, lambda: command(*line, *flags, "--val-tokens", 1, JAX_NUM_CPU_DEVICES="1"))
+        label = " ".join(as_flags(move or centre))
+        return [text, f"{work:.2g}", label, steps, f"{result['epochs']:.2f}", f"{result['validation']['bits_per_byte']:.3f}"]
+
+    with ThreadPoolExecutor(hardware.cores()) as pool:
+        rows = [pool.submit(trial, text, work, centre, move) for text, work, centre, moves in SWEEPS for move in moves]
+        table(["Text", "Work", "Centre, or move", "Steps", "Epochs", "Bits per byte"], (row.result() for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -50,7 +50,9 @@ def checks(folder: Path) -> Iterator[Check]:
     pairs = [("12 and 5", ending) for ending in (" make 17.", " make 18.")]
     rows = "".join(f'{{"context": "{context}", "continuation": "{ending}"}}\n' for context, ending in pairs)
     (task := folder / "task.jsonl").write_text(rows, "utf-8")
-    here, there = (run(cpu, "task", model, "--data", task, flags="--plain" * cpu)["perplexity"] for cpu in (False, True))
+    here, there = (
+        run(cpu, "task", model, "--data", task, flags="--plain" * cpu)["perplexity"] for cpu in (False, True)
+    )
     yield close("task", math.log(here), math.log(there), 1e-4)
     for name, flags in DECODERS.items():
         line, flags = ("generate", model, "--prompt", "12 and"), f"{flags} --max-new-tokens 20"

@@ -34,7 +34,9 @@ def step(**settings: object) -> tuple[str, str]:
 
 def state() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
-    kinds = [(name, shard, remat) for shard in ("data", "fsdp") for name, remat in [("adamw", 0), ("muon", 0), ("muon", 1)]]
+    kinds = [
+        (name, shard, remat) for shard in ("data", "fsdp") for name, remat in [("adamw", 0), ("muon", 0), ("muon", 1)]
+    ]
     table(
         ["Optimizer", "--shard", "State, bytes per parameter per device", "Scratch MB per device"],
         (

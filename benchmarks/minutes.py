@@ -31,7 +31,9 @@ def main() -> None:
         return run | {"bits": command("eval", run["run"], "--data", texts["test"], "--json")["bits_per_byte"]}
 
     def race(text: str, label: str, flags: str, *code: Path) -> list[str]:
-        theirs = study.once(f"{text}-rival", train, f"{text}-rival", text, flags + " --steps 5" * study.args.quick, *code)
+        theirs = study.once(
+            f"{text}-rival", train, f"{text}-rival", text, flags + " --steps 5" * study.args.quick, *code
+        )
         ours = study.once(text, train, f"{text}-minutes", text, f"--minutes {max(0.1, theirs['seconds'] / 60):.2f}")
         figures = [f"{run['bits']:.3f} in {run['seconds']:.0f} s" for run in (theirs, ours)]
         return [text, label, *figures, f"{ours['bits'] / theirs['bits'] - 1:+.1%}"]

@@ -13,7 +13,9 @@ def prepare(novels: Path, folder: Path) -> dict[str, Path]:
     rest = [text for name, text in books.items() if not name.startswith(HELD_OUT)]
     assert len(held) == 3, f"{novels} needs a book by each of {HELD_OUT}, named as Conrad_Almayer_1895.txt"
     parts = {"all": rest, "tune": [x[50_000:][:PASSAGE] for x in held], "test": [x[200_000:][:PASSAGE] for x in held]}
-    parts |= {name: [x[10_000:][: size // len(rest)] for x in rest] for name, size in (("1MB", 10**6), ("100KB", 10**5))}
+    parts |= {
+        name: [x[10_000:][: size // len(rest)] for x in rest] for name, size in (("1MB", 10**6), ("100KB", 10**5))
+    }
     for name, texts in parts.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number, text in enumerate(texts):

@@ -99,7 +99,11 @@ class Bench:
     def decoding(self, label: str, limits: dict[str, float], *names: str, **changes: Any) -> list[list[str]]:
         dtype = "bfloat16" if self.device == "cuda" else "float32"
         settings = dict(model=self.model, dtype=dtype, batch=1, prompt=32, new=64, beams=1, top_p=None) | changes
-        batch, new, (weights, blocks) = settings["batch"], settings["new"], WEIGHTS.get(settings["model"], (124e6, 85e6))
+        batch, new, (weights, blocks) = (
+            settings["batch"],
+            settings["new"],
+            WEIGHTS.get(settings["model"], (124e6, 85e6)),
+        )
         arithmetic = 2 * batch * (settings["prompt"] * blocks + settings["beams"] * new * weights) / limits[dtype]
         sizes = {name: BYTES[VARIANTS.get(name, {}).get("dtype", dtype)] for name in names}
         at_limit = {name: max(new * size * weights / limits["memory"], arithmetic) for name, size in sizes.items()}

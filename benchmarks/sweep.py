@@ -37,7 +37,14 @@ def main() -> None:
         line = "train", "--data", texts[text], "--val-data", texts["tune"], "--out", study.folder / name, "--json"
         result = study.once(name, lambda: command(*line, *flags, "--val-tokens", 1, JAX_NUM_CPU_DEVICES="1"))
         label = " ".join(as_flags(move or centre))
-        return [text, f"{work:.2g}", label, steps, f"{result['epochs']:.2f}", f"{result['validation']['bits_per_byte']:.3f}"]
+        return [
+            text,
+            f"{work:.2g}",
+            label,
+            steps,
+            f"{result['epochs']:.2f}",
+            f"{result['validation']['bits_per_byte']:.3f}",
+        ]
 
     with ThreadPoolExecutor(hardware.cores()) as pool:
         rows = [pool.submit(trial, text, work, centre, move) for text, work, centre, moves in SWEEPS for move in moves]

@@ -23,7 +23,9 @@ rows_seen = set()
 def attend(q, k, v, scale, mask_type):
     rows_seen.add(len(q))
     wide = (x.astype(jnp.float32) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*wide, scale=scale, is_causal=mask_type == cudnn.MaskType.CAUSAL).astype(q.dtype)
+    return jax.nn.dot_product_attention(*wide, scale=scale, is_causal=mask_type == cudnn.MaskType.CAUSAL).astype(
+        q.dtype
+    )
 
 
 def forward(q, k, v, *_, scale, mask_type, is_training, **__):

@@ -24,7 +24,9 @@ def test_a_run_made_longer_equals_one_that_was_that_long(config, tmp_path, pause
     train(replace(config, steps=40, out=tmp_path / "whole"))
     assert (longer.resumed_from, longer.step) == (resumed_from, 40)
     assert stored_arrays(config.out, 40) == stored_arrays(tmp_path / "whole", 40)
-    ours, theirs = ([(row["step"], row["loss"]) for row in runs.read_metrics(x)] for x in (config.out, tmp_path / "whole"))
+    ours, theirs = (
+        [(row["step"], row["loss"]) for row in runs.read_metrics(x)] for x in (config.out, tmp_path / "whole")
+    )
     assert ours == theirs and runs.saved_steps(config.out, runs.BEFORE_DECAY) == [16]
     with pytest.raises(UsageError, match="--steps was 40 and is now 20"):
         train(config)

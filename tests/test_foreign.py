@@ -23,7 +23,9 @@ START, END = 298, 299
 def library(digits=False, prefix=False):
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition_of(OURS)))
     tokenizer.add_special_tokens(["<s>", "</s>"])
-    steps = [tokenizers.pre_tokenizers.Digits(True)] * digits + [tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)]
+    steps = [tokenizers.pre_tokenizers.Digits(True)] * digits + [
+        tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    ]
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
     return tokenizer
 
@@ -36,7 +38,10 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("options", [dict(digits=True), dict(prefix=True)], ids=str)
-@given(st.lists(st.sampled_from([*" \n\t12é.", "the", " cat", "</s>"]), min_size=1, max_size=30).map("".join), st.integers(1, 9))
+@given(
+    st.lists(st.sampled_from([*" \n\t12é.", "the", " cat", "</s>"]), min_size=1, max_size=30).map("".join),
+    st.integers(1, 9),
+)
 def test_a_corpus_in_pieces_has_the_librarys_tokens(options, text, block):
     theirs = library(**options)
     ours = ForeignTokenizer(json.loads(theirs.to_str()), START, [END], False)

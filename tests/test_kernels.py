@@ -58,7 +58,9 @@ def test_products(dtype, rows):
     assert_twins_agree(both, ModelConfig(dtype=dtype), normal(1, rows, 8), normal(8, 6), normal(6), normal(9, 6))
 
 
-@pytest.mark.parametrize(("time", "masked", "dtype"), [(7, True, "bfloat16"), (19, False, "float32"), (37, False, "float32")])
+@pytest.mark.parametrize(
+    ("time", "masked", "dtype"), [(7, True, "bfloat16"), (19, False, "float32"), (37, False, "float32")]
+)
 def test_attention_with_a_mask_in_spans_and_in_a_loop(monkeypatch, time, masked, dtype):
     monkeypatch.setattr(fast_attention, "SPAN", 4)
     visible = jnp.array((RNG.random((2, time, time)) < 0.5) | np.eye(time, dtype=bool)) if masked else None
@@ -66,7 +68,9 @@ def test_attention_with_a_mask_in_spans_and_in_a_loop(monkeypatch, time, masked,
     assert_twins_agree(lambda config, *qkv: attention(config, *qkv, visible, None), ModelConfig(dtype=dtype), *arrays)
 
 
-@pytest.mark.parametrize(("dtype", "at_once", "multiple"), [("bfloat16", 10**9, 1), ("float32", 4000, 1), ("float32", 999, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "at_once", "multiple"), [("bfloat16", 10**9, 1), ("float32", 4000, 1), ("float32", 999, 128)]
+)
 def test_the_loss_whole_in_chunks_and_with_a_padded_vocabulary(monkeypatch, dtype, at_once, multiple):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
     monkeypatch.setattr(hardware, "vocabulary_multiple", lambda: multiple)
@@ -75,7 +79,9 @@ def test_the_loss_whole_in_chunks_and_with_a_padded_vocabulary(monkeypatch, dtyp
     targets = jnp.array(np.where(np.arange(12) % 2, best, RNG.integers(257, size=best.shape)))
 
     def losses(config, table, features):
-        losses, correct = token_losses(config, assemble(config, weights_of(model) | {"wte.weight": table}), features, targets)
+        losses, correct = token_losses(
+            config, assemble(config, weights_of(model) | {"wte.weight": table}), features, targets
+        )
         return losses + 10 * correct
 
     assert_twins_agree(losses, model.config, model.output_matrix, features)
@@ -86,7 +92,9 @@ def test_decoding_with_transposed_matrices(dtype, strategy):
     fast, plain = (random_model(width=256, layers=1, scale=0.05, dtype=dtype, plain=x) for x in (False, True))
     assert (for_decoding(fast.config, fast, 1) is fast) == (hardware.platform() != "cpu")
     assert for_decoding(plain.config, plain, 1) is plain
-    [ours], [expected] = (generate(Checkpoint(x, BYTES), "a b", strategy=strategy, max_new_tokens=5) for x in (fast, plain))
+    [ours], [expected] = (
+        generate(Checkpoint(x, BYTES), "a b", strategy=strategy, max_new_tokens=5) for x in (fast, plain)
+    )
     assert (ours.tokens, ours.logprob) == (expected.tokens, pytest.approx(expected.logprob, rel=TOLERANCES[dtype]))
 
 

@@ -150,7 +150,14 @@ def test_shape_annotations_are_checked():
 
 @pytest.mark.parametrize(
     ("settings", "named"),
-    [({"heads": 3}, "--heads"), ({"width": 12}, "RoPE"), ({"layers": 0}, "--layers"), ({"dropout": 1.0}, "--dropout"), ({"kv_heads": 3}, "--kv-heads"), ({"rope_base": 5.0, "positions": "learned"}, "--rope-base")],
+    [
+        ({"heads": 3}, "--heads"),
+        ({"width": 12}, "RoPE"),
+        ({"layers": 0}, "--layers"),
+        ({"dropout": 1.0}, "--dropout"),
+        ({"kv_heads": 3}, "--kv-heads"),
+        ({"rope_base": 5.0, "positions": "learned"}, "--rope-base"),
+    ],
 )
 def test_impossible_models_are_refused(settings, named):
     with pytest.raises(UsageError, match=named):

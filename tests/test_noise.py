@@ -17,8 +17,16 @@ def test_documents_add_up_to_the_total_and_give_its_standard_error(cli, trained,
     data = write_rows(tmp_path / "a.jsonl", [{"id": "empty", "text": ""}, *({"text": text} for text in texts)])
     result = cli("eval", trained, "--data", data, "--per-document", tmp_path / "rows.jsonl", "--json").json
     empty, *rows = read_rows(tmp_path / "rows.jsonl")
-    assert (empty["id"], empty["tokens"], empty["loss"], rows[1]["source"], rows[1]["document"]) == ("empty", 0, None, f"{data}:3", 2)
-    tokens, losses, sizes, bits = (np.array([row[k] for row in rows]) for k in ("tokens", "loss", "bytes", "bits_per_byte"))
+    assert (empty["id"], empty["tokens"], empty["loss"], rows[1]["source"], rows[1]["document"]) == (
+        "empty",
+        0,
+        None,
+        f"{data}:3",
+        2,
+    )
+    tokens, losses, sizes, bits = (
+        np.array([row[k] for row in rows]) for k in ("tokens", "loss", "bytes", "bits_per_byte")
+    )
     assert (tokens.sum(), tokens @ losses) == pytest.approx((result["tokens"], result["tokens"] * result["loss"]))
     assert sizes @ bits == pytest.approx(result["bytes"] * result["bits_per_byte"])
     variance = 9 / 8 * np.square(tokens * (losses - result["loss"])).sum()
@@ -60,7 +68,10 @@ def test_compare_pairs_across_tokenizers_and_reads_a_string_as_a_path(trained, p
 
 def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, prose, tmp_path):
     names = {f"{clip}-{seed}": dict(clip=clip, seed=seed) for clip in (1.0, 1.01) for seed in (0, 1)}
-    results = {name: cli("train", *flags(data=prose, out=tmp_path / name, **SMALL, **names[name]), "--json").json for name in names}
+    results = {
+        name: cli("train", *flags(data=prose, out=tmp_path / name, **SMALL, **names[name]), "--json").json
+        for name in names
+    }
     folders = [tmp_path / name for name in names]
     result = cli("compare", *folders, "--json").json
     assert set(result["models"][0]["settings"]) == {"seed", "clip"}

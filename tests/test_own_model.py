@@ -68,7 +68,9 @@ def test_an_own_model_and_loss_train_resume_shard_score_and_decode(cli, prose, t
     assert runs.read_metrics(tmp_path / "a")[0]["loss"] == pytest.approx(2 * np.log(257), rel=0.02)
 
     checkpoint = load(tmp_path / "a", model=OddGPT)
-    assert checkpoint.model.h[0].mlp.order.tolist() == [6, 5, 4, 3, 2, 1, 0] and checkpoint.model.h[0].mlp.scale[...] != 1
+    assert (
+        checkpoint.model.h[0].mlp.order.tolist() == [6, 5, 4, 3, 2, 1, 0] and checkpoint.model.h[0].mlp.scale[...] != 1
+    )
     assert whole.validation.loss == pytest.approx(minillm.perplexity(checkpoint, PROSE[-(len(PROSE) // 10) :]).loss)
     assert_decodes_and_scores_as_it_computes(checkpoint)
     for command in ("generate",), ("params",), ("export", "--out", tmp_path / "c"):

@@ -43,14 +43,18 @@ def test_eval_counts_only_completions_and_their_ends(tmp_path):
     checkpoint, pairs = random_checkpoint(), [("the cat", " sat"), ("x" * 47, "y")]
     result = perplexity(checkpoint, corpus_of(tmp_path, pairs))
     first, second = [*b"the cat sat", 256], [*b"x" * 47, *b"y", 256][16:]
-    logprobs = [next_logprobs(checkpoint.model, ids[:n])[ids[n]] for ids, k in ((first, 5), (second, 2)) for n in range(-k, 0)]
+    logprobs = [
+        next_logprobs(checkpoint.model, ids[:n])[ids[n]] for ids, k in ((first, 5), (second, 2)) for n in range(-k, 0)
+    ]
     assert (result.tokens, result.bytes, result.loss) == (7, 5, pytest.approx(-np.mean(logprobs), abs=1e-5))
 
 
 def test_a_model_learns_to_answer_and_stop_and_resumes_exactly(cli, tmp_path):
     answers = {"cat?": " meow", "dog?": " woof woof", "a cow?": " moo"}
     data = write_rows(tmp_path / "a.jsonl", [{"question": q, "answer": a} for q, a in answers.items()] * 10)
-    settings = SMALL | dict(data=data, prompt_field="question", text_field="answer", steps=150, dropout=0.0, accumulate=2)
+    settings = SMALL | dict(
+        data=data, prompt_field="question", text_field="answer", steps=150, dropout=0.0, accumulate=2
+    )
     assert "0 of 27 pairs exceed the context" in cli("train", *flags(**settings, out=tmp_path / "a")).err
     for more in dict(pause_at=33), {}:
         cli("train", *flags(**settings, **more, out=tmp_path / "b"))

@@ -99,7 +99,11 @@ def test_what_cannot_be_read_rightly_is_refused_as_what_it_is(tmp_path, name, co
 def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "LONGEST_RUN", 100)
     monkeypatch.setattr(rows, "LONGEST_ARRAY", 100)
-    for name, value in ("fits.jsonl", {"text": "🙂" * 100}), ("long.jsonl", {"text": "a" * 101}), ("b.json", [{"text": "a"}] * 9):
+    for name, value in (
+        ("fits.jsonl", {"text": "🙂" * 100}),
+        ("long.jsonl", {"text": "a" * 101}),
+        ("b.json", [{"text": "a"}] * 9),
+    ):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(json.dumps(value).encode()))
     assert documents(Corpus.from_files(tmp_path / "fits.jsonl.gz")) == ["🙂" * 100]
     for name, message in ("long.jsonl.gz", "a row may hold 100"), ("b.json.gz", "held whole.*one row a line"):

@@ -57,8 +57,14 @@ def test_exporting_into_the_working_folder_fills_it(cli, tmp_path, monkeypatch):
 
 
 def test_the_best_checkpoint_that_survives_takes_a_lost_ones_place(cli, tmp_path):
-    (tmp_path / "a.txt").write_text("abc cab " * 450 + bytes(range(48, 88)).decode() * 10)  # learning the start harms the end
-    command = "train", *flags(data=tmp_path / "a.txt", out=(run := tmp_path / "run"), learning_rate=0.1, **SMALL), "--json"
+    (tmp_path / "a.txt").write_text(
+        "abc cab " * 450 + bytes(range(48, 88)).decode() * 10
+    )  # learning the start harms the end
+    command = (
+        "train",
+        *flags(data=tmp_path / "a.txt", out=(run := tmp_path / "run"), learning_rate=0.1, **SMALL),
+        "--json",
+    )
     best = cli(*command, "--pause-at", 16).json["best_step"]
     assert best < 12
     shutil.rmtree(runs.step_folder(run, best))
@@ -125,7 +131,12 @@ def test_a_run_saves_and_resumes_under_the_rules_of_windows(cli, prose, tmp_path
             raise FileExistsError(errno.EEXIST, "Cannot create a file when that file already exists")
         real(source, target)
 
-    for owner, name, stand_in in (os, "fsync", fsync), (os, "rename", rename), (io, "open", text_open), (builtins, "open", text_open):
+    for owner, name, stand_in in (
+        (os, "fsync", fsync),
+        (os, "rename", rename),
+        (io, "open", text_open),
+        (builtins, "open", text_open),
+    ):
         monkeypatch.setattr(owner, name, stand_in)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     for name in "run", "hf":
@@ -136,7 +147,9 @@ def test_a_run_saves_and_resumes_under_the_rules_of_windows(cli, prose, tmp_path
     assert cli(*command).json["resumed_from"] == 7
     cli("export", tmp_path / "run", "--out", tmp_path / "hf")
     cli("eval", tmp_path / "hf", "--data", prose, "--per-token", tmp_path / "tokens.jsonl")
-    assert not [path for path, content in snapshot(tmp_path).items() if b"\r\n" in content and path.suffix != ".safetensors"]
+    assert not [
+        path for path, content in snapshot(tmp_path).items() if b"\r\n" in content and path.suffix != ".safetensors"
+    ]
 
 
 def python(code, *arguments):
@@ -199,7 +212,10 @@ def hub(tmp_path, monkeypatch):
                 return b""
             content, code = files.get(self.path.rsplit("/", 1)[1]), "GatedRepo" if "gated" in files else "EntryNotFound"
             self.send_response(401 if "gated" in files else 200 if content else 404)
-            headers = {"X-Repo-Commit": hashlib.sha1(repr(files).encode()).hexdigest(), "Content-Length": len(content or b"")}
+            headers = {
+                "X-Repo-Commit": hashlib.sha1(repr(files).encode()).hexdigest(),
+                "Content-Length": len(content or b""),
+            }
             headers |= {"ETag": hashlib.sha1(content).hexdigest()} if content else {"X-Error-Code": code}
             for name, value in headers.items():
                 self.send_header(name, value)

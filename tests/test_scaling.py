@@ -127,7 +127,10 @@ def platform(request, monkeypatch):
 def test_the_training_step_and_the_scorer_lower(platform):
     model = random_model(future=FUTURE, dtype="bfloat16", layers=1)
     plan, tokens = Plan(Design(model.config), RECIPE), np.zeros((2, 2, 33), np.int32)
-    batch, step = Batch(tokens, np.ones((2, 2, 32), np.float32)), functools.partial(train_step, plan.design, plan.optimizer)
+    batch, step = (
+        Batch(tokens, np.ones((2, 2, 32), np.float32)),
+        functools.partial(train_step, plan.design, plan.optimizer),
+    )
 
     def score(model, tokens):
         return losses_at(model, features_of(model, tokens), tokens, tokens)
@@ -135,7 +138,9 @@ def test_the_training_step_and_the_scorer_lower(platform):
     for text in lowered(platform, step, plan.layout, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
         assert ("cudnn" in text) == (platform == "cuda")
         assert "384x16" in text  # 257 tokens, padded
-    assert ("cudnn" in lowered(platform, lambda m, t: decoder.prefill(m, t, 64), model, tokens[0])) == (platform == "cuda")
+    assert ("cudnn" in lowered(platform, lambda m, t: decoder.prefill(m, t, 64), model, tokens[0])) == (
+        platform == "cuda"
+    )
     assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     activations, caches = jax.eval_shape(model.forward, jax.numpy.array(tokens[0]))
     assert (caches[0].k.dtype, caches[0].v.dtype, activations.features.dtype) == ("bfloat16", "bfloat16", "float32")

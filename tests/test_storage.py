@@ -88,7 +88,8 @@ def test_an_export_loads_back_with_the_same_logits(tmp_path, shape):
 
 @pytest.mark.parametrize("out", ["out", "out.gguf"])
 @pytest.mark.parametrize(
-    ("settings", "named"), [(dict(block="llama", positions="learned"), "--positions learned"), (dict(future=FUTURE), "future")]
+    ("settings", "named"),
+    [(dict(block="llama", positions="learned"), "--positions learned"), (dict(future=FUTURE), "future")],
 )
 def test_what_no_format_can_hold_is_refused(tmp_path, settings, named, out):
     with pytest.raises(UsageError, match=named):

@@ -40,7 +40,12 @@ def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
     file = write_rows(tmp_path / "task.jsonl", ROWS)
     result = cli("task", trained, "--data", file, "--per-example", tmp_path / "rows.jsonl", "--json").json
     rows = read_rows(tmp_path / "rows.jsonl")
-    assert [(row["correct"], row["correct_normalized"]) for row in rows] == [(True, None), (False, None), (True, True), (False, False)]
+    assert [(row["correct"], row["correct_normalized"]) for row in rows] == [
+        (True, None),
+        (False, None),
+        (True, True),
+        (False, False),
+    ]
     assert (rows[0]["id"], rows[3]["source"]) == ("a", f"{file}:4") and "id" not in rows[1]
     logprobs = [s.logprob for s in score(load(trained), [("the cat sat on the", word) for word in (" mat", " park")])]
     expected = dict(examples=4, accuracy=0.5, accuracy_stderr=math.sqrt(0.25 / 3), accuracy_normalized=0.5)

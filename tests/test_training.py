@@ -39,7 +39,9 @@ def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
 
 def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     model = random_model(future=FUTURE)
-    total, metrics = jax.tree.map(float, jax.jit(objective)(model, None, BATCH[:1], shares_of(np.ones((1, 1, 16)), 3)[0], None))
+    total, metrics = jax.tree.map(
+        float, jax.jit(objective)(model, None, BATCH[:1], shares_of(np.ones((1, 1, 16)), 3)[0], None)
+    )
     ids = BATCH[0]
     assert metrics["loss"] == pytest.approx(
         -np.mean([next_logprobs(model, ids[:n])[ids[n]] for n in range(1, 17)]), 1e-5
@@ -90,7 +92,10 @@ def test_muon_takes_any_matrix_and_treats_each_on_its_own():
 
 def test_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
     weights, grads = (weights_of(random_model(seed, layers=1, future=FUTURE)) for seed in (0, 1))
-    ours, decayed = optimizer_for(random_model(layers=1, future=FUTURE), "adamw"), {name: "weight" in name and "ln_" not in name for name in weights}
+    ours, decayed = (
+        optimizer_for(random_model(layers=1, future=FUTURE), "adamw"),
+        {name: "weight" in name and "ln_" not in name for name in weights},
+    )
     theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
 
     @jax.jit
@@ -119,7 +124,9 @@ def test_muon_orthogonalizes_the_blocks_matrices_only():
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
-    rates = np.array(list(map(Recipe(steps=steps, batch_size=1, learning_rate=2.0, optimizer="muon").rate, range(steps))))
+    rates = np.array(
+        list(map(Recipe(steps=steps, batch_size=1, learning_rate=2.0, optimizer="muon").rate, range(steps)))
+    )
     assert rates.min() > 0 and rates.max() == 2
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
@@ -181,7 +188,11 @@ def test_mistakes_are_refused_and_leave_nothing_behind(cli, trained, prose, tmp_
 
 def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose, tmp_path):
     (tmp_path / "val.txt").write_text(text := "zebras quiz " * 30 + PROSE[:2000], "utf-8")
-    result = cli("train", *flags(data=prose, val_data=tmp_path / "val.txt", out=tmp_path / "run", val_tokens=1, **SMALL), "--json")
+    result = cli(
+        "train",
+        *flags(data=prose, val_data=tmp_path / "val.txt", out=tmp_path / "run", val_tokens=1, **SMALL),
+        "--json",
+    )
     last, whole = load(runs.step_folder(tmp_path / "run", 20)), result.json["validation"]
     assert (whole["bytes"], whole["loss"]) == (len(text.encode()), pytest.approx(perplexity(last, text).loss))
     assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)

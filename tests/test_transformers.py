@@ -10,7 +10,19 @@ import optax
 import pytest
 from helpers import BYTES, LLAMA, PROSE, SENTENCES, finish, random_checkpoint, random_model, spawn
 
-from minillm import Beam, Checkpoint, Greedy, ModelConfig, Sample, count_parameters, export, generate, load, load_tokenizer, perplexity
+from minillm import (
+    Beam,
+    Checkpoint,
+    Greedy,
+    ModelConfig,
+    Sample,
+    count_parameters,
+    export,
+    generate,
+    load,
+    load_tokenizer,
+    perplexity,
+)
 from minillm.decoding.filters import Filters
 from minillm.model.weights import weights_of
 from minillm.text.bpe import train_bpe
@@ -134,7 +146,10 @@ def test_filters_keep_what_transformers_keeps(hf):
         expected = tensor(logits)
         for warper, value in zip(warpers, vars(sample).values(), strict=True):
             expected = warper(value)(None, expected)
-        np.testing.assert_array_equal(np.isinf(jax.jit(Filters.apply, static_argnums=1)(Filters.of(sample), ModelConfig(), logits)), expected.isinf())
+        np.testing.assert_array_equal(
+            np.isinf(jax.jit(Filters.apply, static_argnums=1)(Filters.of(sample), ModelConfig(), logits)),
+            expected.isinf(),
+        )
 
 
 @pytest.mark.parametrize(
@@ -187,4 +202,8 @@ def test_smollm2_scores_and_decodes_as_in_transformers(hf, name, tmp_path):
         assert assert_same_completion(ours, theirs, question, 1, 1.0, 30, **plainly) == "end"
         export(ours, tmp_path)
         assert hf.AutoTokenizer.from_pretrained(tmp_path).encode(MIXED) == ids
-        assert load_tokenizer(tmp_path).settings == ours.tokenizer.settings == dict(start=1, ends=[2], starts_prompts=False)
+        assert (
+            load_tokenizer(tmp_path).settings
+            == ours.tokenizer.settings
+            == dict(start=1, ends=[2], starts_prompts=False)
+        )

@@ -1,7 +1,6 @@
 """`--minutes` against settings picked by hand and against the default, each given the other's wall time."""
 
 import argparse
-import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -22,7 +21,7 @@ def main() -> None:
     archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "minillm"])
     subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
 
-    def train(name: str, text: str, flags: str, code: Path | str = os.getcwd()) -> dict:
+    def train(name: str, text: str, flags: str, code: Path = Path()) -> dict:
         """With a cold cache. The figure is the best checkpoint's, which is the one that users get."""
         with tempfile.TemporaryDirectory() as cache:
             paths = "--data", texts[text], "--val-data", texts["tune"], "--out", study.folder / name

@@ -15,10 +15,14 @@ from minillm.training.config import as_flags
 from minillm.training.presets import model_config, resolve
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
+MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
 # The text, the work, the centre, and the moves from it.
 SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
                           {"context": 32, "batch_size": 32}, {"learning_rate": 0.02}, {"decay": 0.9}]),
+    ("all", 4e12, MIDDLE, [{}, {"layers": 1, "width": 96}, {"width": 96}, {"tokenizer": "bpe:2048"},
+                           {"batch_size": 16}, {"context": 32, "batch_size": 64}, {"learning_rate": 0.025},
+                           {"weight_decay": 0.03}]),
 ]  # fmt: skip
 
 

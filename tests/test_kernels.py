@@ -40,11 +40,12 @@ def normal(*shape):
 def assert_twins_agree(function, config, *arrays):
     """`function(config, *arrays)` gives an array. A random projection of it stands for every gradient."""
 
-    def value_and_gradients(config):
+    def value_and_gradients(config, arrays):
         value, pull_back = jax.vjp(lambda *arrays: function(config, *arrays), *arrays)
         return value, pull_back(jnp.sin(jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape))
 
-    fast, plain = (jax.jit(value_and_gradients, static_argnums=0)(replace(config, plain=x)) for x in (False, True))
+    compiled = jax.jit(value_and_gradients, static_argnums=0)
+    fast, plain = (compiled(replace(config, plain=x), arrays) for x in (False, True))
     for ours, expected in zip(jax.tree.leaves(fast), jax.tree.leaves(plain), strict=True):
         assert np.linalg.norm(ours - expected) <= TOLERANCES[config.dtype] * np.linalg.norm(expected) + 1e-6
 

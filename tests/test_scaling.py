@@ -138,12 +138,11 @@ def test_the_training_step_and_the_scorer_lower(platform):
     for text in lowered(platform, step, plan.layout, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
         assert ("cudnn" in text) == (platform == "cuda")
         assert "384x16" in text  # 257 tokens, padded
-    assert ("cudnn" in lowered(platform, lambda m, t: decoder.prefill(m, t, 64), model, tokens[0])) == (
-        platform == "cuda"
-    )
+    prefill = functools.partial(decoder.prefill, slots=64)
+    assert ("cudnn" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
     assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
-    activations, caches = jax.eval_shape(model.forward, jax.numpy.array(tokens[0]))
-    assert (caches[0].k.dtype, caches[0].v.dtype, activations.features.dtype) == ("bfloat16", "bfloat16", "float32")
+    kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])
+    assert [x.dtype for x in kept] == ["bfloat16"] * 4 + ["float32"]  # two blocks' keys and values, and the logits
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""Our GGUF files, run by llama.cpp itself."""
+
+import shutil
+import subprocess
+
+import pytest
+from helpers import LLAMA, PROSE, random_model
+
+from minillm import Checkpoint, Greedy, export, generate, load
+from minillm.text.bpe import train_bpe
+from minillm.text.tokenizer import Tokenizer
+
+pytestmark = [pytest.mark.compare, pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")]
+PROMPT = "In 1492, the cat's naïve café 你好"
+EXACTLY = "--temp 0 -ctk f32 -ctv f32 --flash-attn off -no-cnv --no-display-prompt --no-warmup -c 256 -t 1".split()
+
+
+def theirs(file, prompt, count):
+    command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(count), *EXACTLY]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
+
+
+def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None):
+    export(checkpoint, file, quantize=quantize)
+    [ours] = generate(checkpoint, prompt, strategy=Greedy(), max_new_tokens=16)
+    assert len(set(ours.tokens)) > 3
+    expected = b"".join(checkpoint.tokenizer.pieces[token].partition(b"\0")[0] for token in ours.tokens)
+    assert theirs(file, prompt, len(ours.tokens)) == expected + b"\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("bytes", dict(positions="rope")),
+        ("bpe", dict(positions="rope", rope_base=50.0, kv_heads=1, mlp_width=24)),
+        ("bpe", dict(positions="sinusoidal")),
+        ("gpt2", dict(positions="learned", untied=True)),
+        ("bpe", LLAMA),
+        ("bytes", LLAMA | dict(untied=True)),
+    ],
+)
+def test_our_models_give_the_same_greedy_tokens(tmp_path, name, shape):
+    tokenizer = Tokenizer.named(name) or train_bpe([PROSE], 300)
+    model = random_model(**shape, width=32, context=256, vocab_size=tokenizer.vocab_size)
+    assert_same_tokens(Checkpoint(model, tokenizer), tmp_path / "a.gguf")
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_so_do_gpt2_and_smollm2(tmp_path, name):
+    assert_same_tokens(checkpoint := load(name), tmp_path / "a.gguf")
+    assert_same_tokens(checkpoint, tmp_path / "b.gguf", "1, 2, 3, 4, 5, 6,", "q8_0")  # a text that leaves no doubt
+    assert (tmp_path / "b.gguf").stat().st_size < 0.3 * (tmp_path / "a.gguf").stat().st_size

@@ -16,6 +16,7 @@ from minillm.training.presets import model_config, resolve
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
+LITTLE = SMALL | dict(tokenizer="bpe:1024", learning_rate=0.016, weight_decay=2.5, dropout=0.1)
 # The text, the work, the centre, and the moves from it.
 SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
@@ -23,6 +24,11 @@ SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 4e12, MIDDLE, [{}, {"layers": 1, "width": 96}, {"width": 96}, {"tokenizer": "bpe:2048"},
                            {"batch_size": 16}, {"context": 32, "batch_size": 64}, {"learning_rate": 0.025},
                            {"weight_decay": 0.03}]),
+    ("100KB", 2e12, SMALL | {"weight_decay": 1.0}, [{}, {"weight_decay": 0.1}, {"weight_decay": 3.0}, {"dropout": 0.1},
+                                                    {"tokenizer": "bpe:1024"}, {"tokenizer": "bpe:4096"}]),
+    ("100KB", 2e12, LITTLE, [{}, {"dropout": 0.2}, {"weight_decay": 1.0}, {"layers": 1}]),
+    ("1MB", 4e12, MIDDLE, [{}, {"weight_decay": 0.5}]),
+    ("all", 1.6e13, MIDDLE | {"width": 96, "learning_rate": 0.012}, [{}, {"width": 128, "learning_rate": 0.01}]),
 ]  # fmt: skip
 
 

@@ -170,7 +170,7 @@ def _measure(
     shape, future = native.stored_config(config), config.future
     del shape["future"]
     shape |= {"future_layers": future.layers if future else 0, "future_input": future and future.input}
-    shape |= {"lookahead": config.lookahead}
+    shape |= {"lookahead": config.lookahead, "drafts_only": config.drafts_only}
     settings |= {key: value for key, value in shape.items() if key != "context" or not settings.get(key)}
     entry = Entry(name, settings, parameters, header.get("step", 0), header.get("tokens_trained"), result, task)
     return _Measured(entry, tokenizer.identity, units, correct)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
 
-from minillm import Beam, Greedy, Sample, ModelConfig, devices, generate, save
+from minillm import Beam, Greedy, ModelConfig, Sample, devices, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
 from minillm.decoding import decoder

@@ -1,6 +1,7 @@
 """Each command: turn flags into a library call, and print what it returns."""
 
 import contextlib
+import contextvars
 import json
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -32,13 +33,17 @@ def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
 
 
 def train(args: Namespace) -> None:
+    from minillm.training import budget  # the other commands need not wait for optax
+
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     resolved = resolve(config)
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
     if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or (resolved.width or 512) < 512):
         runtime.split_cpu((resolved.batch_size or 1) // resolved.accumulate, 10**9 if config.drafts_only else 1)
         runtime.reuse_memory()
-    present(args, minillm.train(config, progress=True), views.training)
+    context = contextvars.copy_context()
+    context.run(budget.COMMAND_BEGAN.set, args.began)
+    present(args, context.run(minillm.train, config, progress=True), views.training)
 
 
 def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts: bool = False) -> "minillm.Checkpoint":

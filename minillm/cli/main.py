@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 
 from minillm.cli.interrupts import answered_at_once
@@ -16,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         args = parse(sys.argv[1:] if arguments is None else arguments)
+        args.began = time.monotonic()
         with answered_at_once():
             from minillm import terminal
             from minillm.cli import commands

@@ -27,14 +27,18 @@ def repetition_penalty(scores: Scores, history: History, length: Lengths, penalt
     return jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
 
 
-def no_repeat_ngram(scores: Scores, history: History, length: Lengths, n: int) -> Scores:
-    """Remove each token that has followed the last n - 1 tokens before."""
+def repeats(history: History, length: Lengths, n: int, vocab: int) -> Bool[Array, "batch vocab"]:
+    """The tokens that have followed the last n - 1 tokens before."""
     slots = jnp.arange(history.shape[1])
     follows = (slots >= n - 1) & (slots < length[:, None])
     for back in range(1, n):
         recent = jnp.take_along_axis(history, length[:, None] - back, axis=1, mode="clip")
         follows &= jnp.roll(history, back, axis=1) == recent
-    return jnp.where(_marked(history, follows, scores.shape[1]), -jnp.inf, scores)
+    return _marked(history, follows, vocab)
+
+
+def no_repeat_ngram(scores: Scores, history: History, length: Lengths, n: int) -> Scores:
+    return jnp.where(repeats(history, length, n, scores.shape[1]), -jnp.inf, scores)
 
 
 def _ranked(scores: Scores) -> tuple[Scores, Int[Array, "batch vocab"]]:

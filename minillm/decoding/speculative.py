@@ -7,9 +7,11 @@ for the token after it are already at hand. A wrong one leaves cache slots that 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from minillm.decoding.filters import Lengths, Scores
+from minillm.decoding.filters import Lengths, Scores, repeats
 from minillm.decoding.loop import Rules, State, append, feed, pick
 from minillm.model.gpt import GPT
+
+ECHO = 3  # once this many tokens in a row have come again, what followed them then is the best guess
 
 
 def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
@@ -28,12 +30,14 @@ def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> 
     features, imagined, drafts = last.features, state, []
     for head in range(guesses):
         features = model.look_ahead(head, features, token[:, None], last.hidden_states)
-        imagined, token = append(rules, imagined, every_draft_logit(model, features[:, 0]), advanced)
+        imagined, token = append(rules, imagined, draft_scores(model, features[:, 0], imagined), advanced)
         drafts.append(token)
     return state._replace(drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
 
 
-def every_draft_logit(model: GPT, features: Array) -> Scores:
-    """A token that the heads cannot draft scores -inf."""
-    logits = model.draft_logits(features)
-    return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)
+def draft_scores(model: GPT, features: Array, state: State) -> Scores:
+    """The head's logits, and -inf for tokens that it cannot draft. It sees one position, so copying is done for it."""
+    logits, vocab = model.draft_logits(features), model.config.vocab_size
+    scores = jnp.pad(logits, ((0, 0), (0, vocab - logits.shape[1])), constant_values=-jnp.inf)
+    ahead_of_all = jnp.maximum(scores, logits.max(-1, keepdims=True) - 4) + 5
+    return jnp.where(repeats(state.tokens, state.length, ECHO + 1, vocab), ahead_of_all, scores)

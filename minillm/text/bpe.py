@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import regex
 
@@ -15,23 +15,14 @@ LONGEST_WORD = 256  # bytes; the rest of a longer run teaches nothing and would 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """A tokenizer of `size` tokens, or fewer if the texts run out of pairs."""
-    frequencies = Counter(
-        word.encode()[:LONGEST_WORD]
-        for text in texts
-        for part in text.split(END_OF_TEXT)
-        for word in regex.findall(WORDS, part)
-    )
-    words = {word: [bytes([byte]) for byte in word] for word in frequencies}
-    counts: Counter[Pair] = Counter()
-    holders: defaultdict[Pair, set[bytes]] = defaultdict(set)  # so that a merge visits only the words it changes
-
-    def tally(word: bytes, sign: int) -> None:
-        for pair in pairwise(words[word]):
-            counts[pair] += sign * frequencies[word]
+    found = Counter(chain.from_iterable(regex.findall(WORDS, x) for text in texts for x in text.split(END_OF_TEXT)))
+    words, frequencies = [[bytes([b]) for b in word.encode()[:LONGEST_WORD]] for word in found], list(found.values())
+    counts: defaultdict[Pair, int] = defaultdict(int)
+    holders: defaultdict[Pair, set[int]] = defaultdict(set)  # so that a merge visits only the words it changes
+    for word, parts in enumerate(words):
+        for pair in pairwise(parts):
+            counts[pair] += frequencies[word]
             holders[pair].add(word)
-
-    for word in words:
-        tally(word, +1)
     queue = sorted((-count, pair) for pair, count in counts.items())
     merged: list[bytes] = []
     while queue and len(merged) < size - 257:
@@ -40,13 +31,17 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
             if counts[best]:
                 heapq.heappush(queue, (-counts[best], best))
             continue
-        merged.append(b"".join(best))
+        merged.append(token := b"".join(best))
         created = set()
         for word in holders.pop(best):
-            tally(word, -1)
+            for pair in pairwise(words[word]):
+                counts[pair] -= frequencies[word]
             words[word] = merge(words[word], best)
-            tally(word, +1)
-            created |= {pair for pair in pairwise(words[word]) if merged[-1] in pair}
+            for pair in pairwise(words[word]):
+                counts[pair] += frequencies[word]
+                if token in pair:
+                    holders[pair].add(word)
+                    created.add(pair)
         for pair in created:
             heapq.heappush(queue, (-counts[pair], pair))
     return Tokenizer.from_merged(merged)

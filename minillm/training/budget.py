@@ -1,11 +1,8 @@
-"""`--minutes`: the settings that make the most of a time, on this machine and with this much text.
-
-The constants come from `benchmarks/sweep.py`. Past its range, size follows Chinchilla (Hoffmann et al., 2022):
-parameters and tokens each grow as the square root of compute.
-"""
+"""`--minutes`: the settings that make the most of a time, on this machine and with this much text."""
 
 import math
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +16,14 @@ from minillm.model.config import ModelConfig
 from minillm.progress import log
 from minillm.text.corpus import Corpus
 from minillm.training.config import TrainConfig, as_flags, vocab_size
-from minillm.training.presets import COMMON, fill, resolve
+from minillm.training.presets import COMMON, DRAFTING, PRESETS, fill, resolve
 from minillm.training.trainer import Trainer
 
-EFFICIENCY = 0.5  # of a step, beside a bare matrix product
-MOST_EPOCHS, MOST_EPOCHS_TUNING = 12, 3  # past these, more steps only memorise
+EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
+MOST_EPOCHS, MOST_EPOCHS_TUNING = 20, 3  # past these, more steps only memorise
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
+SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
+COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
 def work_of_a_step(model: ModelConfig, batch_size: int) -> float:
@@ -33,46 +32,51 @@ def work_of_a_step(model: ModelConfig, batch_size: int) -> float:
     return 6 * (2 * blocks + model.vocab_size * model.width) * (batch_size * model.context + 700)
 
 
-def rule(flops: float, characters: int, given: TrainConfig) -> dict[str, object]:
-    """A new model for this much arithmetic and text. What follows from a given setting follows from the user's value."""
-    flops = min(flops, 4e7 * characters * max(1, characters / 1e6))  # about what the text can take
-    vocabulary = 2 ** round(math.log2(min(32768, max(512, min(4096 * (flops / 1e13) ** 0.4, 2 * characters**0.5)))))
-    parameters = 4e5 * (flops / 1e13) ** 0.5  # in the blocks
-    width = given.width or min(WIDTHS, key=lambda width: abs(math.log(12 * _depth(width) * width**2 / parameters)))
-    layers = given.layers or _depth(width)
+def rule(work: float, characters: int, given: TrainConfig) -> dict[str, object]:
+    """A new model for this much work and text. What follows from a given setting follows from the user's value.
+
+    The constants are the best of `benchmarks/sweep.py` at a scale of 1. docs/training.md names the exponents' sources.
+    """
+    scale = min(work, 200 * max(characters, 30_000) ** 2) / 4e12  # a short text cannot use more
+    layers, width = min(SHAPES, key=lambda shape: abs(math.log(12 * shape[0] * shape[1] ** 2 / (1e5 * scale**0.5))))
+    layers, width = given.layers or layers, given.width or width
+    vocabulary = _power_of_two(min(4900 * scale**0.25, 4.5 * characters**0.5), 512, 32768)
     vocabulary = vocab_size(given.tokenizer) if given.tokenizer else vocabulary
-    tokens = flops / (6 * (12 * layers * width**2 + vocabulary * width))
-    context = given.context or min(1024, max(64, 2 ** round(math.log2(128 * (flops / 1e13) ** 0.2))))
-    batch_tokens = 2048 * (tokens / 2e6) ** 0.5
-    epochs = 3.5 * tokens / characters
+    context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
+    batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
+    model = ModelConfig(
+        vocab_size=vocabulary, context=context, layers=layers, width=width, heads=1, positions="learned"
+    )
+    tokens = 4e12 * scale / work_of_a_step(model, batch_size) * batch_size * context
+    epochs = min(MOST_EPOCHS, (3 if vocabulary > 257 else 1) * tokens / characters)
     return {
         "tokenizer": f"bpe:{vocabulary}",
         "layers": layers,
         "width": width,
         "context": context,
-        "batch_size": max(4, 2 ** round(math.log2(batch_tokens / context))),
-        "learning_rate": float(f"{0.007 * (128 / width) ** 0.5 * min(1, (2e6 / tokens) ** 0.1):.2g}"),
-        "dropout": 0.1 if epochs > 4 else 0.0,
+        "batch_size": batch_size,
+        "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
+        "weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1),
+        "dropout": 0.1 if epochs > 6 else 0.0,
     }
 
 
-def _depth(width: int) -> int:
-    return max(2, width // 64)
+def _power_of_two(value: float, low: int, high: int) -> int:
+    return 2 ** int(math.log2(min(high, max(low, value))))
 
 
 @dataclass
 class Clock:
-    """A program's time counts from `train`. The command's counts from the start of its process."""
+    """A program's time counts from `train`. The command's counts from before its imports."""
 
     minutes: float | None
-    began: float = field(default_factory=lambda: Clock.process_began or time.monotonic())
-    process_began = 0.0
+    began: float = field(default_factory=lambda: COMMAND_BEGAN.get(time.monotonic()))
 
     def left(self) -> float:
         return devices.from_first_host(60 * (self.minutes or 0) - (time.monotonic() - self.began))
 
 
-def _flops_per_second() -> float:
+def _work_per_second() -> float:
     size, dtype = 4096 if hardware.platform() != "cpu" else 512, hardware.fastest_dtype(128)
     product, seconds = jax.jit(lambda x: x @ x), []
     matrix = jnp.ones((size, size), dtype)
@@ -92,25 +96,26 @@ def with_hold_out(request: TrainConfig) -> TrainConfig:
 
 def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: Clock) -> TrainConfig:
     """All but the steps, which are counted once real ones have been timed."""
-    flops = _flops_per_second() * max(3, clock.left() - 15)
-    if base:  # at least a hundred steps, of at least 256 tokens
-        tokens = flops / (6 * (12 * base.layers * base.width**2 + base.vocab_size * base.width)) / 100
-        context = request.context or min(base.context, 1024, max(64, 2 ** int(math.log2(max(1, tokens) / 4))))
-        chosen: dict[str, object] = {"context": context, "batch_size": 4 if base.width >= 512 else 16}
+    work = _work_per_second() * max(3, clock.left() - 15)
+    if base and request.drafts_only:
+        chosen: dict[str, Any] = {"batch_size": DRAFTING.batch_size}
+    elif base:  # at least a hundred steps, of at least 256 tokens
+        tokens = work / (6 * (24 * base.layers * base.width**2 + base.vocab_size * base.width)) / 100
+        context = request.context or min(base.context, _power_of_two(tokens / 4, 64, 1024))
+        chosen = {"context": context, "batch_size": 4 if base.width >= 512 else 16}
         chosen["learning_rate"] = float(f"{min(1e-3, 1e-4 * (768 / base.width) ** 1.5):.1g}")
-        chosen |= {"val_tokens": 2**9 if base.width >= 512 and flops < 1e15 else 2**12}
+        chosen |= {"val_tokens": 2**9 if base.width >= 512 and work < 1e15 else 2**12}
     elif request.preset:
         chosen = {}
     else:
-        chosen = COMMON.given() | rule(flops, text.survey.characters, request)
-        chosen |= _fitting_heads(int(str(chosen["width"])), request)
+        chosen = COMMON.given() | rule(work, text.survey.characters, request)
+        chosen |= _fitting_heads(chosen["width"], request)
         if not text.survey.pairs and not request.context:
-            chosen["context"] = max(1, min(int(str(chosen["context"])), text.survey.characters // 64))
-    config = replace(resolve(fill(request, chosen)), steps=request.steps)
-    if not request.batch_size:
-        unit = jax.device_count() * config.accumulate
-        config = replace(config, batch_size=math.ceil((config.batch_size or 1) / unit) * unit)
-    return config
+            chosen["context"] = max(1, min(chosen["context"], text.survey.characters // 64))
+    unit = jax.device_count() * request.accumulate
+    batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
+    chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
+    return replace(resolve(fill(request, chosen)), steps=request.steps)
 
 
 def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""`--drafts-only`: the heads learn what the frozen model itself will predict, and are judged by how often they agree."""
+"""`--drafts-only`: the heads learn what the frozen model itself will predict, and are judged by agreeing with it."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Drafts:
 
 
 def guesses(model: GPT, trunk: Activations, targets: Int[Array, "rows time"]) -> tuple[Array, Array]:
-    """Each head's divergence from the model's prediction at its offset, and its likeliest token: [heads, rows, time]."""
+    """Each head's divergence from the model's prediction, and its likeliest token. Both are [heads, rows, time]."""
     wanted = jax.nn.log_softmax(model.draft_logits(trunk.features) / TEMPERATURE)
     features, losses, best = trunk.features, [], []
     for head in range(model.config.lookahead - 1):

@@ -1,0 +1,88 @@
+"""`--minutes`, on a clock that the tests control. benchmarks/minutes.py measures it on a real one."""
+
+from types import SimpleNamespace
+
+import pytest
+from helpers import SMALL, flags, stored_arrays
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minillm import TrainConfig
+from minillm.training import budget
+from minillm.training.presets import model_config
+from minillm.training.trainer import Trainer
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Only steps take time: a second each."""
+    clock, advance = SimpleNamespace(now=0.0), Trainer.advance
+
+    def slow(trainer, step):
+        clock.now += 1
+        metrics, trainer.compile_seconds = advance(trainer, step), 0.0
+        return metrics
+
+    fake = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(budget, "time", fake)
+    monkeypatch.setattr("minillm.cli.main.time", fake)
+    monkeypatch.setattr(budget, "_work_per_second", lambda: 1e10)
+    monkeypatch.setattr(Trainer, "advance", slow)
+    return clock
+
+
+def command(prose, out, minutes):
+    given = {name: SMALL[name] for name in ("tokenizer", "width", "context", "batch_size", "dropout")}
+    return "train", *flags(data=prose, out=out, minutes=minutes, **given), "--json"
+
+
+def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli, clock, prose, tmp_path, monkeypatch):
+    whole = cli(*command(prose, tmp_path / "a", 1))
+    steps = whole.json["step"]
+    assert 40 <= clock.now <= 60 and f"--steps {steps}" in whole.err and "--width" not in whole.err
+    cli(*command(prose, tmp_path / "b", 1), "--pause-at", 7)
+    monkeypatch.delattr(budget, "choose")
+    monkeypatch.delattr(budget, "steps_that_fit")
+    assert cli(*command(prose, tmp_path / "b", 1)).json["resumed_from"] == 7
+    cli("train", *whole.json["flags"], "--out", tmp_path / "c")
+    assert all(stored_arrays(tmp_path / name, steps) == stored_arrays(tmp_path / "a", steps) for name in "bc")
+    assert "had --minutes 1" in cli(*command(prose, tmp_path / "a", 2), status=2).err
+    longer = cli("train", *whole.json["flags"], "--steps", steps + 10, "--out", tmp_path / "a", "--json").json
+    assert longer["resumed_from"] > 0 and longer["step"] == steps + 10
+
+
+def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
+    result = cli(*command(prose, tmp_path / "a", 600))
+    assert "ends early" in result.err and result.json["epochs"] <= budget.MOST_EPOCHS
+    tuned = cli("train", *flags(data=prose, out=tmp_path / "b", init=tmp_path / "a", minutes=600), "--json")
+    assert "ends early" in tuned.err and 2 < tuned.json["epochs"] <= budget.MOST_EPOCHS_TUNING
+
+
+@given(
+    st.floats(9, 20),
+    st.floats(2, 11),
+    st.fixed_dictionaries(
+        {},
+        optional=dict(
+            heads=st.sampled_from([2, 6]),
+            kv_heads=st.sampled_from([1, 2]),
+            width=st.sampled_from([24, 120]),
+            block=st.just("llama"),
+            accumulate=st.just(3),
+            context=st.just(48),
+            learning_rate=st.just(0.5),
+        ),
+    ),
+)
+def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, given):
+    corpus = SimpleNamespace(survey=SimpleNamespace(characters=int(10**text), pairs=False))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget, "_work_per_second", lambda: 10**work / 45)
+        config = budget.choose(TrainConfig(minutes=1, **given), corpus, None, budget.Clock(1))
+    assert config.given().items() >= given.items() and model_config(config).layers >= 1
+
+
+def test_more_time_buys_a_larger_model_and_less_text_a_smaller_and_more_regular_one():
+    short, long, scarce = (budget.rule(*case, TrainConfig()) for case in [(1e13, 10**9), (1e16, 10**9), (1e16, 10**5)])
+    assert scarce["width"] <= short["width"] < long["width"] and short["learning_rate"] > long["learning_rate"]
+    assert scarce["dropout"] > 0 == long["dropout"] and scarce["weight_decay"] > 0.5 > long["weight_decay"]

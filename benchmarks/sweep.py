@@ -11,8 +11,7 @@ from benchmarks import novels
 from benchmarks.common import Study, command, table
 from minillm import TrainConfig, hardware
 from minillm.training.budget import work_of_a_step
-from minillm.training.config import as_flags
-from minillm.training.presets import model_config, resolve
+from minillm.training.config import as_flags, vocab_size
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
@@ -40,8 +39,9 @@ def main() -> None:
 
     def trial(text: str, work: float, centre: dict, move: dict) -> list[object]:
         settings = centre | move
-        config = resolve(TrainConfig(**settings))
-        steps = round(work / work_of_a_step(model_config(config), config.batch_size))
+        config = TrainConfig(**settings)
+        sizes = config.layers, config.width, vocab_size(config.tokenizer), config.context, config.batch_size
+        steps = round(work / work_of_a_step(*sizes))
         flags = as_flags(settings | dict.fromkeys(["steps", "eval_every"], 2 if study.args.quick else steps))
         name = "".join([text, *flags]).replace(":", "")
         line = "train", "--data", texts[text], "--val-data", texts["tune"], "--out", study.folder / name, "--json"

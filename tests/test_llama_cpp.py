@@ -12,27 +12,11 @@ from minillm.text.tokenizer import Tokenizer
 
 pytestmark = [pytest.mark.compare, pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")]
 PROMPT = "In 1492, the cat's naïve café 你好"
-EXACTLY = [
-    "--temp",
-    "0",
-    "-ctk",
-    "f32",
-    "-ctv",
-    "f32",
-    "--flash-attn",
-    "off",
-    "-no-cnv",
-    "--no-display-prompt",
-    "--no-warmup",
-    "-c",
-    "256",
-    "-t",
-    "1",
-]
+EXACTLY = "--temp 0 -ctk f32 -ctv f32 --flash-attn off -no-cnv --no-display-prompt --no-warmup -c 256 -t 1"
 
 
 def theirs(file, prompt, count):
-    command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(count), *EXACTLY]
+    command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(count), *EXACTLY.split()]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
 
 

@@ -26,10 +26,10 @@ SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layer
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
-def work_of_a_step(model: ModelConfig, batch_size: int) -> float:
+def work_of_a_step(layers: int, width: int, vocabulary: int, context: int, batch_size: int) -> float:
     """FLOPs, weighted by a profile: the blocks' take twice as long as the output's, and an update as 700 tokens."""
-    blocks = model.layers * model.width * (12 * model.width + 2 * model.context)
-    return 6 * (2 * blocks + model.vocab_size * model.width) * (batch_size * model.context + 700)
+    blocks = layers * width * (12 * width + 2 * context)
+    return 6 * (2 * blocks + vocabulary * width) * (batch_size * context + 700)
 
 
 def rule(work: float, characters: int, given: TrainConfig) -> dict[str, object]:
@@ -44,10 +44,7 @@ def rule(work: float, characters: int, given: TrainConfig) -> dict[str, object]:
     vocabulary = vocab_size(given.tokenizer) if given.tokenizer else vocabulary
     context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
     batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
-    model = ModelConfig(
-        vocab_size=vocabulary, context=context, layers=layers, width=width, heads=1, positions="learned"
-    )
-    tokens = 4e12 * scale / work_of_a_step(model, batch_size) * batch_size * context
+    tokens = 4e12 * scale / work_of_a_step(layers, width, vocabulary, context, batch_size) * batch_size * context
     epochs = min(MOST_EPOCHS, (3 if vocabulary > 257 else 1) * tokens / characters)
     return {
         "tokenizer": f"bpe:{vocabulary}",

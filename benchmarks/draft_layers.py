@@ -1,0 +1,134 @@
+"""What drafting heads should read: all layers or the last, and novels or text that the model wrote itself.
+
+The frozen model's states are computed once, and every head trains on them with the objective of `--drafts-only`.
+"""
+
+import argparse
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from matplotlib.figure import Figure
+
+import minillm
+from benchmarks import novels
+from benchmarks.common import Study, spread, table
+from minillm.cli import runtime
+from minillm.model.drafter import Drafter
+from minillm.model.weights import assemble, weights_of
+from minillm.training import drafting
+from minillm.training.presets import DRAFT_LOOKAHEAD, DRAFTING, Recipe
+from minillm.training.step import shares_of
+
+ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch
+HEADS, SEEDS = DRAFT_LOOKAHEAD - 1, (1, 2, 3)
+
+
+def passages(checkpoint: minillm.Checkpoint, folder: Path, count: int) -> np.ndarray:
+    """Evenly spread, and shuffled."""
+    text = "".join(file.read_text("utf-8") for file in sorted(folder.iterdir()))
+    starts = np.random.default_rng(0).permutation(count) * (len(text) // count)
+    return np.array([checkpoint.tokenizer.encode(text[at : at + 1500])[: CONTEXT + 1] for at in starts])
+
+
+def continued(checkpoint: minillm.Checkpoint, rows: np.ndarray) -> list[list[int]]:
+    """Each row's beginning, and the model's own sample after it. A sample that ends early is filled from the row."""
+    options = dict(strategy=minillm.Sample(temperature=0.7), max_new_tokens=CONTEXT + 1 - PROMPT)
+    written = []
+    for seed, batch in enumerate(np.array_split(rows, -(-len(rows) // 32))):
+        prompts = [checkpoint.tokenizer.decode(row[:PROMPT].tolist()) for row in batch]
+        samples = minillm.generate(checkpoint, prompts, seed=seed, **options)
+        for row, sample in zip(batch.tolist(), samples, strict=True):
+            written.append((row[:PROMPT] + sample.tokens + row)[: CONTEXT + 1])
+    return written
+
+
+@functools.partial(jax.jit, static_argnames="judged")
+def read(model: minillm.GPT, tokens: np.ndarray, judged: bool) -> tuple:
+    trunk = model.forward(tokens[:, :-1])[0]
+    return trunk, tokens[:, 1:], model.logits(trunk.features).argmax(-1) if judged else None
+
+
+@jax.jit
+def judge(model: minillm.GPT, trunk: minillm.Activations, targets: jax.Array, chosen: jax.Array) -> tuple:
+    """Which guesses are the model's own choice, and each head's mean weight on each layer."""
+    best, times = drafting.guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
+    right = [best[head, :, times] == chosen[:, 1 + head :][:, times] for head in range(HEADS)]
+    return right, [head.read(trunk.hidden_states)[1].mean((0, 1)) for head in model.future.heads]
+
+
+def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> minillm.GPT:
+    future = minillm.FutureConfig(layers=0, input=reads, lookahead=DRAFT_LOOKAHEAD, drafts_only=True)
+    config, recipe = replace(base.config, future=future), replace(Recipe.of(DRAFTING), steps=len(batches))
+    rates = jax.numpy.array([recipe.rate(step) for step in range(recipe.steps)])
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: rates[step], b2=0.95))
+    [shares] = shares_of(np.ones((1, ROWS, CONTEXT)), DRAFT_LOOKAHEAD)
+
+    @functools.partial(jax.jit, donate_argnums=(1, 2))
+    def step(frozen: dict, heads: dict, state: optax.OptState, trunk: minillm.Activations, targets: jax.Array) -> tuple:
+        grads = jax.grad(lambda x: drafting.objective(assemble(config, frozen | x), trunk, targets, shares)[0])(heads)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(heads, updates), state
+
+    heads = {f"future.{name}": x for name, x in weights_of(Drafter(config, future, nnx.Rngs(seed))).items()}
+    frozen, state = weights_of(base), optimizer.init(heads)
+    for index in np.random.default_rng(seed).permutation(len(batches)):
+        heads, state = step(frozen, heads, state, *batches[index][:2])
+    return assemble(config, frozen | heads)
+
+
+def draw(weights: np.ndarray, out: Path) -> None:
+    """`weights` is [seeds, heads, layers + 1]."""
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
+    axes, depths = figure.subplots(), range(weights.shape[2])
+    for offset, head in enumerate(weights.swapaxes(0, 1), 2):
+        axes.plot(depths, head.mean(0), "o-", label=f"token t + {offset}")
+        axes.fill_between(depths, head.min(0), head.max(0), alpha=0.2)
+    axes.set(xticks=depths, xlabel="layer (0 is the embedding)", ylabel="mean weight", title="What each head reads")
+    axes.legend()
+    figure.savefig(out, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--novels", type=Path, required=True, help="a folder of .txt files; see benchmarks/novels.py")
+    study = Study("draft-layers", parser)
+    texts, checkpoint = novels.prepare(study.args.novels, study.folder), minillm.load("openai-community/gpt2")
+    runtime.reuse_memory()
+
+    @functools.cache
+    def batches(text: str, own: bool) -> list[tuple]:
+        rows = passages(checkpoint, texts[text], 4 if study.args.quick else 256 if text == "all" else 48)
+        rows = np.array(study.once(f"{text}-written", continued, checkpoint, rows)) if own else rows
+        return [read(checkpoint.model, batch, text == "test") for batch in np.split(rows, len(rows) // ROWS)]
+
+    def measure(reads: str, own_text: bool, seed: int) -> dict:
+        model, found = trained(checkpoint.model, reads, seed, batches("all", own_text)), {}
+        for name, own in ("novels", False), ("its own", True):
+            right, weights = map(np.array, zip(*(judge(model, *batch) for batch in batches("test", own)), strict=True))
+            hits = right.swapaxes(0, 1).reshape(HEADS, -1)
+            found[name] = [*(100 * hits.mean(1)), 1 + hits.cumprod(0).sum(0).mean()]
+        return found | {"weights": weights.mean(0).tolist()}
+
+    arms = {"The last layer": ("last", False, SEEDS), "All layers": ("all", False, SEEDS)}
+    arms["All layers, trained on its own text"] = "all", True, SEEDS[:1]
+    runs = {
+        name: [study.once(f"{name}-{seed}", measure, reads, own, seed) for seed in seeds]
+        for name, (reads, own, seeds) in arms.items()
+    }
+    rows = []
+    for text in "novels", "its own":
+        for name, results in runs.items():
+            *accuracies, tokens = np.array([result[text] for result in results]).T.tolist()
+            rows.append([text, name, *(spread(x, 1) for x in accuracies), spread(tokens)])
+    table(["Scored on", "Heads read", *(f"t + {n + 2}, %" for n in range(HEADS)), "Tokens a pass"], rows)
+    draw(np.array([result["weights"] for result in runs["All layers"]]), study.folder / "layers.png")
+    print(f"\nDrew {study.folder / 'layers.png'}.")
+
+
+if __name__ == "__main__":
+    main()

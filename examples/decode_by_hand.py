@@ -10,12 +10,13 @@ import minillm
 
 checkpoint = minillm.load(sys.argv[1])
 tokenizer, context = checkpoint.tokenizer, checkpoint.model.config.context
-prompt, end, new = tokenizer.encode(sys.argv[2]), tokenizer.end_of_text, 12
+prompt, end, new = tokenizer.encode_prompt(sys.argv[2]), tokenizer.end_of_text, 12
 random = np.random.default_rng(0)
 forward = jax.jit(lambda model, tokens: jax.nn.log_softmax(model(tokens)))
 
 
 def next_logprobs(tokens: list[int]) -> np.ndarray:
+    tokens = tokens[-context:]
     padded = np.zeros((1, min(context, len(prompt) + new)), int)  # one shape, so it is compiled once
     padded[0, : len(tokens)] = tokens
     return np.array(forward(checkpoint.model, padded), float)[0, len(tokens) - 1, : tokenizer.vocab_size]

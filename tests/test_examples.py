@@ -30,16 +30,11 @@ def test_training_by_hand_learns(example, prose):
 def test_decoding_by_hand_gives_generates_tokens(example, trained):
     names = example("decode_by_hand.py", trained, "the mat. ")
     for name, strategy in ("greedy", Greedy()), ("beam", Beam(width=3)):
-        assert (
-            names["results"][name]
-            == generate(load(trained), "the mat. ", strategy=strategy, max_new_tokens=12)[0].tokens
-        )
+        [expected] = generate(load(trained), "the mat. ", strategy=strategy, max_new_tokens=12)
+        assert names["results"][name] == expected.tokens
     logprobs = names["np"].log([0.5, 0.25, 0.13, 0.12])
-    assert (
-        {names["top_p"](logprobs, 0.76) for _ in range(99)}
-        == {names["top_k"](logprobs, 3) for _ in range(99)}
-        == {0, 1, 2}
-    )
+    for name, value in ("top_p", 0.76), ("top_k", 3):
+        assert {names[name](logprobs, value) for _ in range(99)} == {0, 1, 2}
 
 
 def test_an_own_block_is_compared_with_the_stock_one(example, prose, tmp_path, capsys):

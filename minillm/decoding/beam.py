@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from minillm.decoding.loop import Rules, State, repeat_while, without_cache
-from minillm.model.cache import Cache, Visible, widen
+from minillm.model.cache import Cache, Visible, add_slots
 from minillm.model.gpt import GPT
 from minillm.model.parts import Positions
 
@@ -64,7 +64,7 @@ def beam_search(
 ) -> State:
     """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
     batch, slots = state.tokens.shape
-    caches = widen(state.caches, (width - 1) * room)
+    caches = add_slots(state.caches, (width - 1) * room)
     cache_slots = jnp.arange(caches[0].k.shape[2] if caches else 0)
     past_prompt = cache_slots - (state.length[:, None, None] - 1)
     candidates = (1 + len(rules.ends)) * width  # so that enough go on even if every hypothesis also ends here

@@ -1,4 +1,4 @@
-"""The compiled loop for greedy decoding and sampling.
+"""The compiled loop for greedy decoding and sampling. decoder.py calls `prefill` for the prompts, then `run`.
 
 The cache always holds every token but the last, which the next step feeds. Rows are padded on the right: padding lands
 in slots that are overwritten before any query can see them, so there is no pad token and no padding mask.
@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from minillm import hardware
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
-from minillm.model.cache import Cache, widen
+from minillm.model.cache import Cache, add_slots
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT, Activations
 from minillm.model.weights import has_own_parts
@@ -69,7 +69,7 @@ class State(NamedTuple):
     ended: Bool[Array, "batch"]
     passes: Int[Array, "batch"]  # of the model
     drafts: Int[Array, "batch drafts"]  # guesses at the next tokens, when speculating
-    start: Int[Array, "batch"]  # the token at position 0; above 0 once the window has slid
+    start: Int[Array, "batch"]  # where in `tokens` the window begins: a position is a place in `tokens` minus this
     caches: list[Cache]  # empty for a model that cannot use any
 
     def active(self, until: Lengths) -> Bool[Array, "batch"]:
@@ -78,7 +78,7 @@ class State(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="slots")
 def prefill(model: GPT, window: Int[Array, "batch time"], slots: int) -> list[Cache]:
-    return widen(model.forward(window)[1], slots - window.shape[1])
+    return add_slots(model.forward(window)[1], slots - window.shape[1])
 
 
 def feed(model: GPT, state: State) -> tuple[Activations, State]:
@@ -118,16 +118,16 @@ def can_use_cache(model: GPT) -> bool:
     return not has_own_parts(model) or bool(_cache_error(model) < (1e-5 if model.config.dtype == "float32" else 1e-2))
 
 
-def append(rules: Rules, state: State, logits: Scores, rows: Bool[Array, "batch"]) -> tuple[State, Array]:
-    """Choose a token for every row, and add it to `rows`."""
-    token, everyone = rules.choose(logits, state.tokens, state.length), jnp.arange(len(rows))
-    slot = jnp.where(rows, state.length, state.tokens.shape[1])  # a write past the end is dropped
+def append(rules: Rules, state: State, logits: Scores, active: Bool[Array, "batch"]) -> tuple[State, Array]:
+    """Choose a token for every row, and add it to those that are `active`."""
+    token, everyone = rules.choose(logits, state.tokens, state.length), jnp.arange(len(active))
+    slot = jnp.where(active, state.length, state.tokens.shape[1])  # a write past the end is dropped
     logprob = logits[everyone, token] - jax.nn.logsumexp(logits, -1)
     return state._replace(
         tokens=state.tokens.at[everyone, slot].set(token, mode="drop"),
         logprobs=state.logprobs.at[everyone, slot].set(logprob, mode="drop"),
-        length=state.length + rows,
-        ended=state.ended | (rows & rules.is_end(token)),
+        length=state.length + active,
+        ended=state.ended | (active & rules.is_end(token)),
     ), token
 
 

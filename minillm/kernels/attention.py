@@ -13,7 +13,7 @@ from minillm.kernels.products import matmul
 SPAN = 256  # queries
 
 
-def attention(config: Arithmetic, q: Array, k: Array, v: Array, visible: Array | None, keys: None) -> Array:
+def attention(config: Arithmetic, q: Array, k: Array, v: Array, visible: Array | None, dropout_keys: None) -> Array:
     time, size = q.shape[2:]
     if visible is not None:
         return _masked(config, q, k, v, visible)

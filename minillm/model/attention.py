@@ -15,14 +15,14 @@ from minillm.model.parts import INIT_STD, DropoutKeys, Hidden, Linear, Positions
 from minillm.model.positions import rope
 
 
-@twin(fast.attention, where=lambda q, k, v, visible, keys: keys is None)
+@twin(fast.attention, where=lambda q, k, v, visible, dropout_keys: dropout_keys is None)
 def attention(
     config: ModelConfig,
     q: Float[Array, "batch heads time size"],
     k: Float[Array, "batch kv_heads slots size"],
     v: Float[Array, "batch kv_heads slots size"],
     visible: Visible | None,
-    keys: DropoutKeys,
+    dropout_keys: DropoutKeys,
 ) -> Float[Array, "batch heads time size"]:
     """softmax(q·k / √size) v, over the slots that each query may see: by default, those up to its own."""
     _, heads, time, size = q.shape
@@ -32,7 +32,7 @@ def attention(
     k, v = jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1)
     scores = matmul(config, q / math.sqrt(size), k.mT)
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf))
-    return matmul(config, dropout(weights, config.dropout, keys), v)
+    return matmul(config, dropout(weights, config.dropout, dropout_keys), v)
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -46,7 +46,9 @@ class Attention(nnx.Module):
         self.c_proj = Linear(config.width, config.width, config, rngs, residual_std(config))
         self.config = config
 
-    def __call__(self, x: Hidden, positions: Positions, cache: Cache | None, keys: DropoutKeys) -> tuple[Hidden, Cache]:
+    def __call__(
+        self, x: Hidden, positions: Positions, cache: Cache | None, dropout_keys: DropoutKeys
+    ) -> tuple[Hidden, Cache]:
         """Without a cache the tokens see only each other, and their keys and values become a new one."""
         config, (batch, time, _) = self.config, x.shape
         qkv = jnp.split(self.c_attn(x), [config.width, config.width + config.key_heads * config.head_size], axis=-1)
@@ -55,8 +57,8 @@ class Attention(nnx.Module):
             q = rope(q, positions[:, None], config.rope_base)
             k = rope(k, positions[:, None], config.rope_base)
         cache, visible = (Cache(k, v), None) if cache is None else cache.update(k, v, positions)
-        mixed = self.attend(q, cache.k, cache.v, visible, subkeys(keys, 0) if config.dropout else None)
+        mixed = self.attend(q, cache.k, cache.v, visible, subkeys(dropout_keys, 0) if config.dropout else None)
         return self.c_proj(mixed.swapaxes(1, 2).reshape(x.shape)), cache
 
-    def attend(self, q: Array, k: Array, v: Array, visible: Visible | None, keys: DropoutKeys) -> Array:
-        return attention(self.config, q, k, v, visible, keys)
+    def attend(self, q: Array, k: Array, v: Array, visible: Visible | None, dropout_keys: DropoutKeys) -> Array:
+        return attention(self.config, q, k, v, visible, dropout_keys)

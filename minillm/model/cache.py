@@ -14,13 +14,13 @@ Visible = Bool[Array, "#batch time slots"]  # the slots that each token may atte
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
-    """One block's keys and values, each [batch, heads, slots, size]."""
+    """One block's keys and values, each [batch, kv_heads, slots, size]."""
 
     k: Array
     v: Array
 
     def place(self, positions: Positions) -> tuple[Positions, Visible]:
-        """A token's slot is its position, and it sees the slots up to its own."""
+        """A token's slot is its position, and it sees the slots up to its own. Beam search overrides this."""
         return positions, jnp.arange(self.k.shape[2]) <= positions[..., None]
 
     def update(self, k: Array, v: Array, positions: Positions) -> tuple["Cache", Visible]:
@@ -32,5 +32,5 @@ class Cache:
         return replace(self, k=k, v=v), visible
 
 
-def widen(caches: list[Cache], extra_slots: int) -> list[Cache]:
+def add_slots(caches: list[Cache], extra_slots: int) -> list[Cache]:
     return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, extra_slots), (0, 0))), caches)

@@ -23,7 +23,7 @@ class DraftHead(nnx.Module):
         self.input = future.input
 
     def read(self, states: list[Array]) -> tuple[Hidden, Array]:
-        """The control has as many parameters, but finds the last layer in every layer's place."""
+        """With input="last", a head has as many parameters, but finds the last layer in every layer's place."""
         if self.input == "all":
             return self.mix(states)
         mix, weights = self.mix([states[-1]] * len(states))

@@ -18,7 +18,7 @@ def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*sha
 def rope(
     x: Float[Array, "*shape size"], positions: Int[Array, "*#shape"], base: float = 10000.0
 ) -> Float[Array, "*shape size"]:
-    """Turn each adjacent pair by its angle. A dot product of turned vectors then depends on their distance alone."""
+    """Turn each adjacent pair by its angle. Positions then enter a dot product only through their distance."""
     angle = angles(positions, x.shape[-1], base)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)

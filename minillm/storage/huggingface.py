@@ -129,7 +129,8 @@ def _read_weights(files: Files, config: ModelConfig) -> Weights:
     for output in {"lm_head.weight", "embed_out.weight"} & set(weights):
         # A tied table may be stored under either name, or both.
         place = theirs["lm_head.weight" if config.untied else "wte.weight"]
-        if output != place and np.array_equal(weights.setdefault(place, weights[output]), weights[output]):
+        weights.setdefault(place, weights[output])
+        if output != place and np.array_equal(weights[place], weights[output]):
             del weights[output]
     require_shapes(source, weights, layouts.their_shapes(config), "its config.json")
     return layouts.to_ours(config, weights)

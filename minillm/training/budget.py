@@ -32,7 +32,7 @@ def work_of_a_step(layers: int, width: int, vocabulary: int, context: int, batch
     return 6 * (2 * blocks + vocabulary * width) * (batch_size * context + 700)
 
 
-def rule(work: float, characters: int, given: TrainConfig) -> dict[str, object]:
+def rule(work: float, characters: int, given: TrainConfig) -> dict[str, Any]:
     """A new model for this much work and text. What follows from a given setting follows from the user's value.
 
     The constants are the best of `benchmarks/sweep.py` at a scale of 1. docs/training.md names the exponents' sources.
@@ -105,7 +105,7 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
     elif request.preset:
         chosen = {}
     else:
-        chosen = COMMON.given() | rule(work, text.survey.characters, request)
+        chosen = {**COMMON.given(), **rule(work, text.survey.characters, request)}
         chosen |= _fitting_heads(chosen["width"], request)
         if not text.survey.pairs and not request.context:
             chosen["context"] = max(1, min(chosen["context"], text.survey.characters // 64))

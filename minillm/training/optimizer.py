@@ -16,7 +16,7 @@ from minillm.model.weights import MATRICES, Weights
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: str
+    kind: str  # muon or adamw
     roles: dict[str, str]  # of each weight
     width: int  # the model's
     weight_decay: float
@@ -24,7 +24,7 @@ class Optimizer:
     plain: bool
 
     def uses_muon(self, name: str) -> bool:
-        return self.name == "muon" and self.roles[name] == "matrix"
+        return self.kind == "muon" and self.roles[name] == "matrix"
 
     def init(self, weights: Weights) -> Weights:
         momentum = {f"momentum.{name}": jnp.zeros_like(x) for name, x in weights.items()}
@@ -69,9 +69,8 @@ class Optimizer:
 
 def orthogonalize(stack: Float[Array, "count rows columns"]) -> Float[Array, "count rows columns"]:
     """Newton-Schulz, scaled to an RMS of 0.2 as AdamW's updates have, so that one learning rate serves both."""
-    newton_schulz = optax.contrib.scale_by_muon(
-        beta=0, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
-    )
+    axes = optax.contrib.MuonDimensionNumbers(1, 2)
+    newton_schulz = optax.contrib.scale_by_muon(beta=0, weight_dimension_numbers=axes)  # the momentum is ours, above
     return newton_schulz.update(stack, newton_schulz.init(stack))[0] * 0.2 * max(stack.shape[1:]) ** 0.5
 
 

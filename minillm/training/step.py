@@ -38,14 +38,16 @@ class State(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A pass is a micro-batch. Their gradients add up."""
+
     tokens: Int[Array, "passes rows time+1"]
     weights: Float[Array, "passes rows time"]  # how much each target counts
 
 
-def shares_of(weights: Array, lookahead: int) -> Float[Array, "passes offsets rows time"]:
+def shares_of(target_weights: Array, lookahead: int) -> Float[Array, "passes offsets rows time"]:
     """Each target's share of the whole batch's loss, so that passes and devices only have to add."""
-    time = weights.shape[-1]
-    padded = jnp.pad(weights, ((0, 0), (0, 0), (0, lookahead)))
+    time = target_weights.shape[-1]
+    padded = jnp.pad(target_weights, ((0, 0), (0, 0), (0, lookahead)))
     shifted = jnp.stack([padded[..., offset : offset + time] for offset in range(lookahead)], axis=1)
     return shifted / jnp.maximum(1e-9, shifted.sum((0, 2, 3), keepdims=True))
 
@@ -53,7 +55,7 @@ def shares_of(weights: Array, lookahead: int) -> Float[Array, "passes offsets ro
 def objective(
     model: GPT, loss: Loss | None, tokens: Int[Array, "rows time+1"], shares: Array, keys: DropoutKeys
 ) -> tuple[Array, Metrics]:
-    """What is minimised, and what is logged. `loss` is the next token's alone."""
+    """What is minimised, and what is logged. A model without a future encoder has no heads to loop over."""
     config, targets = model.config, tokens[:, 1:]
     if config.drafts_only:
         return drafting.objective(model, model.forward(tokens[:, :-1])[0], targets, shares)
@@ -63,7 +65,7 @@ def objective(
     metrics = {"loss": total}
     for head in range(1, config.lookahead):  # each is given the true token that the one before had to predict
         features, targets = model.look_ahead(head - 1, features, targets), jnp.roll(targets, -1, axis=1)
-        losses, correct = token_losses(config, model, features, targets)
+        losses, correct = token_losses(config, model, features, targets)  # what rolled around has a share of 0
         metrics[f"loss_{head + 1}"] = (shares[head] * losses).sum()
         metrics[f"accuracy_{head + 1}"] = (shares[head] * correct).sum()
         total += LOOKAHEAD_WEIGHT / (config.lookahead - 1) * metrics[f"loss_{head + 1}"]
@@ -79,10 +81,10 @@ def train_step(
     inputs = batch.tokens, shares_of(batch.weights, config.lookahead), keys
 
     def gradient(tokens: Array, shares: Array, keys: Array) -> tuple[Weights, Metrics]:
-        def loss(trainable: Weights) -> tuple[Array, Metrics]:
+        def of_weights(trainable: Weights) -> tuple[Array, Metrics]:
             return objective(assemble(config, trainable | state.frozen, design.kind), design.loss, tokens, shares, keys)
 
-        return jax.grad(loss, has_aux=True)(state.trainable)
+        return jax.grad(of_weights, has_aux=True)(state.trainable)
 
     def accumulate(total: Weights, inputs: tuple[Array, Array, Array]) -> tuple[Weights, Metrics]:
         grads, metrics = gradient(*inputs)

@@ -151,6 +151,10 @@ def task(engine: str, device: str, model: str, dtype: str, pairs: list[tuple[str
     return min(calls, key=lambda call: timeit.timeit(call, number=1))
 
 
+def count_tokens(model: str, pairs: list[tuple[str, str]]) -> int:
+    return sum(len(_ours(model, "float32").tokenizer.encode("".join(pair))) for pair in pairs)
+
+
 def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
         from minillm import Corpus, ModelConfig, hardware

@@ -57,33 +57,24 @@ def gpt2() -> None:
 
 def corpora(source: Path, scratch: Path) -> None:
     files = sorted(source.glob("*.txt"))
-    (scratch / "ten").mkdir()
     with (scratch / "ten.txt").open("wb") as whole, (scratch / "rows.jsonl").open("w") as rows:
-        for copy in range(10):
-            for file in files:
-                whole.write(file.read_bytes())
-                (scratch / "ten" / f"{copy}-{file.name}").symlink_to(file.resolve())
+        whole.writelines(file.read_bytes() for file in 10 * files)
         lines = (line for file in files for line in file.read_text("utf-8").splitlines() if line)
-        rows.writelines(json.dumps({"text": line[:80]}) + "\n" for line, _ in zip(lines, range(100_000), strict=False))
+        rows.writelines(json.dumps({"text": line[:80]}) + "\n" for line, _ in zip(lines, range(50_000), strict=False))
     for name, parts in ("one.txt.gz", files), ("ten.txt.gz", [scratch / "ten.txt"]):
         with gzip.open(scratch / name, "wb", compresslevel=1) as archive:
             for file in parts:
                 with file.open("rb") as part:
                     shutil.copyfileobj(part, archive)
     results, train = {}, ["train", "--preset", "micro", "--steps", "20", "--data"]
-    sources = {"the folder": source, "ten times, as a folder": "ten", "ten times, as one file": "ten.txt"}
-    sources |= {"once, compressed": "one.txt.gz", "ten times, compressed": "ten.txt.gz", "100,000 rows": "rows.jsonl"}
-    for name, data in sources.items():
-        data = source if data == source else scratch / data
-        results[f"train, {name}"] = command(
-            *train, data, "--out", scratch / name, MINILLM_CACHE=f"{scratch}/{name}-cache"
-        )
-    results["eval, 100,000 rows"] = command("eval", scratch / "the folder", "--data", scratch / "rows.jsonl")
-    for count in 10_000, 100_000:
+    for name, data in ("the novels", "one.txt.gz"), ("ten copies", "ten.txt.gz"):
+        line = *train, scratch / data, "--out", scratch / name
+        results[f"train, {name} in one .gz file"] = command(*line, MINILLM_CACHE=f"{scratch}/{name}-cache")
+    for count in 5_000, 50_000:
         with (scratch / "rows.jsonl").open() as rows, (scratch / "task.jsonl").open("w") as task:
             for line in islice(rows, count):
                 task.write(json.dumps({"context": json.loads(line)["text"], "continuation": " and"}) + "\n")
-        results[f"task, {count:,} rows"] = command("task", scratch / "the folder", "--data", scratch / "task.jsonl")
+        results[f"task, {count:,} rows"] = command("task", scratch / "the novels", "--data", scratch / "task.jsonl")
     table(
         ["Command", "Seconds", "Peak MB"],
         [[k, f"{v['seconds']:.0f}", f"{v['peak_mb']:.0f}"] for k, v in results.items()],

@@ -16,7 +16,6 @@ from typing import Any
 
 from benchmarks import engines
 from benchmarks.common import command, table
-from minillm import load_tokenizer
 
 HEADER = ["Work", "Engine", "Tokens/s (range)", "minillm's ratio", "Peak MB", "Compile s", "Share of limit", "Check"]
 QUICK_START = dict(vocab_size=257, context=64, layers=4, heads=4, width=128)
@@ -110,8 +109,7 @@ class Bench:
         return self.rows(label, self.race("decode", settings, *names), batch * new, at_limit)
 
     def task(self, label: str, pairs: list[tuple[str, str]], limits: dict[str, float]) -> list[list[str]]:
-        tokenizer = load_tokenizer(self.model)
-        tokens = sum(len(tokenizer.encode("".join(pair))) for pair in pairs)
+        tokens = self.pools["minillm"].submit(engines.count_tokens, self.model, pairs).result()
         results = self.race("task", dict(model=self.model, dtype="float32", pairs=pairs))
         return self.rows(label, results, tokens, 2 * 85e6 * tokens / limits["float32"])
 

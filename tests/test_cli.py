@@ -11,6 +11,7 @@ import pytest
 from helpers import PROSE, finish, next_logprobs, random_checkpoint, random_model, spawn
 
 import minillm
+from minillm import hardware
 from minillm.cli.parser import parse
 from minillm.text.bpe import train_bpe
 
@@ -135,3 +136,8 @@ def test_plots(cli, trained, tmp_path, kind):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     labels = "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     assert {"temperature": "[red]$\\x^$", "layers": "'\\x1b'", "positions": "RoPE", "runs": "_$x^$"}[kind] in labels
+
+
+def test_bfloat16_for_one_prompt_on_a_cpu_gets_a_note(cli, trained):
+    notes = [cli("generate", trained, "--max-new-tokens", 0, "--dtype", x).err for x in ("bfloat16", "float32")]
+    assert ["faster in float32" in note for note in notes] == [hardware.platform() == "cpu", False]

@@ -12,10 +12,11 @@ from typing import Any
 import jax
 
 import minillm
-from minillm import disk, runs, terminal
+from minillm import disk, hardware, runs, terminal
 from minillm.cli import runtime, views
 from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, given
 from minillm.errors import flag, require
+from minillm.progress import log
 from minillm.storage.sources import on_device, read_checkpoint, read_config
 from minillm.text.files import Reading
 from minillm.training.config import TrainConfig
@@ -127,6 +128,8 @@ def generate(args: Namespace) -> None:
     names = ["max_new_tokens", "seed", "no_repeat_ngram", "repetition_penalty", "stop", "speculative"]
     options, prompts = given(args, names) | {"strategy": strategy(args)}, args.prompt or [""]
     checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
+    if args.dtype == "bfloat16" and hardware.platform() == "cpu" and len(prompts) == 1:
+        log.info("On a CPU, one prompt usually decodes faster in float32. For speed, drop --dtype bfloat16.")
     if args.json:
         completions = map(asdict, minillm.generate(checkpoint, prompts, **options))
         print(json.dumps({"completions": [{k: v for k, v in c.items() if v is not None} for c in completions]}))

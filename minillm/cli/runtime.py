@@ -71,8 +71,8 @@ def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
 def reuse_memory() -> None:
     """glibc returns a step's scratch space to the system, which must then clear every page of it for the next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1):
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0):
             ctypes.CDLL(None).mallopt(option, value)
 
 

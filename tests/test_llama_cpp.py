@@ -11,21 +11,18 @@ from minillm.text.bpe import train_bpe
 from minillm.text.tokenizer import Tokenizer
 
 pytestmark = [pytest.mark.compare, pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")]
-PROMPT = "In 1492, the cat's naïve café 你好"
+PROMPT = "In 1492, 你好, the cat's naïve café was"
 EXACTLY = "--temp 0 -ctk f32 -ctv f32 --flash-attn off -no-cnv --no-display-prompt --no-warmup -c 256 -t 1"
 
 
-def theirs(file, prompt, count):
-    command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(count), *EXACTLY.split()]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
-
-
-def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None):
+def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None, penalty=1.0):
     export(checkpoint, file, quantize=quantize)
-    [ours] = generate(checkpoint, prompt, strategy=Greedy(), max_new_tokens=16)
-    assert len(set(ours.tokens)) > 3
+    [ours] = generate(checkpoint, prompt, strategy=Greedy(), max_new_tokens=16, repetition_penalty=penalty)
+    command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(len(ours.tokens)), *EXACTLY.split()]
+    command += ["--repeat-penalty", str(penalty)]
+    theirs = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
     expected = b"".join(checkpoint.tokenizer.pieces[token].partition(b"\0")[0] for token in ours.tokens)
-    assert theirs(file, prompt, len(ours.tokens)) == expected + b"\n\n"
+    assert theirs == expected + b"\n\n" and len(set(ours.tokens)) > 3
 
 
 @pytest.mark.parametrize(
@@ -42,7 +39,7 @@ def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None):
 def test_our_models_give_the_same_greedy_tokens(tmp_path, name, shape):
     tokenizer = Tokenizer.named(name) or train_bpe([PROSE], 300)
     model = random_model(**shape, width=32, context=256, vocab_size=tokenizer.vocab_size)
-    assert_same_tokens(Checkpoint(model, tokenizer), tmp_path / "a.gguf")
+    assert_same_tokens(Checkpoint(model, tokenizer), tmp_path / "a.gguf", penalty=3.0)  # or it repeats one token
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])

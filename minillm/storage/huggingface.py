@@ -97,6 +97,8 @@ def read_config(files: Files) -> ModelConfig:
         require(scaling == "default", f"{source} sets {name} to {scaling!r}, and minillm implements no scaled RoPE.")
         settings |= rope
     sizes = {ours: settings.get(name, default) for ours, (name, default) in theirs.sizes.items()}
+    if type(sizes.get("rope_base")) is int:
+        sizes["rope_base"] = float(sizes["rope_base"])
     try:
         config = ModelConfig(**sizes | theirs.fixed, untied=not settings.get("tie_word_embeddings", theirs.tied))
     except UsageError as error:

@@ -198,8 +198,8 @@ def test_smollm2_scores_and_decodes_as_in_transformers(hf, name, tmp_path):
         for width in 1, 3:
             assert_same_completion(ours, theirs, "def f(x): return 1024 + Привет 你好", width, 1.0, 12, **plainly)
     else:
-        question = "<|im_start|>user\nWhat is 2+2?<|im_end|>\n<|im_start|>assistant\n"
-        assert assert_same_completion(ours, theirs, question, 1, 1.0, 30, **plainly) == "end"
+        question = "<|im_start|>user\nThanks, bye!<|im_end|>\n<|im_start|>assistant\nYou are welcome. Have a nice"
+        assert assert_same_completion(ours, theirs, question, 1, 1.0, 60, **plainly) == "end"
         export(ours, tmp_path)
         assert hf.AutoTokenizer.from_pretrained(tmp_path).encode(MIXED) == ids
         assert (

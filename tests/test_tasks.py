@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from helpers import next_logprobs, random_checkpoint, random_model, read_rows, write_rows
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from minillm import Checkpoint, UsageError, compare, evaluate_task, load, save, score
@@ -18,6 +18,7 @@ ROWS = [
 
 
 @given(st.lists(st.tuples(st.text("ab ", max_size=40), st.text("ab ", min_size=1, max_size=5)), min_size=1, max_size=9))
+@example([("ab b" * 10, " ab")])  # longer than the context
 def test_scores_equal_a_token_by_token_scorer(pairs):
     checkpoint, pairs = random_checkpoint(positions="learned"), [p for p in pairs if len(p[0]) - len(p[0].rstrip()) < 9]
     for (context, continuation), result in zip(pairs, score(checkpoint, pairs), strict=True):

@@ -136,3 +136,9 @@ def test_validation_documents_that_are_also_trained_on_are_warned_of(cli, tmp_pa
     notes = cli("train", *flags(data=data, val_data=val, out=tmp_path / "run", **SMALL)).err
     assert "1 of 4 validation documents (25%) also stand in the training data" in notes
     assert "given twice" in cli("eval", "x", "--text-field", "a", "--text-field", "b", status=2).err
+
+
+def test_an_array_whose_first_row_alone_lacks_the_field_is_refused_and_not_read_as_braces(tmp_path):
+    (tmp_path / "a.json").write_text('[{"id": 1}, {"id": 2, "text": "a"}]')
+    with pytest.raises(UsageError, match="row 1: no field 'text'"):
+        documents(Corpus.from_files(tmp_path / "a.json"))

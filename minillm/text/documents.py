@@ -1,6 +1,7 @@
 """What a file's documents are: its whole text, one field of each row, or a prompt and its completion."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,17 +46,15 @@ def holds_rows(path: Path, reading: Reading) -> bool:
         return kind in ALWAYS_ROWS
     named, text = reading.text_field or reading.prompt_field, reading.text_field or "text"
     try:
-        first = next(read_rows(path, reading, _wanted(reading)), None)
+        top = list(islice(read_rows(path, reading, _wanted(reading)), 100 if kind == ".json" else 1))
     except NotJSON:
         if named or any(f'"{name}"' in next(read_blocks(path, reading)) for name in _wanted(reading)):
             raise
         log.info(f"{path} is not valid JSON, so it is read as plain text.")
         return False
-    if first is None:
+    if not top or any(isinstance(row.fields, dict) and _fields(row, reading)[1] in row.fields for row in top):
         return True
-    names = list(first.fields) if isinstance(first.fields, dict) else []
-    if _fields(first, reading)[1] in names:
-        return True
+    names = list(top[0].fields) if isinstance(top[0].fields, dict) else []
     lacking = f"{path} has no field {text!r}, only {names}" if names else f"{path} has no rows with fields"
     require(not named, f"{lacking}. Change --text-field, or leave that file out.")
     log.info(f"{lacking}, so it is read as plain text. --text-field chooses a field.")

@@ -142,3 +142,9 @@ def test_an_array_whose_first_row_alone_lacks_the_field_is_refused_and_not_read_
     (tmp_path / "a.json").write_text('[{"id": 1}, {"id": 2, "text": "a"}]')
     with pytest.raises(UsageError, match="row 1: no field 'text'"):
         documents(Corpus.from_files(tmp_path / "a.json"))
+
+
+def test_spaces_after_commas_are_text_only_if_the_header_has_none(tmp_path):
+    for header, row, expected in ("id, text", '1, "a, b"', "a, b"), ("id,text", "1, a", " a"):
+        (tmp_path / "a.csv").write_text(f"{header}\n{row}\n")
+        assert documents(Corpus.from_files(tmp_path / "a.csv")) == [expected]

@@ -101,10 +101,10 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
         yield Row(path, number, "row", fields)
 
 
-def _records(path: Path, reading: Reading, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, reading: Reading, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
-    reader, line = csv.reader(_lines(path, reading), delimiter=delimiter, strict=strict), 1
+    reader, line = csv.reader(_lines(path, reading), delimiter=delimiter, **dialect), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -134,11 +134,13 @@ def _header(path: Path, reading: Reading, wanted: Sequence[str]) -> tuple[str, i
                     ((False, len(filled[index]) * (index == 0 or len(filled[0]) == 1), -line), delimiter, line, cells)
                 )
     _, delimiter, line, cells = max(candidates, key=lambda candidate: candidate[0], default=(None, ",", 0, []))
-    return delimiter, line, [cell.strip() for cell in cells]
+    return delimiter, line, cells
 
 
 def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
-    delimiter, header_line, names = _header(path, reading, wanted)
+    delimiter, header_line, headings = _header(path, reading, wanted)
+    spaced = len(headings) > 1 and all(name.startswith(" ") for name in headings[1:])  # typed as "id, text"
+    names = [name.strip() for name in headings]
     for field in *wanted, "id":
         alike = [name for name in names if name.casefold() == field.casefold()]
         if len(alike) == 1:
@@ -148,7 +150,7 @@ def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator
     if not set(names) & set(wanted):  # the rest need not be a table at all
         yield Row(path, header_line, "line", dict.fromkeys(names, ""))
         return
-    for line, cells in _records(path, reading, delimiter, strict=True):
+    for line, cells in _records(path, reading, delimiter, strict=True, skipinitialspace=spaced):
         if line > header_line:
             cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
             require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")

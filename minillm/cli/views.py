@@ -82,7 +82,8 @@ def training(result: "TrainResult") -> None:
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
     if drafts := result.drafts:
         _table(["Token", "Guessed right"], ([f"+{n}", f"{x:.1%}"] for n, x in enumerate(drafts.accuracy, 2)))
-        print(f"That makes {drafts.tokens_per_pass:.2f} tokens a pass. The model's own predictions are as they were.")
+        print(f"That makes {drafts.tokens_per_pass:.2f} tokens a pass, and more where a text repeats itself.")
+        print("The model's own predictions are as they were.")
     else:
         evaluation(result.validation, "float32")
     if result.best_step != result.step:

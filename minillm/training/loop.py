@@ -87,7 +87,8 @@ class Loop:
         run, loss = self.job.run, self.validation_loss()
         if not math.isfinite(loss):
             raise self.not_finite("The validation loss is", step)
-        log.info(f"Step {step}: validation loss {loss:.4f}.")
+        whose = "the heads' " if self.job.config.drafts_only else ""
+        log.info(f"Step {step}: {whose}validation loss {loss:.4f}.")
         if run.best_loss is None or loss < run.best_loss:
             run.best_step, run.best_loss, self.rising = step, loss, False
         elif loss > run.best_loss and not self.rising:

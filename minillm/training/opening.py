@@ -60,6 +60,8 @@ def open_job(request: TrainConfig, kind: type[GPT], loss: Loss | None, progress:
     if config.tokenizer and not request.minutes:  # a model that cannot fit is refused before a large text is read
         Plan(Design(model_config(config), kind, loss), Recipe.of(config))
     start = _initial_model(config, kind)
+    if not config.data:
+        log.info("There is no --data, so the text is Python's help topics.")
     known = {"init": start and identity.weights_digest(start), "model_class": native.class_name(kind)}
     known["loss"] = identity.function_name(loss) if loss else None
 

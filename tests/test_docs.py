@@ -23,7 +23,7 @@ def commands(page):
 def test_links_lead_to_what_they_name_and_commands_parse(page):
     for label, target in re.findall(r"\[([^][]*)\]\((?!http)([^)]+)\)", page.read_text("utf-8")):
         path, _, anchor = target.partition("#")
-        file = page.parent / path
+        file = page.parent / (path or page.name)
         assert file.exists(), target
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text("utf-8").lower(), target
         if file.suffix == ".py" and (name := re.fullmatch(r"`(\w+)`", label)):

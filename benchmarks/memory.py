@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import jax
 
@@ -47,11 +46,9 @@ def state() -> None:
 
 
 def gpt2() -> None:
-    """For 8 sequences. The last row has the types that a GPU would get, though compiled for this device."""
+    """For 8 sequences, on this device."""
     settings = dict(preset="gpt2", optimizer="adamw", batch_size=8)
     rows = [[dtype, step(**settings, dtype=dtype)[1]] for dtype in ("float32", "bfloat16")]
-    with mock.patch("minillm.hardware.activation_dtype", str):
-        rows.append(["bfloat16, activations too", step(**settings, dtype="bfloat16")[1]])
     table(["The gpt2 step", "Scratch MB"], rows)
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,8 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # the models are tiny, so compiling is what takes time
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share a GPU
+if version("jaxlib").startswith("0.10."):  # its older code generator compiles sooner; later versions refuse the flag
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it, and its children
 

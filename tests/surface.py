@@ -48,9 +48,12 @@ def python_names():
             yield from arguments(name, value)
     tokenizer = type(minillm.load_tokenizer("bytes"))
     for owner, names in [
-        (minillm.GPT, "__init__ __call__ read logits look_ahead inspect empty_caches"),
+        (minillm.GPT, "__init__ __call__ forward read logits inspect empty_caches look_ahead draft_logits guess_ahead"),
+        (minillm.Block, "__init__ __call__"),
+        (minillm.Attention, "__init__ __call__ attend"),
+        (minillm.MLP, "__init__ __call__"),
         (minillm.Corpus, "from_files from_texts"),
-        (tokenizer, "encode decode"),
+        (tokenizer, "encode decode encode_prompt"),
     ]:
         for name in names.split():
             yield from arguments(f"{owner.__name__}.{name}", getattr(owner, name))
@@ -69,19 +72,24 @@ def fields(place, value):
 def json_fields(scratch):
     run, text = shutil.copytree(FIXTURE / "run", scratch / "run"), FIXTURE / "text.txt"
     settings = json.loads((FIXTURE / "expected.json").read_text())["flags"]
+    (task := scratch / "task.jsonl").write_text('{"id": 1, "context": "a", "choices": ["b", "c"], "answer": 0}')
+    outputs = {f"--per-{unit}": scratch / f"{unit}s.jsonl" for unit in ("token", "document", "example")}
+    per_token, per_document, per_example = outputs.items()
     for command in [
         ["train", "--data", text, "--out", run, *settings],
-        ["eval", run, "--data", text, "--per-token", scratch / "tokens.jsonl"],
+        ["eval", run, "--data", text, *per_token, *per_document],
+        ["task", run, "--data", task, *per_example],
         ["generate", run, "--speculative", "--max-new-tokens", 3],
         ["predict", run, "--prompt", "the"],
         ["params", run],
         ["tokenize", "the", "--tokenizer", run],
         ["compare", run],
+        ["compare", run, FIXTURE / "run", "--data", text, task],
     ]:
         with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())) as out:
             assert main([*map(str, command), "--json"]) == 0
         yield from fields(f"{command[0]} --json ", json.loads(out.buffer.getvalue()))
-    for file in scratch / "tokens.jsonl", run / "metrics.jsonl":
+    for file in *outputs.values(), run / "metrics.jsonl":
         yield from fields(f"{file.name} ", json.loads(file.read_text().splitlines()[-1]))
 
 

@@ -1,22 +1,24 @@
 """Programs written against a release keep working, and what it stored keeps opening."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 from surface import surface
 
-from minillm import Corpus, Greedy, Sample, generate, load, perplexity, stream
+from minillm import Corpus, Greedy, Sample, TrainConfig, generate, load, perplexity, stream, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LEARNED = FIXTURES / "format-1-learned"
 EXPECTED = json.loads((LEARNED / "expected.json").read_text())
+FORMAT_2 = json.loads((FIXTURES / "format-2/expected.json").read_text())
 
 
 def test_no_released_flag_json_field_or_python_name_is_gone(tmp_path):
     released = set((FIXTURES / "released.txt").read_text().splitlines())
-    assert len(released) > 400
+    assert len(released) > 900
     assert released - surface(tmp_path) == set()
 
 
@@ -37,3 +39,18 @@ def test_a_released_command_finds_its_folder_and_ends_where_the_release_would(cl
     result = cli("train", *run["flags"].split(), "--json").json
     assert (Path(result["run"]), result["resumed_from"]) == (Path(run["run"]), run["resumed_from"])
     assert result["validation"]["loss"] == pytest.approx(run["final_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_a_paused_run_of_format_2_opens_and_ends_where_the_release_would(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2", tmp_path / "copy"))
+    expected, code = FORMAT_2[name], runpy.run_path("own_model.py")
+    model, loss = (dict(model=code["OwnGPT"]), dict(loss=code["smoothed"])) if name == "own model" else ({}, {})
+    checkpoint = load(expected["run"], **model)
+    assert perplexity(checkpoint, "The heron stands, 3 and one?").loss == pytest.approx(expected["loss"], abs=1e-5)
+    [sample] = generate(checkpoint, "The", seed=0, max_new_tokens=8, speculative=name == "a drafter")
+    assert sample.tokens == expected["tokens"]
+    result = train(TrainConfig(**expected["settings"]), **model, **loss)
+    assert (Path(result.run), result.resumed_from, result.step) == (Path(expected["run"]), 3, expected["steps"])
+    tolerance = 0.1 if name == "minutes" else 1e-3  # rounding has 375 steps to grow in
+    assert (result.drafts or result.validation).loss == pytest.approx(expected["final_loss"], rel=tolerance)

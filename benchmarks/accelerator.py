@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import command, table
-from minillm import runs
+from minillm.storage import runs
 
 TEXT = " ".join(f"{n} and {n % 7} make {n + n % 7}." for n in range(1500))
 # Heads of 32 let cuDNN fuse attention, and a batch of 16 divides among up to 16 devices.
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="with no accelerator, check the CPU's fast kernels instead")
     args = parser.parse_args()
     # In a process of its own, since a TPU serves only one at a time.
-    ask = "import jax, minillm.hardware as h; print(h.platform(), f'jax {jax.__version__} on {h.describe()}')"
+    ask = "import jax, minillm.system.hardware as h; print(h.platform(), f'jax {jax.__version__} on {h.describe()}')"
     platform, machine = subprocess.check_output([sys.executable, "-c", ask], encoding="utf-8").split(maxsplit=1)
     if platform == "cpu" and not args.cpu:
         sys.exit("JAX sees no GPU or TPU. Run `.venv/bin/pip install -e '.[cuda]'`, or '.[tpu]', and try again.")

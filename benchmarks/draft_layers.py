@@ -21,7 +21,7 @@ from minillm.cli import runtime
 from minillm.model.drafter import Drafter
 from minillm.model.weights import assemble, weights_of
 from minillm.training import drafting
-from minillm.training.presets import DRAFT_LOOKAHEAD, DRAFTING, Recipe
+from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, Recipe
 from minillm.training.step import shares_of
 
 ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch

@@ -157,12 +157,13 @@ def count_tokens(model: str, pairs: list[tuple[str, str]]) -> int:
 
 def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
-        from minillm import Corpus, ModelConfig, hardware
-        from minillm.progress import quiet
+        from minillm import Corpus, ModelConfig
+        from minillm.system import hardware
+        from minillm.system.progress import quiet
         from minillm.text.batches import Batches
         from minillm.text.store import TokenStore
         from minillm.text.tokenizer import Tokenizer
-        from minillm.training.presets import Recipe
+        from minillm.training.config import Recipe
         from minillm.training.step import Design
         from minillm.training.trainer import Plan, Trainer
 

@@ -12,8 +12,9 @@ from pathlib import Path
 import jax
 
 from benchmarks.common import command, table
-from minillm import TrainConfig, count_parameters, devices
-from minillm.training.presets import Recipe, model_config, resolve
+from minillm import TrainConfig, count_parameters
+from minillm.system import devices
+from minillm.training.config import Recipe, model_config, resolve
 from minillm.training.step import Batch, Design
 from minillm.training.trainer import Plan
 

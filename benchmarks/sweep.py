@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks import novels
 from benchmarks.common import Study, command, table
-from minillm import TrainConfig, hardware
+from minillm import TrainConfig
+from minillm.system import hardware
 from minillm.training.budget import work_of_a_step
 from minillm.training.config import as_flags, vocab_size
 

@@ -4,41 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to the table below
-    from minillm.checkpoint import Checkpoint
-    from minillm.comparison import Comparison, compare
     from minillm.decoding.generation import Completion, generate, stream
+    from minillm.decoding.prediction import Candidate, Prediction, Tokenization, predict, tokenize
     from minillm.decoding.strategies import Beam, Greedy, Sample
     from minillm.errors import RunError, UsageError
+    from minillm.evaluation.comparison import Comparison, compare
     from minillm.evaluation.perplexity import DocumentScore, Evaluation, TokenScore, perplexity
     from minillm.evaluation.tasks import ExampleScore, Score, TaskResult, evaluate_task, score
-    from minillm.insight import Candidate, Prediction, Tokenization, predict, tokenize
     from minillm.model.attention import Attention
     from minillm.model.config import FutureConfig, ModelConfig
-    from minillm.model.counts import ParameterCount, count_parameters
     from minillm.model.gpt import GPT, Activations
     from minillm.model.layers import MLP, Block
-    from minillm.progress import Progress
+    from minillm.model.weights import ParameterCount, count_parameters
+    from minillm.storage.checkpoint import Checkpoint
     from minillm.storage.sources import export, load, load_tokenizer, save
+    from minillm.system.progress import Progress
     from minillm.text.corpus import Corpus
     from minillm.training.config import TrainConfig
     from minillm.training.drafting import Drafts
     from minillm.training.train import TrainResult, train
 else:
     _PUBLIC = {
-        "checkpoint": ["Checkpoint"],
-        "comparison": ["Comparison", "compare"],
+        "storage.checkpoint": ["Checkpoint"],
+        "evaluation.comparison": ["Comparison", "compare"],
         "decoding.generation": ["Completion", "generate", "stream"],
         "decoding.strategies": ["Beam", "Greedy", "Sample"],
         "errors": ["RunError", "UsageError"],
         "evaluation.perplexity": ["DocumentScore", "Evaluation", "TokenScore", "perplexity"],
         "evaluation.tasks": ["ExampleScore", "Score", "TaskResult", "evaluate_task", "score"],
-        "insight": ["Candidate", "Prediction", "Tokenization", "predict", "tokenize"],
+        "decoding.prediction": ["Candidate", "Prediction", "Tokenization", "predict", "tokenize"],
         "model.attention": ["Attention"],
         "model.config": ["FutureConfig", "ModelConfig"],
-        "model.counts": ["ParameterCount", "count_parameters"],
+        "model.weights": ["ParameterCount", "count_parameters"],
         "model.gpt": ["GPT", "Activations"],
         "model.layers": ["MLP", "Block"],
-        "progress": ["Progress"],
+        "system.progress": ["Progress"],
         "storage.sources": ["export", "load", "load_tokenizer", "save"],
         "text.corpus": ["Corpus"],
         "training.config": ["TrainConfig"],

@@ -11,9 +11,10 @@ import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
-from minillm import ModelConfig, devices, hardware
+from minillm import ModelConfig
 from minillm.cli import runtime
-from minillm.training.presets import Recipe
+from minillm.system import devices, hardware
+from minillm.training.config import Recipe
 from minillm.training.step import Batch, Design
 from minillm.training.trainer import Plan
 

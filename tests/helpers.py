@@ -8,8 +8,9 @@ import sys
 import jax
 import numpy as np
 
-from minillm import GPT, Checkpoint, FutureConfig, ModelConfig, runs
+from minillm import GPT, Checkpoint, FutureConfig, ModelConfig
 from minillm.model.weights import assemble, skeleton, weights_of
+from minillm.storage import runs
 from minillm.text.tokenizer import Tokenizer
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]

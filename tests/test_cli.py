@@ -11,9 +11,9 @@ import pytest
 from helpers import PROSE, finish, next_logprobs, random_checkpoint, random_model, spawn
 
 import minillm
-from minillm import hardware
 from minillm.cli.parser import parse
-from minillm.text.bpe import train_bpe
+from minillm.system import hardware
+from minillm.text.tokenizer import train_bpe
 
 HOSTILE = "[red]$\\x^$ :smile: \x1b[2J<é"
 

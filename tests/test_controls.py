@@ -7,7 +7,8 @@ import pytest
 from helpers import PROSE, SMALL, flags, stored_arrays
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from minillm import TrainConfig, UsageError, load, runs, train
+from minillm import TrainConfig, UsageError, load, train
+from minillm.storage import runs
 from minillm.text.batches import Batches
 
 

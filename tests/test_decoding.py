@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, stream
-from minillm.decoding.transcript import Transcript
+from minillm.decoding.decoder import Transcript
 from minillm.text.tokenizer import Tokenizer
 
 PROMPTS = ["", "a", "the cat sat"]

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Checkpoint, Corpus, Greedy, UsageError, export, generate, load, load_tokenizer, perplexity, stream
-from minillm.progress import quiet
 from minillm.storage.huggingface_tokenizer import definition_of
+from minillm.system.progress import quiet
 from minillm.text import corpus
-from minillm.text.bpe import train_bpe
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.store import TokenStore
+from minillm.text.tokenizer import train_bpe
 
 OURS = train_bpe([PROSE, "12 12 12 \n\n\n"], 298)
 START, END = 298, 299

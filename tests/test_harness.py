@@ -8,7 +8,7 @@ import pytest
 from helpers import PROSE, SENTENCES, random_model, write_rows
 
 from minillm import Checkpoint, evaluate_task, export, load
-from minillm.text.bpe import train_bpe
+from minillm.text.tokenizer import train_bpe
 
 pytestmark = pytest.mark.compare
 ROWS = [

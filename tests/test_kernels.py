@@ -14,15 +14,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minillm
-from minillm import Beam, Checkpoint, Greedy, ModelConfig, generate, hardware, kernels
+from minillm import Beam, Checkpoint, Greedy, ModelConfig, generate, kernels
 from minillm.decoding.decoder import for_decoding
+from minillm.evaluation import packing
 from minillm.kernels import attention as fast_attention
-from minillm.kernels import packing
 from minillm.model.attention import attention
 from minillm.model.gpt import similarities
 from minillm.model.loss import token_losses
 from minillm.model.parts import linear
 from minillm.model.weights import assemble, weights_of
+from minillm.system import hardware
 
 RNG = np.random.default_rng(0)
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minillm import TrainConfig
 from minillm.training import budget
-from minillm.training.presets import model_config
+from minillm.training.config import model_config
 from minillm.training.trainer import Trainer
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from helpers import PROSE, SMALL, flags, random_checkpoint, random_model, read_rows, write_rows
 
-from minillm import Checkpoint, compare, perplexity, runs, save
+from minillm import Checkpoint, compare, perplexity, save
 from minillm.evaluation import noise
-from minillm.evaluation.ranking import Figure, difference
-from minillm.text.bpe import train_bpe
+from minillm.evaluation.noise import Figure, difference
+from minillm.storage import runs
+from minillm.text.tokenizer import train_bpe
 
 
 def test_documents_add_up_to_the_total_and_give_its_standard_error(cli, trained, tmp_path):

@@ -15,7 +15,8 @@ from flax import nnx
 from helpers import BYTES, PROSE, SMALL, next_logprobs, random_checkpoint, random_model, stored_arrays
 
 import minillm
-from minillm import GPT, Attention, Beam, Checkpoint, Greedy, TrainConfig, UsageError, generate, load, runs, train
+from minillm import GPT, Attention, Beam, Checkpoint, Greedy, TrainConfig, UsageError, generate, load, train
+from minillm.storage import runs
 
 
 class OddMLP(nnx.Module):

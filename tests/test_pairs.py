@@ -5,7 +5,7 @@ import pytest
 from helpers import BYTES, SMALL, flags, next_logprobs, random_checkpoint, stored_arrays, write_rows
 
 from minillm import Corpus, Greedy, generate, load, perplexity
-from minillm.progress import quiet
+from minillm.system.progress import quiet
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for
 
-from minillm import TrainConfig, load, runs, train
-from minillm.runs import read_metrics
+from minillm import TrainConfig, load, train
+from minillm.storage import runs
+from minillm.storage.runs import read_metrics
 from minillm.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats bit for bit")

@@ -18,8 +18,9 @@ from pathlib import Path
 import pytest
 from helpers import PROSE, SMALL, finish, flags, random_checkpoint, wait_for
 
-from minillm import Corpus, UsageError, load, predict, runs, save
-from minillm.hub import fetch
+from minillm import Corpus, UsageError, load, predict, save
+from minillm.storage import runs
+from minillm.system.hub import fetch
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or permissions")
 

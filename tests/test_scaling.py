@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
 
-from minillm import Beam, Greedy, ModelConfig, Sample, devices, generate, save
+from minillm import Beam, Greedy, ModelConfig, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
 from minillm.decoding import decoder
 from minillm.evaluation.spans import features_of, losses_at
-from minillm.training.presets import Recipe
+from minillm.system import devices
+from minillm.training.config import Recipe
 from minillm.training.step import Batch, Design, train_step
 from minillm.training.trainer import Plan, Trainer
 
@@ -116,7 +117,7 @@ def platform(request, monkeypatch):
     if request.param == "cuda":
         from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-        monkeypatch.setattr("minillm.hardware._modern_gpu", lambda: True)
+        monkeypatch.setattr("minillm.system.hardware._modern_gpu", lambda: True)
         monkeypatch.setattr(cudnn, "cuda_versions", SimpleNamespace(cudnn_get_version=lambda: 91500))
         monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True, raising=False)
         monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: True, raising=False)

@@ -12,9 +12,10 @@ import safetensors.numpy
 from flax import nnx
 from helpers import FUTURE, LLAMA, PROSE, edit_json, forward, random_checkpoint
 
-from minillm import Checkpoint, Greedy, UsageError, export, generate, load, perplexity, runs, save
+from minillm import Checkpoint, Greedy, UsageError, export, generate, load, perplexity, save
 from minillm.model.weights import assemble, weights_of
-from minillm.text.bpe import train_bpe
+from minillm.storage import runs
+from minillm.text.tokenizer import train_bpe
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 TOKENS = np.arange(32)[None]

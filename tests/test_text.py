@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Corpus, UsageError
-from minillm.progress import quiet
-from minillm.text import bpe, corpus, files
+from minillm.system.progress import quiet
+from minillm.text import corpus, files
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
-from minillm.text.tokenizer import END_OF_TEXT, WORDS, Tokenizer
+from minillm.text.tokenizer import END_OF_TEXT, WORDS, Tokenizer, merge, recover_merges, train_bpe
 
-BPE = bpe.train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
+BPE = train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
 AWKWARD = st.lists(st.sampled_from([*" \n\t\xa0\x1ca'sé1.🙂", "  ", "the", END_OF_TEXT]), max_size=40).map("".join)
 
 
@@ -39,8 +39,8 @@ def test_bpe_equals_recounting_after_every_merge(text):
     words, merged = [[bytes([byte]) for byte in word.encode()] for word in regex.findall(WORDS, text)], []
     while len(merged) < 8 and (counts := Counter(pair for word in words for pair in pairwise(word))):
         merged.append(min(counts, key=lambda pair: (-counts[pair], pair)))
-        words = [bpe.merge(word, merged[-1]) for word in words]
-    assert bpe.recover_merges(bpe.train_bpe([text], 257 + 8)) == merged
+        words = [merge(word, merged[-1]) for word in words]
+    assert recover_merges(train_bpe([text], 257 + 8)) == merged
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

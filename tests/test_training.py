@@ -10,13 +10,13 @@ import optax
 import pytest
 from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
 
-from minillm import TrainConfig, UsageError, load, perplexity, runs, save, train
+from minillm import TrainConfig, UsageError, load, perplexity, save, train
 from minillm.model.weights import roles_of, weights_of
-from minillm.runs import read_metrics
-from minillm.storage import native
+from minillm.storage import native, runs
+from minillm.storage.runs import read_metrics
+from minillm.training.config import Recipe, resolve
 from minillm.training.identity import deciding_settings, default_folder
 from minillm.training.optimizer import Optimizer
-from minillm.training.presets import Recipe, resolve
 from minillm.training.step import Batch, Design, State, objective, shares_of, train_step
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))

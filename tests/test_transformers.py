@@ -25,8 +25,7 @@ from minillm import (
 )
 from minillm.decoding.filters import Filters
 from minillm.model.weights import weights_of
-from minillm.text.bpe import train_bpe
-from minillm.text.tokenizer import Tokenizer
+from minillm.text.tokenizer import Tokenizer, train_bpe
 
 pytestmark = pytest.mark.compare
 KNOWN = json.loads((Path(__file__).parent / "fixtures" / "gpt2-completions.json").read_text())

@@ -12,15 +12,15 @@ from typing import Any
 import jax
 
 import minillm
-from minillm import disk, hardware, runs, terminal
 from minillm.cli import runtime, views
 from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, given
 from minillm.errors import flag, require
-from minillm.progress import log
+from minillm.storage import runs
 from minillm.storage.sources import on_device, read_checkpoint, read_config
+from minillm.system import disk, hardware, progress
+from minillm.system.progress import log
 from minillm.text.files import Reading
-from minillm.training.config import TrainConfig
-from minillm.training.presets import model_config, resolve
+from minillm.training.config import TrainConfig, model_config, resolve
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MOST_SHOWN = 10**6  # characters
@@ -165,7 +165,7 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    from minillm.comparison import compare_files
+    from minillm.evaluation.comparison import compare_files
 
     for name in given(args, READING_FLAGS):
         require(args.data, f"{flag(name)} needs --data.")
@@ -176,14 +176,14 @@ def compare(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     minillm.export(read_checkpoint(args.model), args.out, quantize=args.quantize)
-    print(terminal.printable(f"Wrote {args.out}."))
+    print(progress.printable(f"Wrote {args.out}."))
 
 
 def plot(args: Namespace) -> None:
     from minillm.cli import plots  # matplotlib is slow to import
 
     plots.draw(args)
-    print(terminal.printable(f"Wrote {args.out}."))
+    print(progress.printable(f"Wrote {args.out}."))
 
 
 COMMANDS = {"eval": evaluate} | {

@@ -9,8 +9,7 @@ from typing import Any, NoReturn, get_args
 
 from minillm.errors import UsageError, flag
 from minillm.model.config import DTYPES
-from minillm.training.config import CHOICES, TrainConfig
-from minillm.training.presets import FUTURE, SHAPE
+from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)

@@ -11,14 +11,14 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from minillm import disk
-from minillm.checkpoint import Checkpoint
+from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
 from minillm.errors import require
-from minillm.insight import entropy, next_logits, softmax, visible_tokens
 from minillm.model.positions import rope, sinusoids
-from minillm.runs import check_output, read_metrics
+from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.runs import check_output, read_metrics
 from minillm.storage.sources import load
-from minillm.terminal import printable, quoted
+from minillm.system import disk
+from minillm.system.progress import printable, quoted
 
 MOST_TOKENS = 256  # that `layers` can label
 

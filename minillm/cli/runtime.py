@@ -15,10 +15,10 @@ from typing import Any
 
 import jax
 
-from minillm import hardware
 from minillm.cli.parser import given
 from minillm.errors import UsageError, check_range, require
-from minillm.progress import log
+from minillm.system import hardware
+from minillm.system.progress import log
 from minillm.text.store import cache_folder
 
 MOST_CPU_DEVICES = 8

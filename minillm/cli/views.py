@@ -12,17 +12,17 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from minillm.terminal import console, printable, quoted
+from minillm.system.progress import console, printable, quoted
 
 if TYPE_CHECKING:  # importing these for real would slow every command's start
-    from minillm.comparison import Comparison
     from minillm.decoding.generation import Completion
+    from minillm.decoding.prediction import Prediction, Tokenization
+    from minillm.evaluation.comparison import Comparison
+    from minillm.evaluation.noise import Difference
     from minillm.evaluation.perplexity import Evaluation, TokenScore
-    from minillm.evaluation.ranking import Difference
     from minillm.evaluation.tasks import TaskResult
-    from minillm.insight import Prediction, Tokenization
     from minillm.model.config import ModelConfig
-    from minillm.model.counts import ParameterCount
+    from minillm.model.weights import ParameterCount
     from minillm.text.tokenizer import Tokenizer
     from minillm.training.train import TrainResult
 

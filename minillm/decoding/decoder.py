@@ -1,5 +1,6 @@
 """The host's side of decoding: it pads prompts, runs the loop in stretches, and slides the window between them."""
 
+import codecs
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,21 +8,53 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from minillm import devices
-from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.decoding.beam import beam_search
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import Rules, State, can_use_cache, plain_step, prefill, run
 from minillm.decoding.speculative import speculative_step
 from minillm.decoding.strategies import Beam, Sample, Strategy
-from minillm.decoding.transcript import Transcript
 from minillm.errors import RunError, check_range, require
 from minillm.kernels import products, twin
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import has_own_parts
-from minillm.progress import log
+from minillm.storage.checkpoint import Checkpoint, require_checkpoint
+from minillm.system import devices
+from minillm.system.progress import log
 from minillm.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    """Works on bytes, since a stop text or a character may begin or end inside a token."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], limit: int):
+        self.tokenizer, self.stops, self.limit = tokenizer, [stop.encode() for stop in stops], limit
+        self.tokens: list[int] = []
+        self.logprob = 0.0
+        self.finish = None if limit else "length"
+        self.text = ""  # what no later token can change
+        self._held = b""  # may yet turn out to begin a stop text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, token: int, logprob: float) -> None:
+        if self.finish:
+            return
+        if token in self.tokenizer.ends:
+            self.finish = "end"
+        else:
+            self.tokens.append(token)
+            self.logprob += logprob
+            self._held += self.tokenizer.pieces[token]
+            if found := [self._held.index(stop) for stop in self.stops if stop in self._held]:
+                self.finish, self._held = "stop", self._held[: min(found)]
+            elif len(self.tokens) == self.limit:
+                self.finish = "length"
+        safe = 0
+        while safe < len(self._held) and (self.finish or not any(s.startswith(self._held[safe:]) for s in self.stops)):
+            safe += 1
+        self.text += self._decoder.decode(self._held[:safe], final=bool(self.finish))
+        self._held = self._held[safe:]
+
 
 MAX_NEW_TOKENS = 2**20
 MAX_ROWS = 2**14  # prompts times beams

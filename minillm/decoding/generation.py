@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minillm import hardware
-from minillm.checkpoint import Checkpoint
 from minillm.decoding.decoder import Decoder, Options
 from minillm.decoding.strategies import Strategy, explains_strategy_keywords
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import hardware
 
 
 @dataclass(frozen=True)

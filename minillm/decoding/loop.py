@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from minillm import hardware
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
 from minillm.model.cache import Cache, add_slots
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT, Activations
 from minillm.model.weights import has_own_parts
+from minillm.system import hardware
 
 T = TypeVar("T")
 

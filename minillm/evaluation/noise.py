@@ -4,6 +4,8 @@ Neighbouring tokens are not independent, so the units are whole documents, or la
 """
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,3 +30,43 @@ def margin(stderr: float, degrees: float) -> float:
     from scipy.special import stdtrit  # slow to import
 
     return float(stdtrit(degrees, 0.975)) * stderr
+
+
+@dataclass(frozen=True)
+class Difference:
+    """From the best, in the figure that ranks, with a 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    noise: str  # what the interval covers: "text", "seeds" or "both"
+
+    @property
+    def within_noise(self) -> bool:
+        return self.low <= 0 <= self.high
+
+
+class Figure(NamedTuple):
+    value: float
+    units: np.ndarray | None  # each independent unit's part of the value, then its size; None if they were not kept
+
+
+def difference(group: list[Figure], best: list[Figure]) -> Difference | None:
+    """Between the means of two groups of runs. None if no noise can be measured.
+
+    Both met the same text, so what makes a passage hard cancels, unit by unit.
+    """
+    values = [np.array([figure.value for figure in figures]) for figures in (group, best)]
+    variances: dict[str, tuple[float, float]] = {}  # of the difference, with degrees of freedom
+    if all(figure.units is not None for figure in group + best):
+        ours, theirs = (np.mean([np.asarray(figure.units) for figure in figures], axis=0) for figures in (group, best))
+        if (stderr := stderr_of_ratio(ours[0] - theirs[0], ours[1])) is not None:
+            variances["text"] = stderr**2, int(np.count_nonzero(ours[1])) - 1
+    if min(map(len, values)) > 1:
+        variances["seeds"] = sum(x.var(ddof=1) / len(x) for x in values), sum(len(x) - 1 for x in values)
+    if not variances:
+        return None
+    value, variance = float(values[0].mean() - values[1].mean()), sum(part for part, _ in variances.values())
+    degrees = variance**2 / sum(part**2 / free for part, free in variances.values()) if variance else 1  # Satterthwaite
+    half = margin(math.sqrt(variance), degrees)
+    return Difference(value, value - half, value + half, "both" if len(variances) > 1 else next(iter(variances)))

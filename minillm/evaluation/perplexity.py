@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm import devices
-from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.errors import check_range, require
 from minillm.evaluation import noise
 from minillm.evaluation.spans import Scored, Span, score_spans
 from minillm.model.config import MAX_CONTEXT, ModelConfig
 from minillm.model.gpt import GPT
-from minillm.progress import Progress, Reporter, log, quiet, reporting
+from minillm.storage.checkpoint import Checkpoint, require_checkpoint
+from minillm.system import devices
+from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.corpus import Corpus
 from minillm.text.store import Extent, TokenStore
 

@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm import devices, hardware
 from minillm.errors import RunError
-from minillm.kernels import packing, twin
-from minillm.kernels.packing import Row, Span
+from minillm.evaluation import packing
+from minillm.evaluation.packing import Row, Span
+from minillm.kernels import twin
 from minillm.model.cache import Cache, Visible
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.loss import token_losses
 from minillm.model.parts import Positions
 from minillm.model.weights import has_own_parts
+from minillm.system import devices, hardware
 
 TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
 

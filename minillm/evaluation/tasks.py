@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.errors import UsageError, check_range, require
 from minillm.evaluation.perplexity import exp_per
 from minillm.evaluation.spans import Span, score_spans
-from minillm.paths import Paths
-from minillm.progress import Progress, Reporter, log, quiet, reporting
+from minillm.storage.checkpoint import Checkpoint, require_checkpoint
+from minillm.system.disk import Paths
+from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.files import Reading, find_files, format_of
 from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, Row, read_rows, text_of
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from minillm import devices, hardware
 from minillm.kernels import Arithmetic
 from minillm.kernels.products import matmul
+from minillm.system import devices, hardware
 
 SPAN = 256  # queries
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from minillm import hardware
 from minillm.kernels import Arithmetic
 from minillm.kernels.products import matmul
+from minillm.system import hardware
 
 
 def token_losses(config: Arithmetic, model: Any, features: Array, targets: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from minillm import devices
+from minillm.system import devices
 
 
 def together(_: object, function: Callable[[Array], Array], stacks: dict[str, Array]) -> dict[str, Array]:

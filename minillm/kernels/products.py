@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from minillm import hardware
 from minillm.kernels import Arithmetic
+from minillm.system import hardware
 
 Model = TypeVar("Model")
 FEW_ROWS = 64

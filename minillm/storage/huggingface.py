@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from minillm import disk
-from minillm.checkpoint import Checkpoint
 from minillm.errors import UsageError, require
 from minillm.model.config import ModelConfig
 from minillm.model.weights import Weights, assemble
 from minillm.storage import layouts
-from minillm.storage.arrays import read_arrays, require_shapes, write_arrays
+from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer, write_tokenizer
+from minillm.system import disk
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from typing import Any
 
 import tokenizers
 
-from minillm import disk
 from minillm.errors import UsageError, require
-from minillm.progress import log
-from minillm.text.bpe import recover_merges
+from minillm.system import disk
+from minillm.system.progress import log
 from minillm.text.foreign import ForeignTokenizer, splitters, unsupported
-from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, spell
+from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, recover_merges, spell
 
 Definition = dict[str, Any]  # the content of a tokenizer.json
 

@@ -13,7 +13,7 @@ from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.positions import sinusoids
 from minillm.model.weights import Weights, require_rebuildable, roles_of, skeleton, weights_of, without_drafter
-from minillm.storage.arrays import require_unrounded
+from minillm.storage.checkpoint import require_unrounded
 
 
 class Part(NamedTuple):

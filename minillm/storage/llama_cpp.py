@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from minillm import disk
-from minillm.checkpoint import Checkpoint
 from minillm.errors import import_extra, require
 from minillm.model.config import ModelConfig
-from minillm.progress import log
 from minillm.storage import layouts
+from minillm.storage.checkpoint import Checkpoint
 from minillm.storage.huggingface_tokenizer import definition_of, merges_of
+from minillm.system import disk
+from minillm.system.progress import log
 from minillm.text.foreign import splitters
 from minillm.text.tokenizer import Tokenizer
 

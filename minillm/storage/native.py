@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from minillm import disk, runs
-from minillm.checkpoint import Checkpoint
 from minillm.errors import require
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, assemble, skeleton, weights_of
-from minillm.storage.arrays import read_arrays, require_shapes, write_arrays
+from minillm.storage import runs
+from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
+from minillm.system import disk
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import Tokenizer
 

@@ -8,17 +8,15 @@ from pathlib import Path
 
 import jax
 
-from minillm import runs
-from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.errors import UsageError, check_choice, require
-from minillm.hub import fetch
 from minillm.model.config import DTYPES, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import MATRICES, assemble, require_model_class, require_rebuildable, roles_of, weights_of
-from minillm.paths import Place
-from minillm.storage import huggingface, llama_cpp, native
-from minillm.storage.arrays import require_unrounded
+from minillm.storage import huggingface, llama_cpp, native, runs
+from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
+from minillm.system.disk import Place
+from minillm.system.hub import fetch
 from minillm.text.tokenizer import Tokenizer
 
 

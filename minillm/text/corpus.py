@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minillm.errors import UsageError, require
-from minillm.paths import Paths, as_paths
-from minillm.progress import log
+from minillm.system.disk import Paths, as_paths
+from minillm.system.progress import log
 from minillm.text.documents import WIKITEXT, Document, holds_rows, read_documents, read_wikitext
 from minillm.text.files import BLOCK, LONGEST_RUN, Reading, find_files, garbles_utf8
 

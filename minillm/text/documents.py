@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minillm.errors import UsageError, require
-from minillm.hub import fetch
-from minillm.progress import log
+from minillm.system.hub import fetch
+from minillm.system.progress import log
 from minillm.text.files import Reading, format_of, read_blocks, with_lf
 from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Row, pyarrow, read_rows, text_of
 

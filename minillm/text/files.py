@@ -11,9 +11,9 @@ from pathlib import Path
 import webencodings
 from xopen import xopen
 
-from minillm import disk, runs
 from minillm.errors import UsageError, require
-from minillm.progress import log
+from minillm.system import disk
+from minillm.system.progress import log
 
 BLOCK = 2**18  # bytes read at once
 LONGEST_RUN = 2**24  # characters that must be held at once: a row, or text with no break between words
@@ -91,7 +91,7 @@ def _reason_to_skip(path: Path, reading: Reading) -> str | None:
     try:
         if path.is_dir():  # a run inside its own data folder must not become part of the data
             os.scandir(path).close()
-            return "run folder" if runs.is_run(path) else None
+            return "run folder" if (path / "run.json").exists() and (path / "metrics.jsonl").exists() else None
         if not path.is_file():
             return "unreadable"
         if path.suffix.lower() == ".parquet":

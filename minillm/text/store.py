@@ -15,9 +15,9 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from minillm import disk, hardware
 from minillm.errors import UsageError
-from minillm.progress import Progress, Reporter, log
+from minillm.system import disk, hardware
+from minillm.system.progress import Progress, Reporter, log
 from minillm.text.corpus import Corpus, Piece
 from minillm.text.files import BLOCK
 from minillm.text.tokenizer import Tokenizer

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from minillm import devices, hardware, runs
 from minillm.errors import require
 from minillm.model.config import ModelConfig
-from minillm.progress import log
+from minillm.storage import runs
+from minillm.system import devices, hardware
+from minillm.system.progress import log
 from minillm.text.corpus import Corpus
-from minillm.training.config import TrainConfig, as_flags, vocab_size
-from minillm.training.presets import COMMON, DRAFTING, PRESETS, fill, resolve
+from minillm.training.config import COMMON, DRAFTING, PRESETS, TrainConfig, as_flags, fill, resolve, vocab_size
 from minillm.training.trainer import Trainer
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS

@@ -1,13 +1,12 @@
 """The text, tokenizer and batches that a config asks for, and what the user should know of them."""
 
 from minillm.errors import require
-from minillm.paths import as_paths
-from minillm.progress import log
+from minillm.system.disk import as_paths
+from minillm.system.progress import log
 from minillm.text.batches import Batches
-from minillm.text.bpe import train_bpe
 from minillm.text.corpus import Corpus
 from minillm.text.files import Reading
-from minillm.text.tokenizer import Tokenizer
+from minillm.text.tokenizer import Tokenizer, train_bpe
 from minillm.training.config import TrainConfig, vocab_size
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from minillm import devices
 from minillm.errors import require
 from minillm.model.gpt import GPT, Activations
+from minillm.system import devices
 from minillm.text.store import TokenStore
 
 TEMPERATURE = 0.5  # of both sides in the loss. A draft counts only if it is the model's own choice, so the top matters.

@@ -7,22 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from minillm.checkpoint import Checkpoint
 from minillm.errors import flag
 from minillm.model.weights import weights_of
-from minillm.paths import as_paths
+from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.runs import LATER
+from minillm.system.disk import as_paths
 from minillm.training.config import TrainConfig
-from minillm.training.presets import Recipe
 
 Settings = dict[str, Any]  # as stored in checkpoint.json
 # A default folder is named by a hash of these, in this order. Changing either would orphan users' runs.
 FIRST = ("init", "tokenizer", "positions", "layers", "heads", "width", "context", "dropout", "untied", "future_layers",
          "future_input", "lookahead", "freeze_trunk", "steps", "batch_size", "learning_rate", "optimizer", "seed",
          "dtype", "val_tokens", "data", "val_data")  # fmt: skip
-# Later settings enter the hash only when they differ from these values, which are what earlier runs had.
-LATER = {"block": "gpt2", "rope_base": 10000.0, "kv_heads": None, "mlp_width": None, "model_class": None, "loss": None}
-LATER |= {"drafts_only": False}
-LATER |= {name: getattr(Recipe, name) for name in ("warm_up", "decay", "weight_decay", "clip")}
 _SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
 
 

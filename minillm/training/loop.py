@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from minillm import devices, runs
-from minillm.checkpoint import Checkpoint
 from minillm.errors import RunError
 from minillm.evaluation.spans import NotFinite
-from minillm.progress import Progress, Reporter, log, quiet
+from minillm.storage import runs
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import devices
+from minillm.system.progress import Progress, Reporter, log, quiet
 from minillm.training import drafting
 from minillm.training.opening import Job
 from minillm.training.run import Row

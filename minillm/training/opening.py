@@ -8,22 +8,21 @@ from pathlib import Path
 
 import jax
 
-from minillm import devices, hardware, runs
-from minillm.checkpoint import Checkpoint
 from minillm.errors import UsageError, require
 from minillm.evaluation.perplexity import Protocol
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, require_model_class, weights_of, without_drafter
-from minillm.progress import Reporter, log
-from minillm.storage import native, sources
+from minillm.storage import native, runs, sources
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import devices, hardware
+from minillm.system.progress import Reporter, log
 from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
 from minillm.text.store import TokenStore
 from minillm.training import budget, data, identity, resuming
-from minillm.training.config import TrainConfig
+from minillm.training.config import Recipe, TrainConfig, lengths, model_config, resolve
 from minillm.training.events import tensorboardx
 from minillm.training.identity import Settings
-from minillm.training.presets import Recipe, lengths, model_config, resolve
 from minillm.training.run import Run
 from minillm.training.step import Design, Loss
 from minillm.training.trainer import Plan, Trainer

@@ -3,15 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from minillm import runs
-from minillm.checkpoint import Checkpoint
 from minillm.errors import require
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights
-from minillm.progress import log
-from minillm.storage import native
+from minillm.storage import native, runs
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system.progress import log
+from minillm.training.config import Recipe
 from minillm.training.identity import Settings, changes
-from minillm.training.presets import Recipe
 from minillm.training.run import Run
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import filelock
 
-from minillm import disk, runs
-from minillm.checkpoint import Checkpoint
 from minillm.errors import UsageError, require
 from minillm.model.weights import Weights
-from minillm.storage import native
+from minillm.storage import native, runs
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import disk
 from minillm.training.events import Events
 from minillm.training.identity import Settings
 

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm import devices, hardware
 from minillm.errors import require
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, assemble, construct, roles_of, skeleton, weights_of
-from minillm.progress import log
+from minillm.system import devices, hardware
+from minillm.system.progress import log
 from minillm.text.batches import Batches
+from minillm.training.config import Recipe
 from minillm.training.optimizer import Optimizer
-from minillm.training.presets import Recipe
 from minillm.training.step import Batch, Design, Metrics, State, train_step
 
 

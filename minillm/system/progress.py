@@ -1,4 +1,4 @@
-"""Notes and progress on stderr, and the rule that users' text stays text."""
+"""How long-running calls report: notes to the `minillm` logger, and progress to a callback or a bar on stderr."""
 
 import contextlib
 import logging
@@ -6,13 +6,41 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import rich.progress
 from rich.console import Console
 from rich.table import Column
 
-from minillm.progress import Progress, Reporter, log
+log = logging.getLogger("minillm")
+
+
+@dataclass(frozen=True)
+class Progress:
+    task: str
+    done: int
+    total: int
+    detail: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # in training, a row of metrics.jsonl
+
+
+Reporter = Callable[[Progress], object]
+
+
+def quiet(progress: Progress) -> None:
+    """The default reporter."""
+
+
+@contextlib.contextmanager
+def reporting(progress: Reporter | bool) -> Iterator[Reporter]:
+    """True is the command's bar."""
+    if progress is True:
+        with bar() as report:
+            yield report
+    else:
+        yield progress or quiet
+
 
 # Control characters could drive the terminal, and bidirectional overrides reorder what follows them.
 # Surrogates stand for the bytes of a file name that is not UTF-8.

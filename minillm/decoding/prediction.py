@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm import devices
-from minillm.checkpoint import Checkpoint
 from minillm.decoding.decoder import Decoder, Options, window_start
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import State, feed
@@ -15,6 +13,8 @@ from minillm.decoding.speculative import every_draft_logit
 from minillm.decoding.strategies import Sample, explains_strategy_keywords
 from minillm.errors import RunError, check_range, require
 from minillm.model.gpt import GPT
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import devices
 from minillm.text.tokenizer import Tokenizer
 
 

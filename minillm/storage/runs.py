@@ -9,15 +9,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from minillm import disk
 from minillm.errors import UsageError, require
-from minillm.progress import log
+from minillm.system import disk
+from minillm.system.progress import log
 
 FORMAT = 2
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
+# What a run had if its files do not name these settings. They are facts about old files, so they never follow a default.
+LATER = {"block": "gpt2", "rope_base": 10000.0, "kv_heads": None, "mlp_width": None, "model_class": None, "loss": None}
+LATER |= {"drafts_only": False, "warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
 
 
 class DamagedError(UsageError):
@@ -53,10 +56,6 @@ def read_marker(run: Path) -> dict[str, Any]:
 
 def is_checkpoint(folder: Path) -> bool:
     return (folder / HEADER).exists() or (folder / WEIGHTS).exists()
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / MARKER).exists() and (folder / METRICS).exists()
 
 
 def read_result(run: Path) -> dict[str, Any]:

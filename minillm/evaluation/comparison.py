@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from minillm import runs
 from minillm.errors import require
+from minillm.evaluation.noise import Difference, Figure, difference
 from minillm.evaluation.perplexity import Evaluation, Protocol, evaluate
-from minillm.evaluation.ranking import Difference, Figure, difference
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
-from minillm.model.counts import count_parameters
 from minillm.model.gpt import GPT
-from minillm.paths import Paths, Place, as_paths
-from minillm.progress import Reporter, quiet, reporting
-from minillm.storage import native, sources
+from minillm.model.weights import count_parameters
+from minillm.storage import native, runs, sources
+from minillm.storage.runs import LATER
+from minillm.system.disk import Paths, Place, as_paths
+from minillm.system.progress import Reporter, quiet, reporting
 from minillm.text.corpus import Corpus
 from minillm.text.files import Reading
 from minillm.text.store import TokenStore
-from minillm.training.identity import LATER
 
 NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
 NOISES["both"] = "both the text's noise and the seeds'"

@@ -1,11 +1,11 @@
-"""Writing files that are either whole or absent, with the same bytes on every system."""
+"""Users' paths, and files that are either whole or absent, with the same bytes on every system."""
 
 import contextlib
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -104,3 +104,11 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # never half there
+
+
+Place = str | os.PathLike[str]
+Paths = Place | Iterable[Place]
+
+
+def as_paths(places: Paths) -> tuple[str, ...]:
+    return tuple(os.fsdecode(place) for place in ([places] if isinstance(places, str | os.PathLike) else places))

@@ -1,0 +1,1 @@
+"""The machine: its devices, its disk, the hub and the terminal."""

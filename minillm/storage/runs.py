@@ -18,7 +18,7 @@ MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.jso
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
-# What a run had if its files do not name these settings. They are facts about old files, so they never follow a default.
+# What a run had if its files do not name these settings. These facts never follow a later default.
 LATER = {"block": "gpt2", "rope_base": 10000.0, "kv_heads": None, "mlp_width": None, "model_class": None, "loss": None}
 LATER |= {"drafts_only": False, "warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint compare bench accelerator
+.PHONY: demo test test-slow lint compare bench accelerator
 
 demo: .venv/.core
 	$(BIN)/minillm train --out checkpoints/demo
@@ -15,6 +15,9 @@ demo: .venv/.core
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

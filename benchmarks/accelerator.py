@@ -62,7 +62,9 @@ def checks(folder: Path) -> Iterator[Check]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="with no accelerator, check the CPU's fast kernels instead")
+    parser.add_argument(
+        "--cpu", action="store_true", help="with no accelerator, check the CPU's faster branches instead"
+    )
     args = parser.parse_args()
     # In a process of its own, since a TPU serves only one at a time.
     ask = "import jax, minillm.system.hardware as h; print(h.platform(), f'jax {jax.__version__} on {h.describe()}')"
@@ -74,7 +76,7 @@ def main() -> None:
     print(machine.strip())
     table(["Check", "Here", "CPU, --plain", ""], [[*cells, "ok" if ok else "DIFFERS"] for *cells, ok in results])
     if not all(ok for *_, ok in results):
-        sys.exit("Some results differ. --plain avoids the fast kernels.")
+        sys.exit("Some results differ. --plain avoids the faster branches.")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ import minillm
 from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from minillm.cli import runtime
-from minillm.model.drafter import Drafter
+from minillm.future import losses
+from minillm.future.encoder import FutureEncoder
 from minillm.model.weights import assemble, weights_of
-from minillm.training import drafting
-from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, Recipe
-from minillm.training.step import shares_of
+from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, resolve
+from minillm.training.optimizer import learning_rate
 
 ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch
 HEADS, SEEDS = DRAFT_LOOKAHEAD - 1, (1, 2, 3)
@@ -56,25 +56,30 @@ def read(model: minillm.GPT, tokens: np.ndarray, judged: bool) -> tuple:
 @jax.jit
 def judge(model: minillm.GPT, trunk: minillm.Activations, targets: jax.Array, chosen: jax.Array) -> tuple:
     """Which guesses are the model's own choice, and each head's mean weight on each layer."""
-    best, times = drafting.guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
+    best, times = losses.guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
     right = [best[head, :, times] == chosen[:, 1 + head :][:, times] for head in range(HEADS)]
-    return right, [head.read(trunk.hidden_states)[1].mean((0, 1)) for head in model.future.heads]
+    return right, [head.mix(trunk.hidden_states)[1].mean((0, 1)) for head in model.future.heads]
 
 
 def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> minillm.GPT:
     future = minillm.FutureConfig(layers=0, input=reads, lookahead=DRAFT_LOOKAHEAD, drafts_only=True)
-    config, recipe = replace(base.config, future=future), replace(Recipe.of(DRAFTING), steps=len(batches))
-    rates = jax.numpy.array([recipe.rate(step) for step in range(recipe.steps)])
+    config, recipe = replace(base.config, future=future), resolve(replace(DRAFTING, steps=len(batches)))
+    rates = jax.numpy.array([learning_rate(recipe, step) for step in range(recipe.steps)])
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: rates[step], b2=0.95))
-    [shares] = shares_of(np.ones((1, ROWS, CONTEXT)), DRAFT_LOOKAHEAD)
+    weights = losses.shifted(np.ones((ROWS, CONTEXT)), DRAFT_LOOKAHEAD)
+    weights /= weights.sum((1, 2), keepdims=True)
 
     @functools.partial(jax.jit, donate_argnums=(1, 2))
     def step(frozen: dict, heads: dict, state: optax.OptState, trunk: minillm.Activations, targets: jax.Array) -> tuple:
-        grads = jax.grad(lambda x: drafting.objective(assemble(config, frozen | x), trunk, targets, shares)[0])(heads)
+        grads = jax.grad(lambda x: losses.with_heads(assemble(config, frozen | x), trunk, targets, weights, {})[0])(
+            heads
+        )
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(heads, updates), state
 
-    heads = {f"future.{name}": x for name, x in weights_of(Drafter(config, future, nnx.Rngs(seed))).items()}
+    heads = {
+        f"future.{name}": x for name, x in weights_of(FutureEncoder(config, minillm.Block, nnx.Rngs(seed))).items()
+    }
     frozen, state = weights_of(base), optimizer.init(heads)
     for index in np.random.default_rng(seed).permutation(len(batches)):
         heads, state = step(frozen, heads, state, *batches[index][:2])

@@ -163,14 +163,16 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
         from minillm.text.batches import Batches
         from minillm.text.store import TokenStore
         from minillm.text.tokenizer import Tokenizer
-        from minillm.training.config import Recipe
-        from minillm.training.step import Design
-        from minillm.training.trainer import Plan, Trainer
+        from minillm.training.config import TrainConfig, resolve
+        from minillm.training.trainer import Trainer
 
         config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
         store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)
-        recipe = Recipe(optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch)
-        trainer = Trainer(Plan(Design(config), recipe), recipe, Batches(store, config.context, batch, 0), {})
+        settings = TrainConfig(
+            optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch, context=config.context
+        )
+        trainer = Trainer(resolve(settings), config)
+        trainer.start(Batches(store, config.context, batch, 0), {})
         return lambda: float([trainer.advance(step) for step in range(STEPS)][-1]["loss"])
     import torch
 

@@ -1,15 +1,11 @@
 """The future encoder against its controls: small models trained from scratch on equal tokens, with several seeds."""
 
 import argparse
-import contextlib
 from typing import Any
-from unittest import mock
 
 import minillm
 from benchmarks.common import Study, spread, table
-from benchmarks.mixes import MIXES
 from minillm.cli import runtime
-from minillm.model.weights import skeleton
 
 TRUNK = dict(tokenizer="bytes", layers=3, width=64, heads=2)
 MODELS: dict[str, dict[str, Any]] = {
@@ -23,13 +19,11 @@ MODELS: dict[str, dict[str, Any]] = {
 
 def measure(study: Study, name: str, seed: int) -> dict[str, float]:
     args, steps = study.args, 5 if study.args.quick else 1000
-    settings = TRUNK | MODELS.get(name, dict(future_layers=1)) | dict(steps=steps, eval_every=steps, seed=seed)
+    settings = TRUNK | MODELS[name] | dict(steps=steps, eval_every=steps, seed=seed)
     config = minillm.TrainConfig(
         data=args.data, val_data=args.val_data, out=f"{study.folder}/{name}-{seed}", **settings
     )
-    skeleton.cache_clear()  # it would remember the previous mix
-    with mock.patch(*MIXES[name]) if name in MIXES else contextlib.nullcontext():
-        result = minillm.train(config)
+    result = minillm.train(config)
     seconds = steps * 16 * 64 / result.tokens_per_second
     return {"loss": result.validation.loss, "parameters": result.parameters, "seconds": seconds}
 
@@ -38,12 +32,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", required=True)
     parser.add_argument("--val-data", required=True, help="text to score, on which nothing was tuned")
-    parser.add_argument("--mixes", action="store_true", help="instead, try other mixes over depth, with one seed")
     study = Study("future-scratch", parser)
     runtime.cache_compilations()
     runtime.split_cpu(16)
-    names = [*list(MODELS)[1:4], *MIXES] if study.args.mixes else list(MODELS)
-    seeds = [0] if study.args.quick or study.args.mixes else [1, 2, 3]
+    names = list(MODELS)
+    seeds = [0] if study.args.quick else [1, 2, 3]
     runs = {(name, seed): study.once(f"{name}-{seed}", measure, study, name, seed) for seed in seeds for name in names}
     rows = []
     for name in names:

@@ -13,23 +13,17 @@ import jax
 
 from benchmarks.common import command, table
 from minillm import TrainConfig, count_parameters
-from minillm.system import devices
-from minillm.training.config import Recipe, model_config, resolve
-from minillm.training.step import Batch, Design
-from minillm.training.trainer import Plan
+from minillm.training.config import model_config, resolve
+from minillm.training.trainer import Trainer
 
 
 def step(**settings: object) -> tuple[str, str]:
     """Bytes of state for each parameter, and the megabytes that XLA reserves for a step, on one device."""
     config = resolve(TrainConfig(**settings))
-    model, shape = replace(model_config(config), dtype=config.dtype or "float32"), jax.ShapeDtypeStruct
-    plan, rows = Plan(Design(model), Recipe.of(config)), devices.split_along(1)
-    state = jax.tree.map(lambda x, to: shape(x.shape, x.dtype, sharding=to), plan.layout, plan.shardings)
-    tokens, weights = ((1, config.batch_size, length) for length in (model.context + 1, model.context))
-    batch = Batch(shape(tokens, "int32", sharding=rows), shape(weights, "float32", sharding=devices.split_along(None)))
-    compiled = plan.compile(state, batch, *(shape((), dtype) for dtype in ("int32", "uint32", "float32")))
-    scratch = compiled.memory_analysis().temp_size_in_bytes / 2**20
-    return f"{plan.bytes_per_device() / count_parameters(model).total:.2f}", f"{scratch:,.0f}"
+    model = replace(model_config(config), dtype=config.dtype or "float32")
+    trainer = Trainer(config, model)
+    scratch = trainer.compile(model.context).memory_analysis().temp_size_in_bytes / 2**20
+    return f"{trainer.bytes_per_device() / count_parameters(model).total:.2f}", f"{scratch:,.0f}"
 
 
 def state() -> None:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from minillm.model.future import DepthMix, FutureEncoder
 
 from minillm.model.config import FutureConfig, ModelConfig
-from minillm.model.future import DepthMix, FutureEncoder
-from minillm.model.parts import Linear, standardize
+from minillm.model.layers import Linear, standardize
 
 
 class PerChannel(DepthMix):

@@ -11,17 +11,15 @@ if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to
     from minillm.evaluation.comparison import Comparison, compare
     from minillm.evaluation.perplexity import DocumentScore, Evaluation, TokenScore, perplexity
     from minillm.evaluation.tasks import ExampleScore, Score, TaskResult, evaluate_task, score
-    from minillm.model.attention import Attention
+    from minillm.future.losses import Drafts
     from minillm.model.config import FutureConfig, ModelConfig
-    from minillm.model.gpt import GPT, Activations
-    from minillm.model.layers import MLP, Block
+    from minillm.model.gpt import GPT, MLP, Activations, Attention, Block
     from minillm.model.weights import ParameterCount, count_parameters
     from minillm.storage.checkpoint import Checkpoint
     from minillm.storage.sources import export, load, load_tokenizer, save
     from minillm.system.progress import Progress
     from minillm.text.corpus import Corpus
     from minillm.training.config import TrainConfig
-    from minillm.training.drafting import Drafts
     from minillm.training.train import TrainResult, train
 else:
     _PUBLIC = {
@@ -33,16 +31,14 @@ else:
         "evaluation.perplexity": ["DocumentScore", "Evaluation", "TokenScore", "perplexity"],
         "evaluation.tasks": ["ExampleScore", "Score", "TaskResult", "evaluate_task", "score"],
         "decoding.prediction": ["Candidate", "Prediction", "Tokenization", "predict", "tokenize"],
-        "model.attention": ["Attention"],
         "model.config": ["FutureConfig", "ModelConfig"],
         "model.weights": ["ParameterCount", "count_parameters"],
-        "model.gpt": ["GPT", "Activations"],
-        "model.layers": ["MLP", "Block"],
+        "model.gpt": ["GPT", "MLP", "Activations", "Attention", "Block"],
         "system.progress": ["Progress"],
         "storage.sources": ["export", "load", "load_tokenizer", "save"],
         "text.corpus": ["Corpus"],
         "training.config": ["TrainConfig"],
-        "training.drafting": ["Drafts"],
+        "future.losses": ["Drafts"],
         "training.train": ["TrainResult", "train"],
     }
     _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}

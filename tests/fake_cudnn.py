@@ -8,15 +8,13 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from helpers import first_step, random_model
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
-from minillm import ModelConfig
 from minillm.cli import runtime
-from minillm.system import devices, hardware
-from minillm.training.config import Recipe
-from minillm.training.step import Batch, Design
-from minillm.training.trainer import Plan
+from minillm.system import hardware
+from minillm.training import trainer
 
 rows_seen = set()
 
@@ -39,14 +37,9 @@ def backward(q, k, v, *rest, scale, mask_type, **_):
 
 
 def step(plain):
-    config = ModelConfig(layers=1, heads=2, width=64, context=16, dtype="bfloat16", plain=plain)
-    plan = Plan(Design(config), Recipe(steps=1, batch_size=16, learning_rate=0.1, optimizer="adamw", shard="fsdp"))
-    rng = np.random.default_rng(0)
-    weights = {name: np.float32(0.3 * rng.standard_normal(x.shape)) for name, x in plan.layout.trainable.items()}
-    moments = {name: np.zeros(x.shape, np.float32) for name, x in plan.layout.optimizer.items()}
-    batch = Batch(np.int32(rng.integers(257, size=(1, 16, 17))), np.ones((1, 16, 16), np.float32))
-    arguments = plan.initial_state(weights | moments, 0), jax.device_put(batch, devices.split_along(1)), 0, 0, 0.1
-    return {name: float(value) for name, value in plan.compile(*arguments)(*arguments)[1].items()}
+    model = random_model(layers=1, width=64, context=16, dtype="bfloat16", plain=plain)
+    trainer._PROGRAMS.clear()  # as in a new process
+    return first_step(model, np.random.default_rng(0).integers(257, size=(16, 17)), shard="fsdp")
 
 
 if __name__ == "__main__":

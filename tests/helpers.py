@@ -4,12 +4,13 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 
 from minillm import GPT, Checkpoint, FutureConfig, ModelConfig
-from minillm.model.weights import assemble, skeleton, weights_of
+from minillm.model.weights import abstract_model, assemble, weights_of
 from minillm.storage import runs
 from minillm.text.tokenizer import Tokenizer
 
@@ -27,15 +28,15 @@ def flags(**settings):
 
 
 @functools.cache
-def random_model(seed=0, scale=0.3, kind=GPT, **settings):
+def random_model(seed=0, scale=0.3, model_class=GPT, **settings):
     """Every weight is random and large, so that none can be ignored without showing."""
     config = ModelConfig(**dict(layers=2, heads=2, width=16, context=32) | settings)
     rng = np.random.default_rng(seed)
     weights = {
         name: np.float32(("ln_" in name and name.endswith("weight")) + scale * rng.standard_normal(x.shape))
-        for name, x in weights_of(skeleton(config, kind)).items()
+        for name, x in weights_of(abstract_model(config, model_class)).items()
     }
-    return assemble(config, jax.device_put(weights), kind)
+    return assemble(config, jax.device_put(weights), model_class)
 
 
 def random_checkpoint(**settings):
@@ -97,3 +98,21 @@ def read_rows(path):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | changes), "utf-8")
+
+
+def trainer_for(model, loss=None, **settings):
+    """For a model's config and class. Its `state` is left to the caller."""
+    from minillm.training.config import TrainConfig, resolve
+    from minillm.training.trainer import Trainer
+
+    config = resolve(TrainConfig(**dict(context=model.config.context, batch_size=8, optimizer="adamw") | settings))
+    return Trainer(config, model.config, type(model), loss)
+
+
+def first_step(model, rows, **settings):
+    """The metrics of a real step on these rows of tokens."""
+    trainer = trainer_for(model, batch_size=len(rows), **settings)
+    store = SimpleNamespace(tokens=lambda begins, length: np.int32(rows)[begins])
+    batches = SimpleNamespace(store=store, at=lambda step: (np.arange(len(rows)), np.ones_like(rows[:, 1:], "f")))
+    trainer.start(batches, {name: np.array(x) for name, x in weights_of(model).items()})
+    return jax.tree.map(float, trainer.advance(0))

@@ -38,6 +38,7 @@ def test_every_public_name_is_documented():
     assert [name for name in minillm.__all__ if not re.search(rf"\b{name}\b", page)] == []
 
 
+@pytest.mark.slow
 def test_the_guide_and_the_python_example_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for program, *words in commands(ROOT / "docs/guide.md"):

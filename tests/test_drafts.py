@@ -6,7 +6,7 @@ from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stor
 
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
 from minillm.decoding import speculative
-from minillm.model import gpt
+from minillm.future import encoder
 
 DRAFTER = FutureConfig(layers=0, lookahead=4, drafts_only=True)
 
@@ -49,10 +49,10 @@ def test_heads_learn_the_models_predictions_and_not_the_texts(cli, prose, tmp_pa
 
 
 def test_a_loop_is_copied_even_from_outside_the_draft_vocabulary(monkeypatch):
-    monkeypatch.setattr(gpt, "DRAFT_VOCABULARY", 1)
+    monkeypatch.setattr(encoder, "DRAFT_VOCABULARY", 1)
     model = random_checkpoint(layers=1, future=DRAFTER, context=128, scale=0.1)
     plain, fast = (generate(model, "ab", strategy=Greedy(), speculative=on)[0] for on in (False, True))
-    looping = plain.tokens[-2 * speculative.ECHO :]
+    looping = plain.tokens[-2 * speculative.LOOKUP :]
     assert bytes(looping) in bytes(plain.tokens[:50]) and 0 not in looping
     assert fast.tokens == plain.tokens and fast.tokens_per_pass > 2
 

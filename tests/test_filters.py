@@ -5,18 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import Beam, ModelConfig, Sample, UsageError
+from minillm import Beam, Sample, UsageError
 from minillm.decoding.filters import Filters, draw, no_repeat_ngram, repetition_penalty
 
-apply = jax.jit(Filters.apply, static_argnums=1)
+apply = jax.jit(Filters.apply)
 
 
 def filtered(probabilities, **settings):
-    """By the plain functions, which their twins must match."""
-    filters, scores = Filters.of(Sample(**settings)), jnp.log(jnp.array([probabilities]))
-    plain, fast = (apply(filters, ModelConfig(plain=plain), scores)[0] for plain in (True, False))
-    np.testing.assert_array_equal(fast, plain)
-    return np.array(jax.nn.softmax(plain))
+    return np.array(jax.nn.softmax(apply(Filters.of(Sample(**settings)), jnp.log(jnp.array([probabilities])))[0]))
 
 
 def test_draws_follow_the_distribution_across_a_large_vocabulary():

@@ -18,9 +18,9 @@ def clock(monkeypatch):
     """Only steps take time: a second each."""
     clock, advance = SimpleNamespace(now=0.0), Trainer.advance
 
-    def slow(trainer, step):
+    def slow(trainer, *arguments):
         clock.now += 1
-        metrics, trainer.compile_seconds = advance(trainer, step), 0.0
+        metrics, trainer.compile_seconds = advance(trainer, *arguments), 0.0
         return metrics
 
     fake = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
@@ -86,3 +86,14 @@ def test_more_time_buys_a_larger_model_and_less_text_a_smaller_and_more_regular_
     short, long, scarce = (budget.rule(*case, TrainConfig()) for case in [(1e13, 10**9), (1e16, 10**9), (1e16, 10**5)])
     assert scarce["width"] <= short["width"] < long["width"] and short["learning_rate"] > long["learning_rate"]
     assert scarce["dropout"] > 0 == long["dropout"] and scarce["weight_decay"] > 0.5 > long["weight_decay"]
+
+
+@pytest.mark.parametrize("given", [dict(heads=6), dict(width=90), dict(kv_heads=3), dict(accumulate=3)], ids=str)
+def test_no_preset_stands_in_the_way_of_a_setting(cli, clock, prose, tmp_path, monkeypatch, given):
+    def steps_that_fit(trainer, *_):
+        raise StopIteration(trainer.config)
+
+    monkeypatch.setattr(budget, "steps_that_fit", steps_that_fit)
+    with pytest.raises((StopIteration, RuntimeError)) as reached:
+        cli("train", *flags(data=prose, out=tmp_path / "a", minutes=1, tokenizer="bytes", **given))
+    assert (reached.value.__cause__ or reached.value).value.given().items() >= given.items()

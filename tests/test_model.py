@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
-from minillm.model.positions import rope, sinusoids
+from minillm.model.layers import rope, sinusoids
 from minillm.model.weights import assemble, weights_of
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 32))
@@ -118,12 +118,12 @@ def test_dropout_follows_its_key():
 
 
 def test_the_llama_block_matches_plain_numpy_and_has_a_smaller_cache():
-    model = random_model(**LLAMA, layers=1)
+    model = random_model(**LLAMA, layers=1, norm_epsilon=0.1)
     w = {name.removesuffix(".weight"): np.asarray(x, np.float64) for name, x in weights_of(model).items()}
     turn = np.exp(1j * np.arange(32)[:, None] / 500 ** (np.arange(0, 4, 2) / 4))
 
     def norm(x, name):
-        return x / np.sqrt(np.square(x).mean(1)[:, None] + 1e-5) * w[name]
+        return x / np.sqrt(np.square(x).mean(1)[:, None] + 0.1) * w[name]
 
     x, heads = w["wte"][TOKENS[0]], []
     parts = np.split(norm(x, "h.0.ln_1") @ w["h.0.attn.c_attn"], 8, axis=1)
@@ -190,3 +190,9 @@ def test_parameter_counts(cli, arguments, field, count):
     result = cli("params", *arguments.split(), "--json").json
     assert result[field] == count
     assert sum(result["groups"].values()) == result["total"]
+
+
+def test_layer_norm_takes_its_epsilon():
+    x, model = np.float32([[[3, -3] * 8]]), random_model(norm_epsilon=1.0)
+    expected = x / np.sqrt(9 + 1) * model.ln_f.weight[...] + model.ln_f.bias[...]
+    np.testing.assert_allclose(model.ln_f(jnp.array(x)), expected, atol=1e-6)

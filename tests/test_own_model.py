@@ -57,7 +57,7 @@ def assert_decodes_and_scores_as_it_computes(checkpoint):
     assert [s.logprob for s in scores] == pytest.approx(next_logprobs(checkpoint.model, [*b"the"])[[*b"ny"]], abs=1e-4)
 
 
-def test_an_own_model_and_loss_train_resume_shard_score_and_decode(cli, prose, tmp_path):
+def test_an_own_model_and_loss_train_resume_score_and_decode(cli, prose, tmp_path):
     config, own = TrainConfig(data=prose, out=tmp_path / "a", **SMALL), dict(model=OddGPT, loss=doubled)
     whole = train(config, **own)
     train(replace(config, out=tmp_path / "b", pause_at=7), **own)
@@ -79,6 +79,10 @@ def test_an_own_model_and_loss_train_resume_shard_score_and_decode(cli, prose, t
     with pytest.raises(UsageError, match="OddGPT, so it cannot be exported"):
         minillm.export(checkpoint, tmp_path / "c")
 
+
+@pytest.mark.slow
+def test_an_own_model_and_loss_train_alike_when_sharded(prose, tmp_path):
+    whole = train(TrainConfig(data=prose, out=tmp_path / "a", **SMALL), model=OddGPT, loss=doubled)
     settings = SMALL | dict(data=str(prose), out=str(tmp_path / "c"), shard="fsdp", remat=True)
     script = "import jax; jax.config.update('jax_num_cpu_devices', 2); from test_own_model import *\n"
     script += f"print(train(TrainConfig(**{settings!r}), model=OddGPT, loss=doubled).validation.loss)"
@@ -97,7 +101,7 @@ def test_a_part_that_looks_back_by_itself_decodes_without_a_cache(caplog):
             self.h[0].mlp = Shift()
 
     with caplog.at_level("INFO", "minillm"):
-        assert_decodes_and_scores_as_it_computes(Checkpoint(random_model(kind=ShiftGPT, layers=1), BYTES))
+        assert_decodes_and_scores_as_it_computes(Checkpoint(random_model(model_class=ShiftGPT, layers=1), BYTES))
     assert "each step reads the whole window" in caplog.text
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import BYTES, SMALL, flags, next_logprobs, random_checkpoint, stored_arrays, write_rows
+from helpers import BYTES, SMALL, flags, next_logprobs, random_checkpoint, read_rows, stored_arrays, write_rows
 
-from minillm import Corpus, Greedy, generate, load, perplexity
+from minillm import Corpus, Greedy, generate, load, perplexity, save
 from minillm.system.progress import quiet
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
@@ -61,3 +61,16 @@ def test_a_model_learns_to_answer_and_stop_and_resumes_exactly(cli, tmp_path):
     assert stored_arrays(tmp_path / "a", 150) == stored_arrays(tmp_path / "b", 150)
     results = generate(load(tmp_path / "a"), list(answers), strategy=Greedy())
     assert [(result.text, result.finish) for result in results] == [(answer, "end") for answer in answers.values()]
+
+
+def test_training_learns_no_prompt(cli, tmp_path):
+    model, data = (
+        random_checkpoint(layers=1),
+        write_rows(tmp_path / "a.jsonl", [{"prompt": "the cat", "completion": " sat"}] * 9),
+    )
+    save(model, tmp_path / "base")
+    cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"))
+    ids, [row] = [*b"the cat sat", 256], read_rows(tmp_path / "run/metrics.jsonl")
+    assert row["loss"] == pytest.approx(
+        -np.mean([next_logprobs(model.model, ids[:n])[ids[n]] for n in range(7, 12)]), 1e-5
+    )

@@ -108,6 +108,7 @@ def test_a_folder_that_is_not_a_run_is_left_alone(cli, command, run):
     assert [path.name for path in run.iterdir()] == ["run.json"]
 
 
+@pytest.mark.slow
 def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, command, run, tmp_path):
     long = dict(steps=400, eval_every=20)
     for number, status in (signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9):

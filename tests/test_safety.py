@@ -15,10 +15,12 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import PROSE, SMALL, finish, flags, random_checkpoint, wait_for
 
 from minillm import Corpus, UsageError, load, predict, save
+from minillm.decoding.loop import prefill
 from minillm.storage import runs
 from minillm.system.hub import fetch
 
@@ -194,7 +196,9 @@ main.main(["train"])
 
 def test_predict_takes_a_very_long_prompt():
     checkpoint = random_checkpoint(context=65536, layers=1, width=4, heads=2)
-    assert len(predict(checkpoint, "ab" * 30_000).candidates) == 10
+    assert len(predict(checkpoint, "ab" * 1500).candidates) == 10
+    longest = prefill.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
+    assert longest.memory_analysis().temp_size_in_bytes < 2**30  # all its scores would take 32 times that
 
 
 @pytest.fixture

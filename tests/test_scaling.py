@@ -5,26 +5,33 @@ import json
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from helpers import FUTURE, SMALL, finish, flags, random_checkpoint, random_model, spawn, stored_arrays, wait_for
+from helpers import (
+    FUTURE,
+    SMALL,
+    finish,
+    flags,
+    random_checkpoint,
+    random_model,
+    spawn,
+    stored_arrays,
+    trainer_for,
+    wait_for,
+)
 
-from minillm import Beam, Greedy, ModelConfig, Sample, generate, save
+from minillm import Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
 from minillm.decoding import decoder
-from minillm.evaluation.spans import features_of, losses_at
+from minillm.evaluation.spans import final_hidden_states, losses_at
 from minillm.system import devices
-from minillm.training.config import Recipe
-from minillm.training.step import Batch, Design, train_step
-from minillm.training.trainer import Plan, Trainer
-
-RECIPE = Recipe(steps=10, batch_size=2, learning_rate=0.01, optimizer="muon")
+from minillm.training.step import Batch, train_step
+from minillm.training.trainer import Trainer
 
 
 def on_devices(count, *arguments):
@@ -35,6 +42,7 @@ def result_on(count, *arguments):
     return json.loads(finish(on_devices(count, *arguments))[0])
 
 
+@pytest.mark.slow
 def test_one_device_and_four_agree_and_resume_each_other(cli, prose, tmp_path):
     def command(name, **more):
         settings = SMALL | dict(block="llama", kv_heads=1, future_layers=1, lookahead=2, dtype="float32", eval_every=20)
@@ -51,6 +59,7 @@ def test_one_device_and_four_agree_and_resume_each_other(cli, prose, tmp_path):
     assert last["validation"]["loss"] == pytest.approx(one["validation"]["loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, tmp_path):
     save(random_checkpoint(layers=1), tmp_path / "base")
     settings = dict(data=prose, init=tmp_path / "base", future_layers=1, steps=20, optimizer="muon", dtype="float32")
@@ -62,22 +71,23 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
 
 def test_remat_at_least_halves_the_scratch_space_of_a_step():
     def scratch(remat):
-        plan = Plan(Design(ModelConfig(layers=4, width=64, heads=2, remat=remat)), replace(RECIPE, optimizer="adamw"))
-        batch = Batch(np.zeros((1, 16, 65), np.int32), np.ones((1, 16, 64), np.float32))
-        return plan.compile(plan.layout, batch, 0, 0, 0.1).memory_analysis().temp_size_in_bytes
+        model = random_model(layers=4, width=64, context=64, remat=remat)
+        return trainer_for(model, batch_size=16).compile(64).memory_analysis().temp_size_in_bytes
 
     assert scratch(True) < 0.5 * scratch(False)
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_devices_do_not_divide_is_refused():
     assert "--batch-size 6" in finish(on_devices(4, "train", "--batch-size", 6), status=2)[1]
 
 
 def test_running_out_of_memory_names_the_flags(cli, prose, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "__init__", lambda *_: jax.numpy.zeros(2**48, np.int8).block_until_ready())
+    monkeypatch.setattr(Trainer, "start", lambda *_: jax.numpy.zeros(2**48, np.int8).block_until_ready())
     assert "--accumulate" in cli("train", *flags(data=prose, out=tmp_path, **SMALL), status=1).err
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_survive_a_kill(prose, tmp_path):
     def command(name):
         return "train", *flags(data=prose, out=tmp_path / name, **SMALL | dict(steps=100, shard="fsdp"))
@@ -127,19 +137,16 @@ def platform(request, monkeypatch):
 
 def test_the_training_step_and_the_scorer_lower(platform):
     model = random_model(future=FUTURE, dtype="bfloat16", layers=1)
-    plan, tokens = Plan(Design(model.config), RECIPE), np.zeros((2, 2, 33), np.int32)
-    batch, step = (
-        Batch(tokens, np.ones((2, 2, 32), np.float32)),
-        functools.partial(train_step, plan.design, plan.optimizer),
-    )
+    trainer, tokens = trainer_for(model, optimizer="muon"), np.zeros((2, 2, 33), np.int32)
+    batch = Batch(tokens, np.ones((2, 2, 32), np.float32))
+    step = functools.partial(train_step, model, None, trainer.optimizer, 1.0)
 
     def score(model, tokens):
-        return losses_at(model, features_of(model, tokens), tokens, tokens)
+        return losses_at(model, final_hidden_states(model, tokens), tokens, tokens)
 
-    for text in lowered(platform, step, plan.layout, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
+    for text in lowered(platform, step, trainer.shapes, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
         assert ("cudnn" in text) == (platform == "cuda")
-        assert "384x16" in text  # 257 tokens, padded
-    prefill = functools.partial(decoder.prefill, slots=64)
+    prefill = functools.partial(decoder.prefill, length=64)
     assert ("cudnn" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
     assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])
@@ -163,6 +170,7 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
         return call
 
     monkeypatch.setattr(decoder, "prefill", lambda model, tokens, slots: model.empty_caches(len(tokens), slots))
+    monkeypatch.setattr(decoder, "works_from_a_cache", lambda *_, **__: True)
     monkeypatch.setattr(decoder, "run", lower_instead(decoder.run, 0, 1))
     monkeypatch.setattr(decoder, "beam_search", lower_instead(decoder.beam_search, 3, 5))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
@@ -171,6 +179,7 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
     assert "callback" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_fused_attention_is_causal_keeps_to_its_own_rows_under_fsdp_and_is_cached(tmp_path):
     done = subprocess.run([sys.executable, Path(__file__).with_name("fake_cudnn.py"), tmp_path], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

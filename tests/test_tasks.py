@@ -60,6 +60,13 @@ def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
     assert (ranking.ranked_by, [entry.task.accuracy for entry in ranking.models]) == ("accuracy", [0.75, 0])
 
 
+def test_one_space_joins_the_parts():
+    rows, scores = [{"context": x, "continuation": y} for x, y in [("a", "b"), ("a", " b"), ("a ", "b")]], []
+    evaluate_task(random_checkpoint(), rows, on_example=scores.append)
+    expected = score(random_checkpoint(), [("a", " b")])[0].logprob
+    assert [example.logprobs[0] for example in scores] == pytest.approx([expected] * 3)
+
+
 def test_normalizing_divides_by_characters():
     uniform = random_checkpoint(scale=0.0)  # every byte costs the same, and é has two
     result = evaluate_task(uniform, [{"context": "", "choices": ["é", "abc"], "answer": 1}])

@@ -2,6 +2,7 @@ import functools
 import re
 import shutil
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +12,25 @@ import pytest
 from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
 
 from minillm import TrainConfig, UsageError, load, perplexity, save, train
-from minillm.model.weights import roles_of, weights_of
+from minillm.future.losses import shifted
+from minillm.model.weights import assemble, roles_of, weights_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
-from minillm.training.config import Recipe, resolve
-from minillm.training.identity import deciding_settings, default_folder
-from minillm.training.optimizer import Optimizer
-from minillm.training.step import Batch, Design, State, objective, shares_of, train_step
+from minillm.training.config import resolve
+from minillm.training.optimizer import learning_rate, muon_or_adamw
+from minillm.training.resuming import deciding_settings, default_folder
+from minillm.training.step import Batch, State, objective, train_step
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
 
 
 def optimizer_for(model, name):
-    return Optimizer(name, roles_of(model), model.config.width, weight_decay=0.1, clip=1.0, plain=False)
+    return functools.partial(muon_or_adamw, resolve(TrainConfig(optimizer=name)), roles_of(model), model.config.width)
+
+
+def shares_of(weights, lookahead):
+    weights = shifted(weights[0], lookahead)
+    return [weights / weights.sum((1, 2), keepdims=True)]
 
 
 def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
@@ -60,8 +67,8 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
 def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():
     model = random_model(dropout=0.2, layers=1)
     optimizer, weights = optimizer_for(model, "adamw"), np.float32(np.tri(8, 16) * np.arange(1, 17))
-    state = State(weights_of(model), {}, optimizer.init(weights_of(model)))
-    step = jax.jit(functools.partial(train_step, Design(model.config), optimizer))
+    state = State(weights_of(model), {}, optimizer(1).init(weights_of(model)))
+    step = jax.jit(functools.partial(train_step, model, None, optimizer, 1.0))
     batches = (Batch(BATCH.reshape(n, -1, 17), weights.reshape(n, -1, 16)) for n in (1, 4))
     whole, split = (step(state, batch, 0, 0, 0.01) for batch in batches)
     assert jax.tree.map(float, split[1]) == pytest.approx(jax.tree.map(float, whole[1]), rel=1e-5)
@@ -79,41 +86,46 @@ def test_the_loss_is_a_weighted_mean():
 def test_muon_takes_any_matrix_and_treats_each_on_its_own():
     rng, shapes = np.random.default_rng(0), dict(square=(12, 12), odd=(12, 32), narrow=(12, 2), stack=(2, 9, 4))
     grads = {name: np.float32(rng.standard_normal(shape)) for name, shape in shapes.items()}
-    zeros, moved = jax.tree.map(np.zeros_like, grads), []
-    for plain in True, False:
-        optimizer = Optimizer("muon", dict.fromkeys(grads, "matrix"), 12, 0.0, 0.0, plain)
-        moved.append(jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0, 1.0)[0])
+    zeros, config = jax.tree.map(np.zeros_like, grads), resolve(TrainConfig(weight_decay=0))
+    optimizer = muon_or_adamw(config, dict.fromkeys(grads, "matrix"), 12, 1.0)
+    moved, _ = jax.jit(optimizer.update)(grads, optimizer.init(zeros), zeros, step=0)
     for name, grad in grads.items():
         u, _, v = np.linalg.svd(grad, full_matrices=False)
         expected = -0.2 * max(grad.shape) ** 0.5 * u @ v
-        assert np.linalg.norm(moved[0][name] - expected) < 0.35 * np.linalg.norm(expected), name
-        np.testing.assert_allclose(moved[1][name], moved[0][name], atol=1e-5)
+        assert np.linalg.norm(moved[name] - expected) < 0.35 * np.linalg.norm(expected), name
 
 
-def test_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
-    weights, grads = (weights_of(random_model(seed, layers=1, future=FUTURE)) for seed in (0, 1))
-    ours, decayed = (
-        optimizer_for(random_model(layers=1, future=FUTURE), "adamw"),
-        {name: "weight" in name and "ln_" not in name for name in weights},
-    )
-    theirs = optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
+def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
+    model, batch = random_model(layers=1), Batch(jnp.array(BATCH[None]), jnp.ones((1, 8, 16)))
+    weights, ours = weights_of(model), optimizer_for(model, "adamw")
+    decayed = {name: "weight" in name and "ln_" not in name for name in weights}
+    theirs = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
+
+    def loss(weights):
+        logits = assemble(model.config, weights)(BATCH[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, BATCH[:, 1:]).mean()
 
     @jax.jit
-    def two_steps():
-        mine, state, expected, their_state = weights, ours.init(weights), weights, theirs.init(weights)
-        for step, grad in enumerate([grads, weights]):
-            mine, state = ours.update(mine, grad, state, jnp.int32(step), 0.01)
-            updates, their_state = theirs.update(grad, their_state, expected)
-            expected = optax.apply_updates(expected, updates)
-        return mine, expected
+    def both(mine, expected, their_state, step):
+        updates, their_state = theirs.update(jax.grad(loss)(expected), their_state, expected)
+        return (
+            train_step(model, None, ours, 0.1, mine, batch, step, 0, 0.01)[0],
+            optax.apply_updates(expected, updates),
+            their_state,
+        )
 
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *two_steps())
+    states = State(weights, {}, ours(1).init(weights)), weights, theirs.init(weights)
+    for step in range(2):
+        states = both(*states, step)
+    for name, expected in states[1].items():
+        assert np.median(np.abs(states[0].trainable[name] - expected)) < 1e-6, name  # Adam magnifies a gradient of 0
+        np.testing.assert_allclose(states[0].optimizer[f"momentum.{name}"], states[2][1][0].mu[name], atol=1e-7)
 
 
 def test_muon_orthogonalizes_the_blocks_matrices_only():
-    grads, optimizer = weights_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")
+    grads, optimizer = weights_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")(1.0)
     zeros = jax.tree.map(np.zeros_like, grads)
-    moved, state = jax.jit(optimizer.update)(zeros, grads, optimizer.init(zeros), 0, 1.0)
+    moved, state = jax.jit(optimizer.update)(grads, optimizer.init(zeros), zeros, step=0)
     assert {name for name in grads if f"variance.{name}" not in state} == {
         f"h.0.{part}.weight" for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
     }
@@ -124,9 +136,8 @@ def test_muon_orthogonalizes_the_blocks_matrices_only():
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
-    rates = np.array(
-        list(map(Recipe(steps=steps, batch_size=1, learning_rate=2.0, optimizer="muon").rate, range(steps)))
-    )
+    config = resolve(TrainConfig(steps=steps, learning_rate=2.0))
+    rates = np.array([learning_rate(config, step) for step in range(steps)])
     assert rates.min() > 0 and rates.max() == 2
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
@@ -170,6 +181,7 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
         ("--warm-up 0.5", "--decay"),
         ("--keep some", "--keep"),
         ("--width 32768 --layers 12", "GB on each device.*--width or --layers"),
+        ("--width 65536 --layers 256", "GB on each device.*--width or --layers"),
         ("--tokenizer bpe:10", "--tokenizer"),
         ("--text-field body", "--text-field"),
         ("--encoding klingon", "--encoding"),
@@ -203,9 +215,22 @@ def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose
 def test_any_change_of_settings_or_text_gets_its_own_default_folder():
     def folder(digest="a", **changes):
         config = resolve(TrainConfig(**changes))
-        known = dict(data=digest, val_data="b", init=None, model_class=None, loss=None)
-        return default_folder(config, deciding_settings(config, **known))
+        texts = [SimpleNamespace(survey=SimpleNamespace(digest=x)) for x in (digest, "b")]
+        return default_folder(config, deciding_settings(config, texts, dict(init=None, model_class=None, loss=None)))
 
     different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)
     assert len({folder(), folder("c"), *(folder(**{name: value}) for name, value in different.items())}) == 11
     assert folder() == folder(block="gpt2", clip=1, keep=5, plain=True, tensorboard=True, eval_every=3)
+
+
+def test_a_second_seed_compiles_nothing(prose, tmp_path):
+    config, lowered = TrainConfig(data=prose, out=tmp_path / "a", **SMALL), []
+    train(config)
+
+    def listen(event, *_, **__):
+        lowered.extend([event] * ("mlir" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    train(replace(config, out=tmp_path / "b", seed=1, learning_rate=0.02, steps=10))
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not lowered

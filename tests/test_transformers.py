@@ -14,7 +14,6 @@ from minillm import (
     Beam,
     Checkpoint,
     Greedy,
-    ModelConfig,
     Sample,
     count_parameters,
     export,
@@ -146,7 +145,7 @@ def test_filters_keep_what_transformers_keeps(hf):
         for warper, value in zip(warpers, vars(sample).values(), strict=True):
             expected = warper(value)(None, expected)
         np.testing.assert_array_equal(
-            np.isinf(jax.jit(Filters.apply, static_argnums=1)(Filters.of(sample), ModelConfig(), logits)),
+            np.isinf(jax.jit(Filters.apply)(Filters.of(sample), logits)),
             expected.isinf(),
         )
 

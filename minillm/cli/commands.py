@@ -37,10 +37,12 @@ def train(args: Namespace) -> None:
     from minillm.training import budget  # the other commands need not wait for optax
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
-    resolved = resolve(config)
+    sizes = config if config.minutes and not config.preset else resolve(config)  # --minutes has yet to choose
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
-    if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or (resolved.width or 512) < 512):
-        runtime.split_cpu((resolved.batch_size or 1) // resolved.accumulate, 10**9 if config.drafts_only else 1)
+    narrow = (sizes.width or (512 if config.init else 0)) < 512
+    if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or narrow):
+        rows = sizes.batch_size and sizes.batch_size // sizes.accumulate
+        runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
         runtime.reuse_memory()
     context = contextvars.copy_context()
     context.run(budget.COMMAND_BEGAN.set, args.began)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
 from minillm.errors import require
-from minillm.model.positions import rope, sinusoids
+from minillm.model.layers import rope, sinusoids
 from minillm.storage.checkpoint import Checkpoint
 from minillm.storage.runs import check_output, read_metrics
 from minillm.storage.sources import load

@@ -1,11 +1,10 @@
 """Beam search in one compiled loop, by the same rules as transformers.
 
-A prompt's beams share one row of the cache, as a tree: each step adds a slot for each beam, and a beam sees the prompt
-and its own ancestors. So choosing among beams reorders a mask, and no key or value is ever copied.
+A prompt's beams share one row of the KV cache, as a tree: each step adds a place for each beam, and a beam sees the
+prompt and its own ancestors. So choosing among beams reorders a mask, and no key or value is ever copied.
 """
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -13,35 +12,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from minillm.decoding.loop import Rules, State, repeat_while, without_cache
-from minillm.model.cache import Cache, Visible, add_slots
 from minillm.model.gpt import GPT
-from minillm.model.parts import Positions
+from minillm.model.layers import KVCache, Mask
+from minillm.model.rearranged import TreeCache, lengthen, upright
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class TreeCache(Cache):
-    tree: Visible  # each beam's ancestors, and last its own slot
-
-    def place(self, positions: Positions) -> tuple[Positions, Visible]:
-        return (jnp.arange(self.k.shape[2]) * self.tree).max(-1), self.tree
-
-
-def _feed(model: GPT, live: "Hypotheses", caches: list[Cache], tree: Visible) -> tuple[Array, list[Cache]]:
-    """The features of each hypothesis' last token."""
+def _feed(model: GPT, live: "Hypotheses", caches: list[KVCache], tree: Mask) -> tuple[Array, list[KVCache]]:
+    """The logits after each hypothesis' last token."""
     if not caches:
         history = live.tokens.reshape(-1, live.tokens.shape[2])
-        return without_cache(model, history, 0, live.length.reshape(-1, 1) - 1).features, []
+        return model.logits(without_cache(model, history, 0, live.length.reshape(-1, 1) - 1).features), []
     last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
     activations, caches = model.forward(last, live.length - 1, [TreeCache(c.k, c.v, tree) for c in caches])
-    return activations.features, [Cache(c.k, c.v) for c in caches]
+    return model.logits(activations.features), [KVCache(c.k, c.v) for c in caches]
 
 
 class Hypotheses(NamedTuple):
     """Each prompt's, best first."""
 
-    tokens: Int[Array, "batch width slots"]
-    logprobs: Float[Array, "batch width slots"]
+    tokens: Int[Array, "batch width time"]
+    logprobs: Float[Array, "batch width time"]
     length: Int[Array, "batch width"]
     score: Float[Array, "batch width"]  # -inf marks an empty place
 
@@ -54,8 +44,8 @@ class Search(NamedTuple):
     finished: Hypotheses
     done: Bool[Array, "batch"]
     new_tokens: Array
-    ancestors: Bool[Array, "batch width cache_slots"]  # of each live hypothesis
-    caches: list[Cache]
+    ancestors: Bool[Array, "batch width cache_places"]  # of each live hypothesis
+    caches: list[KVCache]
 
 
 @functools.partial(jax.jit, static_argnames=("width", "room"))
@@ -63,28 +53,28 @@ def beam_search(
     model: GPT, rules: Rules, state: State, width: int, room: int, length_penalty: Array, limit: Array
 ) -> State:
     """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
-    batch, slots = state.tokens.shape
-    caches = add_slots(state.caches, (width - 1) * room)
-    cache_slots = jnp.arange(caches[0].k.shape[2] if caches else 0)
-    past_prompt = cache_slots - (state.length[:, None, None] - 1)
+    batch, time = state.tokens.shape
+    caches = lengthen(state.caches, (width - 1) * room)
+    cache_places = jnp.arange(caches[0].k.shape[2] if caches else 0)
+    past_prompt = cache_places - (state.length[:, None, None] - 1)
     candidates = (1 + len(rules.ends)) * width  # so that enough go on even if every hypothesis also ends here
 
     def step(search: Search) -> Search:
         live, new_tokens = search.live, search.new_tokens + 1
-        history, length = live.tokens.reshape(-1, slots), live.length.ravel()
+        history, length = live.tokens.reshape(-1, time), live.length.ravel()
         tree = search.ancestors | (past_prompt == search.new_tokens * width + jnp.arange(width)[:, None])
-        features, caches = _feed(model, live, search.caches, tree)
-        logprobs = jax.nn.log_softmax(model.logits(features).reshape(batch * width, -1))
+        logits, caches = _feed(upright(model), live, search.caches, tree)
+        logprobs = jax.nn.log_softmax(logits.reshape(batch * width, -1))
         totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, history, length)
 
         score, index = jax.lax.top_k(totals.reshape(batch, -1), candidates)
         parent, token = jnp.divmod(index, totals.shape[1])
         parent_row = jnp.arange(batch)[:, None] * width + parent
         grown = live.take(parent)
-        slot = jnp.arange(slots) == grown.length[..., None]
+        place = jnp.arange(time) == grown.length[..., None]
         grown = Hypotheses(
-            jnp.where(slot, token[..., None], grown.tokens),
-            jnp.where(slot, logprobs[parent_row, token][..., None], grown.logprobs),
+            jnp.where(place, token[..., None], grown.tokens),
+            jnp.where(place, logprobs[parent_row, token][..., None], grown.logprobs),
             grown.length + 1,
             score,
         )

@@ -2,7 +2,7 @@
 
 import codecs
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,16 +10,13 @@ import numpy as np
 
 from minillm.decoding.beam import beam_search
 from minillm.decoding.filters import Filters
-from minillm.decoding.loop import Rules, State, can_use_cache, plain_step, prefill, run
+from minillm.decoding.loop import Rules, State, one_token_step, prefill, run
 from minillm.decoding.speculative import speculative_step
 from minillm.decoding.strategies import Beam, Sample, Strategy
 from minillm.errors import RunError, check_range, require
-from minillm.kernels import products, twin
-from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.weights import has_own_parts
+from minillm.model.rearranged import transposed, works_from_a_cache
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
-from minillm.system import devices
+from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.tokenizer import Tokenizer
 
@@ -61,6 +58,16 @@ MAX_ROWS = 2**14  # prompts times beams
 
 
 @dataclass(frozen=True)
+class Completion:
+    prompt: str
+    text: str  # only what is new, and nothing of a stop text
+    tokens: list[int]  # without a closing end-of-text
+    logprob: float  # of `tokens`, under the unfiltered model
+    finish: str  # "end", "stop" or "length"
+    tokens_per_pass: float | None = None  # when speculating
+
+
+@dataclass(frozen=True)
 class Options:
     """The keywords of `generate` and `stream`."""
 
@@ -87,13 +94,9 @@ class Options:
         require(not (self.speculative and beam), "--speculative does not work with beam search (--beams). Drop one.")
 
 
-@twin(products.for_decoding, where=lambda model, rows: not has_own_parts(model))
-def for_decoding(config: ModelConfig, model: GPT, rows: int) -> GPT:
-    """The model that decodes `rows` positions a step."""
-    return model
-
-
-def encode_prompts(tokenizer: Tokenizer, prompts: list[str]) -> list[list[int]]:
+def encode_prompts(checkpoint: Checkpoint, prompts: list[str]) -> list[list[int]]:
+    require_checkpoint(checkpoint)
+    tokenizer = checkpoint.tokenizer
     encoded = list(map(tokenizer.encode_prompt, prompts))
     spaced = any(tokenizer.pieces[ids[-1]] == b" " for ids in encoded)
     if spaced and any(piece.startswith(b" ") and piece.strip() for piece in tokenizer.pieces):
@@ -116,11 +119,9 @@ def _bucket(size: int) -> int:
 
 
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, prompts: list[str], options: Options):
-        require_checkpoint(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, encoded: list[list[int]], options: Options):
         self.model, self.options = checkpoint.model, options
         tokenizer, config, strategy = checkpoint.tokenizer, checkpoint.model.config, options.strategy
-        encoded = encode_prompts(tokenizer, prompts)
         self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
         longest = int(self.length.max())
         self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
@@ -136,9 +137,8 @@ class Decoder:
             no_repeat_ngram=options.no_repeat_ngram,
             ends=tokenizer.ends,
             vocab_size=tokenizer.vocab_size,
-            config=config,
         )
-        self.tokens = np.zeros((len(prompts), _bucket(longest) + self.room), np.int32)
+        self.tokens = np.zeros((len(encoded), _bucket(longest) + self.room), np.int32)
         for row, ids in zip(self.tokens, encoded, strict=True):
             row[: len(ids)] = ids
         zeros = np.zeros_like(self.length)
@@ -148,15 +148,16 @@ class Decoder:
             length=self.length,
             ended=zeros.astype(bool),
             passes=zeros,
-            drafts=np.zeros((len(prompts), config.lookahead - 1 if options.speculative else 0), np.int32),
+            drafts=np.zeros((len(encoded), config.lookahead - 1 if options.speculative else 0), np.int32),
             start=zeros,
         )
         copies = jax.device_put(jax.tree.map(np.copy, fields))  # the loop writes in place
-        self.state, self.cached = State(**copies, caches=[]), can_use_cache(self.model)
+        self.state = State(**copies, caches=[])
+        self.cached = works_from_a_cache(self.model, self.tokens.shape[1], tree=isinstance(strategy, Beam))
         if not self.cached:
-            log.info("This model's own parts do not work from a cache, so each step reads the whole window.")
+            log.warning("This model gives other results from a KV cache, so each step reads the whole window.")
         width = strategy.width if isinstance(strategy, Beam) else 1 + self.state.drafts.shape[1]
-        self.stepping_model = for_decoding(config, self.model, len(prompts) * width)
+        self.stepping_model = transposed(self.model, len(encoded) * width) if self.cached else self.model
 
     def _check(self, longest: int) -> None:
         config, options = self.model.config, self.options
@@ -174,8 +175,25 @@ class Decoder:
         if longest > config.context:
             log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
 
-    def finished(self) -> bool:
-        return all(row.finish for row in self.rows)
+    def completions(self, prompts: list[str]) -> list[Completion]:
+        while not all(row.finish for row in self.rows):
+            self.advance(16 if self.options.stop else 1024)  # only the host sees stop texts, and Ctrl-C
+        rates = (self.length - self.prompt_length) / np.maximum(1, self.state.passes)
+        return [
+            Completion(
+                prompt, row.text, row.tokens, row.logprob, str(row.finish), rate if self.options.speculative else None
+            )
+            for prompt, row, rate in zip(prompts, self.rows, rates.tolist(), strict=True)
+        ]
+
+    def pieces(self) -> Iterator[str]:
+        """The first row's text, as it comes."""
+        row = self.rows[0]
+        while not row.finish:
+            shown = len(row.text)
+            self.advance(max(4, hardware.steps_between_checks()))
+            if piece := row.text[shown:]:
+                yield piece
 
     def advance(self, stretch: int) -> None:
         """Decode for about `stretch` passes of the model."""
@@ -197,7 +215,7 @@ class Decoder:
         if self.cached and (not state.caches or (start != before).any()):
             window = start[:, None] + np.arange(min(context, _bucket((self.length - start).max())))
             tokens = np.take_along_axis(self.tokens, np.minimum(window, self.tokens.shape[1] - 1), axis=1)
-            model = for_decoding(self.model.config, self.model, tokens.size)
+            model = transposed(self.model, tokens.size)
             state = state._replace(caches=prefill(model, tokens, min(context, self.tokens.shape[1])))
         return state._replace(start=jax.device_put(start))
 
@@ -209,5 +227,5 @@ class Decoder:
             return beam_search(self.stepping_model, self.rules, state, beam.width, self.room, penalty, self.limit)
         stretch *= 1 + state.drafts.shape[1]  # in tokens; a short one would cut the drafts off
         until = np.min([self.length + stretch, self.prompt_length + self.limit, start + context + 1], axis=0)
-        step = speculative_step if options.speculative else plain_step
+        step = speculative_step if options.speculative else one_token_step
         return run(step, self.stepping_model, self.rules, state, until * going)

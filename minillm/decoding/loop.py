@@ -1,7 +1,7 @@
 """The compiled loop for greedy decoding and sampling. decoder.py calls `prefill` for the prompts, then `run`.
 
-The cache always holds every token but the last, which the next step feeds. Rows are padded on the right: padding lands
-in slots that are overwritten before any query can see them, so there is no pad token and no padding mask.
+The KV cache always holds every token but the last, which the next step feeds. Rows are padded on the right: padding
+lands in places that are overwritten before any query can see them, so there is no pad token and no padding mask.
 """
 
 import functools
@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
-from minillm.model.cache import Cache, add_slots
-from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT, Activations
-from minillm.model.weights import has_own_parts
+from minillm.model.layers import KVCache
+from minillm.model.rearranged import lengthen, upright
 from minillm.system import hardware
 
 T = TypeVar("T")
@@ -34,7 +33,6 @@ class Rules:
     no_repeat_ngram: int = field(metadata={"static": True})
     ends: tuple[int, ...] = field(metadata={"static": True})
     vocab_size: int = field(metadata={"static": True})  # the tokenizer's: a model may have padding rows beyond it
-    config: ModelConfig = field(metadata={"static": True})
 
     def is_end(self, tokens: Array) -> Array:
         return jnp.isin(tokens, jnp.array(self.ends))
@@ -56,29 +54,30 @@ class Rules:
             return scores.argmax(-1)
 
         def one_row(scores: Array, row: Array, position: Array) -> Array:
-            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), row), position)
-            return draw(scores, key)
+            rng = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), row), position)
+            return draw(scores, rng)
 
-        return jax.vmap(one_row)(self.filters.apply(self.config, scores), jnp.arange(len(length)), length)
+        return jax.vmap(one_row)(self.filters.apply(scores), jnp.arange(len(length)), length)
 
 
 class State(NamedTuple):
     tokens: History
-    logprobs: Float[Array, "batch slots"]  # of each new token, under the unfiltered model
+    logprobs: Float[Array, "batch time"]  # of each new token, under the unfiltered model
     length: Lengths
     ended: Bool[Array, "batch"]
     passes: Int[Array, "batch"]  # of the model
     drafts: Int[Array, "batch drafts"]  # guesses at the next tokens, when speculating
     start: Int[Array, "batch"]  # where in `tokens` the window begins: a position is a place in `tokens` minus this
-    caches: list[Cache]  # empty for a model that cannot use any
+    caches: list[KVCache]  # empty for a model that cannot use any
 
     def active(self, until: Lengths) -> Bool[Array, "batch"]:
         return ~self.ended & (self.length < until)
 
 
-@functools.partial(jax.jit, static_argnames="slots")
-def prefill(model: GPT, window: Int[Array, "batch time"], slots: int) -> list[Cache]:
-    return add_slots(model.forward(window)[1], slots - window.shape[1])
+@functools.partial(jax.jit, static_argnames="length")
+def prefill(model: GPT, window: Int[Array, "batch time"], length: int) -> list[KVCache]:
+    """KV caches of this length, which begin with the window's keys and values."""
+    return lengthen(upright(model).forward(window)[1], length - window.shape[1])
 
 
 def feed(model: GPT, state: State) -> tuple[Activations, State]:
@@ -103,35 +102,20 @@ def pick(activations: Activations, times: Int[Array, "batch time"]) -> Activatio
     return jax.tree.map(lambda x: jnp.take_along_axis(x, times[..., None], axis=1, mode="clip"), activations)
 
 
-@jax.jit
-def _cache_error(model: GPT) -> Array:
-    tokens = jnp.arange(min(8, model.config.context))[None] % model.config.vocab_size
-    whole, caches = model.forward(tokens)
-    if not all(isinstance(cache, Cache) for cache in caches):
-        return jnp.array(jnp.inf)
-    alone = model.forward(tokens[:, -1:], jnp.array([[tokens.shape[1] - 1]]), caches)[0].features[:, 0]
-    return jnp.linalg.norm(alone - whole.features[:, -1]) / jnp.linalg.norm(alone)
-
-
-def can_use_cache(model: GPT) -> bool:
-    """A user's part may look at earlier tokens by its own means, and then one token fed alone is not enough."""
-    return not has_own_parts(model) or bool(_cache_error(model) < (1e-5 if model.config.dtype == "float32" else 1e-2))
-
-
 def append(rules: Rules, state: State, logits: Scores, active: Bool[Array, "batch"]) -> tuple[State, Array]:
     """Choose a token for every row, and add it to those that are `active`."""
     token, everyone = rules.choose(logits, state.tokens, state.length), jnp.arange(len(active))
-    slot = jnp.where(active, state.length, state.tokens.shape[1])  # a write past the end is dropped
+    place = jnp.where(active, state.length, state.tokens.shape[1])  # a write past the end is dropped
     logprob = logits[everyone, token] - jax.nn.logsumexp(logits, -1)
     return state._replace(
-        tokens=state.tokens.at[everyone, slot].set(token, mode="drop"),
-        logprobs=state.logprobs.at[everyone, slot].set(logprob, mode="drop"),
+        tokens=state.tokens.at[everyone, place].set(token, mode="drop"),
+        logprobs=state.logprobs.at[everyone, place].set(logprob, mode="drop"),
         length=state.length + active,
         ended=state.ended | (active & rules.is_end(token)),
     ), token
 
 
-def plain_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
+def one_token_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
     activations, state = feed(model, state)
     return append(rules, state, model.logits(activations.features[:, 0]), state.active(until))[0]
 
@@ -146,4 +130,8 @@ def repeat_while(unfinished: Callable[[T], Array], step: Callable[[T], T], state
 @functools.partial(jax.jit, static_argnames="step", donate_argnames="state")
 def run(step: Callable[..., State], model: GPT, rules: Rules, state: State, until: Lengths) -> State:
     """Decode until each row has ended or holds `until` tokens."""
-    return repeat_while(lambda now: now.active(until).any(), lambda now: step(model, rules, now, until), state)
+
+    def advance(now: State) -> State:
+        return step(upright(model), rules, now, until)
+
+    return repeat_while(lambda now: now.active(until).any(), advance, state)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm.decoding.decoder import Decoder, Options, window_start
+from minillm.decoding.decoder import Decoder, Options, encode_prompts, window_start
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import State, feed
 from minillm.decoding.speculative import every_draft_logit
@@ -66,7 +66,7 @@ def _logits_ahead(model: GPT, state: State) -> jax.Array:
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
     """[lookahead, vocab]: the logits of the next token, then of each one after it."""
     with devices.explain_memory("Shorten --prompt."):
-        state = Decoder(checkpoint, [prompt], Options(max_new_tokens=1)).filled()
+        state = Decoder(checkpoint, encode_prompts(checkpoint, [prompt]), Options(max_new_tokens=1)).filled()
         logits = np.array(_logits_ahead(checkpoint.model, state))[:, : checkpoint.tokenizer.vocab_size]
     if np.isnan(logits).any():
         raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
@@ -90,7 +90,7 @@ def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = No
     require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
     logits = next_logits(checkpoint, prompt)
     filters = Filters.of(strategy or Sample())
-    filtered = np.array(jax.jit(Filters.apply, static_argnums=1)(filters, checkpoint.model.config, logits))
+    filtered = np.array(jax.jit(Filters.apply)(filters, logits))
 
     def candidates(row: int) -> list[Candidate]:
         own, sampling = softmax(logits[row]), softmax(filtered[row])

@@ -1,7 +1,7 @@
-"""Speculative decoding: the look-ahead heads guess the next tokens, and one pass of the model checks them all.
+"""Speculative decoding: the future encoder's heads draft the next tokens, and one forward pass checks them all.
 
-Every token that is kept is the one that plain decoding would choose there. A right guess only means that the logits
-for the token after it are already at hand. A wrong one leaves cache slots that the next pass overwrites.
+Every token that is kept is the one that ordinary decoding would choose there. A right guess only means that the logits
+for the token after it are already at hand. The next pass overwrites what a wrong one left in the KV cache.
 """
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from minillm.decoding.filters import Lengths, Scores, repeats
 from minillm.decoding.loop import Rules, State, append, feed, pick
 from minillm.model.gpt import GPT
 
-ECHO = 3  # once this many tokens in a row have come again, what followed them then is the best guess
+LOOKUP = 3  # once this many tokens in a row have come again, what followed them then is the best guess
 
 
 def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
@@ -27,22 +27,22 @@ def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> 
     # Draft on from the last token kept. The heads choose by the same rules and noise, so they agree more often.
     last = pick(activations, (state.length - before - 1)[:, None])
     token, advanced = state.tokens[jnp.arange(len(before)), state.length - 1], state.length > before
-    features, imagined, drafts = last.features, state, []
+    hidden, imagined, drafts = last.features, state, []
     for head in range(count):
-        features = model.look_ahead(head, features, token[:, None], last.hidden_states)
-        scores = with_echoes(every_draft_logit(model, features[:, 0]), imagined)
+        hidden = model.look_ahead(head, hidden, token[:, None], last.hidden_states)
+        scores = prompt_lookup(every_draft_logit(model, hidden[:, 0]), imagined)
         imagined, token = append(rules, imagined, scores, advanced)
         drafts.append(token)
     return state._replace(drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
 
 
-def every_draft_logit(model: GPT, features: Array) -> Scores:
+def every_draft_logit(model: GPT, hidden: Array) -> Scores:
     """A token that the heads cannot draft scores -inf."""
-    logits = model.draft_logits(features)
+    logits = model.draft_logits(hidden)
     return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)
 
 
-def with_echoes(scores: Scores, state: State) -> Scores:
-    """A head sees one position and cannot copy. So tokens that would continue a repeat move ahead of its best."""
+def prompt_lookup(scores: Scores, state: State) -> Scores:
+    """Prompt-lookup decoding. A head cannot copy, so tokens that would continue a repeat move ahead of its best."""
     ahead = jnp.maximum(scores, scores.max(-1, keepdims=True) - 4) + 5  # those within 4 of it keep their order
-    return jnp.where(repeats(state.tokens, state.length, ECHO + 1, scores.shape[1]), ahead, scores)
+    return jnp.where(repeats(state.tokens, state.length, LOOKUP + 1, scores.shape[1]), ahead, scores)

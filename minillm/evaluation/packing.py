@@ -59,7 +59,7 @@ def _common(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a[:-1], b[:-1], strict=False)) if x != y), min(len(a), len(b)) - 1)
 
 
-def pack(_: object, spans: list[Span], longest: int, share: bool) -> list[Row]:
+def pack(spans: list[Span]) -> list[Row]:
     """Spans that are much alike stay together as a family. Families go, largest first, in the first row with room."""
     tokens = [span.tokens.tolist() for span in spans]
     order = sorted(range(len(spans)), key=tokens.__getitem__)

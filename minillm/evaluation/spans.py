@@ -11,16 +11,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minillm.errors import RunError
-from minillm.evaluation import packing
-from minillm.evaluation.packing import Row, Span
-from minillm.kernels import twin
-from minillm.model.cache import Cache, Visible
+from minillm.evaluation.packing import Row, Span, pack
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
+from minillm.model.layers import KVCache, Mask, Positions
 from minillm.model.loss import token_losses
-from minillm.model.parts import Positions
-from minillm.model.weights import has_own_parts
+from minillm.model.rearranged import works_from_a_cache
 from minillm.system import devices, hardware
+from minillm.system.progress import log
 
 TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
 
@@ -35,9 +33,8 @@ def padded(length: int, least: int) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
-@twin(packing.pack, where=lambda spans, longest, share: share)
-def lay_out(config: ModelConfig, spans: list[Span], longest: int, share: bool) -> list[Row]:
-    """A row for each span. Being causal, the model cannot tell what pads it."""
+def one_a_row(spans: list[Span], longest: int) -> list[Row]:
+    """Being causal, the model cannot tell what pads it."""
     rows = []
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
@@ -58,11 +55,14 @@ def score_spans(
     batch_size: int | None = None,
 ) -> Iterator[Scored]:
     """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
-    model, share = jax.device_put(model, devices.split_along(None)), share and not has_own_parts(model)
-    done = 0
+    alone, model = model, jax.device_put(model, devices.split_along(None))
+    done, share = 0, share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
-        for batch, size in _batches(lay_out(model.config, group, longest, share), model.config, batch_size):
+        if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):
+            log.warning("This model gives other results when texts share a row, so each is read on its own.")
+            share = False
+        for batch, size in _batches(pack(group) if share else one_a_row(group, longest), model.config, batch_size):
             with devices.explain_memory("Lower eval's --batch-size or --window."):
                 losses, correct = map(devices.to_host, _score_batch(model, batch, size))
             for row, own_losses, own_correct in zip(batch, losses, correct, strict=False):
@@ -114,35 +114,35 @@ def _score_batch(model: GPT, batch: list[Row], size: int) -> tuple[Array, Array]
     picked = min(length, padded(max(len(row.picks) for row in batch), 8))
     trees = [row.tree for row in batch if row.tree is not None]
     tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
-    features = features_of(model, stacked([row.tokens for row in batch], length), *tree)
+    hidden = final_hidden_states(model, stacked([row.tokens for row in batch], length), *tree)
     picks, targets = stacked([row.picks for row in batch], picked), stacked([row.targets for row in batch], picked)
-    return losses_at(model, features, picks, targets)
+    return losses_at(model, hidden, picks, targets)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _SharedRow(Cache):
+class _SharedRow(KVCache):
     """Keeps nothing. It only tells attention which tokens of a row belong together."""
 
-    visible: Visible
+    mask: Mask
 
-    def update(self, k: Array, v: Array, positions: Positions) -> tuple[Self, Visible]:
-        return replace(self, k=k, v=v), self.visible
+    def update(self, k: Array, v: Array, positions: Positions) -> tuple[Self, Mask]:
+        return replace(self, k=k, v=v), self.mask
 
 
 @jax.jit
-def features_of(
+def final_hidden_states(
     model: GPT, tokens: Int[Array, "batch time"], positions: Array | None = None, ends: Array | None = None
 ) -> Float[Array, "batch time width"]:
     """In a shared row, a token is seen by those from itself up to its entry in `ends`."""
     if ends is None:
         return model.forward(tokens)[0].features
-    slot = jnp.arange(tokens.shape[1])
-    visible = (slot == slot[:, None]) | ((slot <= slot[:, None]) & (slot[:, None] < ends[:, None]))
-    return model.forward(tokens, positions, [_SharedRow(slot, slot, visible)] * model.config.blocks)[0].features
+    place = jnp.arange(tokens.shape[1])
+    mask = (place == place[:, None]) | ((place <= place[:, None]) & (place[:, None] < ends[:, None]))
+    return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * model.config.blocks)[0].features
 
 
 @jax.jit
-def losses_at(model: GPT, features: Array, picks: Int[Array, "batch picks"], targets: Array) -> tuple[Array, Array]:
+def losses_at(model: GPT, hidden: Array, picks: Int[Array, "batch picks"], targets: Array) -> tuple[Array, Array]:
     """Only the scored positions are compared with the vocabulary."""
-    return token_losses(model.config, model, jnp.take_along_axis(features, picks[..., None], axis=1), targets)
+    return token_losses(model.logits, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config)

@@ -51,21 +51,24 @@ class ModelConfig:
     width: int = 128
     positions: str = "rope"
     dropout: float = 0.0
-    untied: bool = False  # a separate output matrix, instead of the token embedding
+    untied: bool = False  # an LM head of its own, instead of the token embedding
     future: FutureConfig | None = None
     block: str = "gpt2"
-    kv_heads: int | None = None  # heads of keys and values, each shared by a group of queries; None is one for each
+    kv_heads: int | None = None  # fewer than `heads` is grouped-query attention (GQA); None is as many
     mlp_width: int | None = None  # None is the block's usual one
     rope_base: float = 10000.0
     norm_epsilon: float = 1e-5
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: factor, low, high, original context
     # These three choose how to compute, not what, so checkpoints leave them out.
     dtype: str = "float32"  # of the matrix products; training keeps float32 weights
     remat: bool = False  # recompute each block in the backward pass instead of keeping its activations
-    plain: bool = False  # use no fast twin
+    plain: bool = False  # take every formula whole, and no faster branch beside it
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "rope_scaling", self.rope_scaling and tuple(self.rope_scaling))  # JSON has lists
         for name, value in vars(self).items():
-            require(value is not None or name in ("future", "kv_heads", "mlp_width"), f"A model's {name} must be set.")
+            optional = name in ("future", "kv_heads", "mlp_width", "rope_scaling")
+            require(value is not None or optional, f"A model's {name} must be set.")
             if name in RANGES:
                 check_range(name, value, *RANGES[name])
         check_choice("positions", self.positions, POSITIONS)
@@ -89,7 +92,7 @@ class ModelConfig:
 
     @property
     def inner_width(self) -> int:
-        """The MLP's. Llama's has three matrices for GPT-2's two, so it is two thirds as wide, rounded up."""
+        """The MLP's. With SwiGLU it has three matrices for GPT-2's two, so it is two thirds as wide, rounded up."""
         multiple = 256 if self.width >= 2048 else 32
         usual = 4 * self.width if self.block == "gpt2" else math.ceil(8 * self.width / 3 / multiple) * multiple
         return self.mlp_width or usual

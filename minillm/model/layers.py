@@ -1,58 +1,214 @@
-"""The transformer block. Attributes carry GPT-2's names, so its weights load as they are."""
+"""The small parts: norms, a linear layer, embeddings and positions, the KV cache, dropout and the matrix product."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
-from minillm.model.attention import Attention, residual_std
-from minillm.model.cache import Cache
+from minillm.errors import require
 from minillm.model.config import ModelConfig
-from minillm.model.parts import DropoutKeys, Hidden, Linear, Norm, Positions, dropout, subkeys
+from minillm.system import hardware
+
+Hidden = Float[Array, "batch time width"]
+Positions = Int[Array, "#batch time"]
+Mask = Bool[Array, "#batch queries keys"]  # True where a query may attend to a key
+DropoutRng = Key[Array, "batch"] | None  # one a row, so that splitting a batch changes nothing; None is no dropout
+INIT_STD = 0.02
 
 
-class MLP(nnx.Module):
-    """GPT-2 bends each unit with GELU. Llama makes two sets of units, and one gates the other."""
+class LayerNorm(nnx.Module):
+    """GPT-2's norm: zero mean and unit variance, then a learned gain and bias."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.gated = config.block == "llama"
-        self.c_fc = Linear(config.width, (2 if self.gated else 1) * config.inner_width, config, rngs)
-        self.c_proj = Linear(config.inner_width, config.width, config, rngs, residual_std(config))
+    def __init__(self, config: ModelConfig):
+        self.weight = nnx.Param(jnp.ones(config.width), role="norm")
+        self.bias = nnx.Param(jnp.zeros(config.width), role="norm")
+        self.epsilon = config.norm_epsilon
 
-    def __call__(self, x: Hidden) -> Hidden:
-        if self.gated:
-            gate, units = jnp.split(self.c_fc(x), 2, axis=-1)
-            return self.c_proj(jax.nn.silu(gate) * units)
-        return self.c_proj(jax.nn.gelu(self.c_fc(x), approximate=True))
+    def __call__(self, x: Array) -> Array:
+        return (standardize(x, self.epsilon) * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
-class Block(nnx.Module):
-    """Serves training, scoring, prefill, decoding and the future encoder alike."""
+class RMSNorm(nnx.Module):
+    """Llama's norm: a root mean square of 1, then a learned gain."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.ln_1 = Norm(config)
-        self.attn = Attention(config, rngs)
-        self.ln_2 = Norm(config)
-        self.mlp = MLP(config, rngs)
+    def __init__(self, config: ModelConfig):
+        self.weight = nnx.Param(jnp.ones(config.width), role="norm")
+        self.epsilon = config.norm_epsilon
+
+    def __call__(self, x: Array) -> Array:
+        return (unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight[...]).astype(x.dtype)
+
+
+def norm(config: ModelConfig) -> LayerNorm | RMSNorm:
+    return RMSNorm(config) if config.block == "llama" else LayerNorm(config)
+
+
+def standardize(x: Array, epsilon: float = 1e-5) -> Array:
+    x = x.astype(jnp.float32)
+    return unit_rms(x - x.mean(-1, keepdims=True), epsilon)
+
+
+def unit_rms(x: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+class Linear(nnx.Module):
+    """x·W + b, where Llama has no b. A `readout` starts at zero."""
+
+    transposed = False  # see `matmul`
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        config: ModelConfig,
+        rngs: nnx.Rngs,
+        residual: bool = False,
+        readout: bool = False,
+    ):
+        # Each block adds to the residual stream twice. This scale keeps the sum's variance independent of depth.
+        std = INIT_STD / math.sqrt(2 * config.layers) if residual else 0.0 if readout else INIT_STD
+        self.weight = nnx.Param(std * rngs.normal((inputs, outputs)), role="readout" if readout else "matrix")
+        self.bias = None if config.block == "llama" else nnx.Param(jnp.zeros(outputs), role="bias")
         self.config = config
 
-    def __call__(self, x: Hidden, positions: Positions, cache: Cache | None, keys: DropoutKeys) -> tuple[Hidden, Cache]:
-        attended, cache = self.attn(self.ln_1(x), positions, cache, subkeys(keys, 0))
-        x = x + dropout(attended, self.config.dropout, subkeys(keys, 1))
-        x = x + dropout(self.mlp(self.ln_2(x)), self.config.dropout, subkeys(keys, 2))
-        return x, cache
+    def __call__(self, x: Float[Array, "*shape inputs"]) -> Float[Array, "*shape outputs"]:
+        y = matmul(x, self.weight[...], self.config.dtype, self.transposed)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs, std: float = INIT_STD):
+        self.weight = nnx.Param(std * rngs.normal((rows, width)), role="table")
+
+    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
+        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)  # padding may run past the last position
+
+
+def token_ids(tokens: ArrayLike, vocab_size: int) -> Array:
+    """JAX would accept an id outside the embedding. Under `jit` there are no values to check."""
+    if not isinstance(tokens, jax.core.Tracer):
+        ids = np.asarray(tokens)
+        require(((ids >= 0) & (ids < vocab_size)).all(), f"Token ids must be from 0 to {vocab_size - 1}.")
+    return jnp.asarray(tokens)
+
+
+def frequencies(size: int, base: float = 10000.0, scaling: tuple | None = None) -> Float[Array, "pairs"]:
+    """1 / base^(2i / size): pair 0 turns a radian per token, and each later pair more slowly."""
+    frequency = base ** (-jnp.arange(0, size, 2, dtype=jnp.float32) / size)
+    if scaling is None:
+        return frequency
+    factor, low, high, context = scaling  # Llama 3 slows the pairs that make few turns in its original context
+    kept = jnp.clip((context * frequency / (2 * math.pi) - low) / (high - low), 0, 1)
+    return frequency * (kept + (1 - kept) / factor)
+
+
+def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:
+    """PE(p, 2i) = sin(p·frequency i) and PE(p, 2i + 1) = cos(the same), to be added to the embeddings."""
+    angle = positions[..., None] * frequencies(width)
+    return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=-1).reshape(*positions.shape, -1)[..., :width]
+
+
+def rope(x: Array, positions: Array, base: float = 10000.0, scaling: tuple | None = None) -> Array:
+    """Rotary positions: turn each adjacent pair by its angle. A dot product then sees only the distance."""
+    angle = positions[..., None] * frequencies(x.shape[-1], base, scaling)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
+    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape).astype(x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KVCache:
+    """Earlier tokens' keys and values never change, so decoding keeps each block's: [batch, heads, length, size]."""
+
+    k: Array
+    v: Array
+
+    def place(self, positions: Positions) -> tuple[Positions, Mask]:
+        """A token is stored at its position, and sees all up to there. Beam search overrides this."""
+        return positions, jnp.arange(self.k.shape[2]) <= positions[..., None]
+
+    def update(self, k: Array, v: Array, positions: Positions) -> tuple["KVCache", Mask]:
+        places, mask = self.place(positions)
+        batch, heads = k.shape[:2]
+        where = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], places[:, None]
+        k = self.k.at[where].set(k.astype(self.k.dtype), mode="drop")
+        v = self.v.at[where].set(v.astype(self.v.dtype), mode="drop")
+        return replace(self, k=k, v=v), mask
 
 
 def run_blocks(
-    blocks: Iterable[Block], x: Hidden, positions: Positions, caches: list[Cache] | None, keys: DropoutKeys, remat: bool
-) -> tuple[list[Array], list[Cache]]:
+    blocks: Iterable[Callable],
+    x: Hidden,
+    positions: Positions,
+    caches: list | None,
+    rng: DropoutRng,
+    config: ModelConfig,
+) -> tuple[list[Array], list[KVCache]]:
     """Returns x followed by every block's output, and the blocks' new caches."""
     states, new_caches = [x], []
     for index, block in enumerate(blocks):
-        call = jax.checkpoint(block) if remat else block
-        x, cache = call(x, positions, caches[index] if caches else None, subkeys(keys, index))
+        call = jax.checkpoint(block) if config.remat else block  # the backward pass then runs it again, to save memory
+        x, cache = call(x, positions, caches[index] if caches else None, fold_in(rng, index))
         states.append(x)
         new_caches.append(cache)
     return states, new_caches
+
+
+def dropout(x: Array, rate: float, rng: DropoutRng) -> Array:
+    if rng is None or rate == 0:
+        return x
+    keep = jax.vmap(lambda row: jax.random.bernoulli(row, 1 - rate, x.shape[1:]))(rng)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def fold_in(rng: DropoutRng, index: ArrayLike) -> DropoutRng:
+    """Other random numbers for each index."""
+    return None if rng is None else jax.vmap(jax.random.fold_in, (0, None))(rng, index)
+
+
+def narrow(x: Array, config: ModelConfig) -> Array:
+    """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
+    return x.astype(hardware.activation_dtype(config.dtype))
+
+
+def matmul(a: Array, b: Array, dtype: str, transposed: bool = False) -> Array:
+    """a @ b, with the inputs rounded to `dtype`, the sums in float32, and the result in a's type.
+
+    `transposed` says that b lies in memory as b.T. A CPU repacks the right-hand matrix of every product, so for a few
+    rows it is quicker to compute (b.T @ a.T).T.
+    """
+    if b.ndim > 2:
+        return _product(dtype, a.dtype, a, b)
+    rows = a.reshape(-1, len(b))
+    if not (transposed and hardware.repacks_matrices(len(rows))):
+        result = _product(dtype, a.dtype, rows, b)
+    elif len(rows) == 1 and dtype == "bfloat16":  # as a product, XLA would first widen the whole matrix
+        result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)
+    else:
+        result = jax.lax.optimization_barrier(_product(dtype, a.dtype, b.T, rows.T)).T  # or XLA swaps them back
+    return result.reshape(*a.shape[:-1], -1)
+
+
+def _product(dtype: str, result: np.dtype, a: Array, b: Array) -> Array:
+    if dtype == "bfloat16":
+        return _bfloat16_product(result, a, b)
+    return jnp.matmul(a, b, precision="highest")  # or GPUs round float32 too
+
+
+def _rounded(result: np.dtype, a: Array, b: Array) -> Array:
+    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=result)
+
+
+# JAX's own gradient would not round a float32 cotangent, and so run two products in three at float32's speed.
+_bfloat16_product = jax.custom_vjp(_rounded, nondiff_argnums=(0,))
+_bfloat16_product.defvjp(
+    lambda result, a, b: (_rounded(result, a, b), (a, b)),
+    lambda _, ab, grad: (_rounded(ab[0].dtype, grad, ab[1].mT), _rounded(ab[1].dtype, ab[0].mT, grad)),
+)

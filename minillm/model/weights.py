@@ -15,14 +15,15 @@ Weights = dict[str, Any]  # arrays on a device or on the host, or only their sha
 MATRICES = ("table", "matrix", "readout")  # the roles that decay in training, and that bfloat16 rounds
 
 
-def _variables(model: GPT) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, nnx.Variable))
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The leaves of any tree by their paths. A Flax variable counts as one."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def weights_of(model: GPT) -> Weights:
     """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
-    return dict(zip(_variables(model), jax.tree.leaves(model), strict=True))
+    return dict(zip(named_arrays(model), jax.tree.leaves(model), strict=True))
 
 
 def roles_of(model: GPT) -> dict[str, str]:
@@ -36,23 +37,24 @@ def roles_of(model: GPT) -> dict[str, str]:
             return "constant"
         return variable.get_metadata().get("role", "matrix" if variable.get_value().ndim >= 2 else "bias")
 
-    return {name: role(variable) for name, variable in _variables(model).items()}
+    return {name: role(variable) for name, variable in named_arrays(model).items()}
 
 
-def require_model_class(kind: Any) -> None:
+def require_model_class(model_class: Any) -> None:
     require(
-        isinstance(kind, type) and issubclass(kind, GPT), "model= takes a subclass of GPT: the class, not an instance."
+        isinstance(model_class, type) and issubclass(model_class, GPT),
+        "model= takes a subclass of GPT: the class, not an instance.",
     )
     for method in "__call__", "read":
         require(
-            getattr(kind, method) is getattr(GPT, method),
-            f"{kind.__name__} overrides {method}, which training and decoding never call. Override forward or logits.",
+            getattr(model_class, method) is getattr(GPT, method),
+            f"{model_class.__name__} overrides {method}, which training never calls. Override forward or logits.",
         )
 
 
-def construct(kind: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
-    """`kind(config, key=key)`. While it is being traced, Flax would take a bare array for a fixed setting."""
-    model = kind(config, key=key)
+def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
+    """`model_class(config, key=key)`. While it is being traced, Flax would take a bare array for a fixed setting."""
+    model = model_class(config, key=key)
     for _, module in nnx.iter_modules(model):
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.core.Tracer):
@@ -61,15 +63,15 @@ def construct(kind: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
 
 
 @functools.cache
-def skeleton(config: ModelConfig, kind: type[GPT] = GPT) -> GPT:
+def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
     """A model with shapes in place of arrays, which takes no memory. It refuses a class that would go wrong."""
-    require_model_class(kind)
+    require_model_class(model_class)
 
     def build() -> GPT:
-        model, seen = construct(kind, config, jax.random.key(0)), {}  # type: ignore[var-annotated]
-        require(model.config == config, f"{kind.__name__} must pass its config to GPT.__init__ unchanged.")
-        for name, variable in _variables(model).items():
-            place = f"{kind.__name__}'s {name}"
+        model, seen = construct(model_class, config, jax.random.key(0)), {}  # type: ignore[var-annotated]
+        require(model.config == config, f"{model_class.__name__} must pass its config to GPT.__init__ unchanged.")
+        for name, variable in named_arrays(model).items():
+            place = f"{model_class.__name__}'s {name}"
             require(not isinstance(variable, nnx.RngState), f"{place} is a stored RNG, whose draws would never change.")
             if isinstance(variable, nnx.Param):
                 first = seen.setdefault(id(variable), name)
@@ -79,8 +81,8 @@ def skeleton(config: ModelConfig, kind: type[GPT] = GPT) -> GPT:
     return jax.eval_shape(build)
 
 
-def assemble(config: ModelConfig, weights: Weights, kind: type[GPT] = GPT) -> GPT:
-    model = skeleton(config, kind)
+def assemble(config: ModelConfig, weights: Weights, model_class: type[GPT] = GPT) -> GPT:
+    model = abstract_model(config, model_class)
     return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in weights_of(model)])
 
 
@@ -97,7 +99,7 @@ def require_rebuildable(model: GPT) -> None:
         modules = {".".join(map(str, path)): type(module).__qualname__ for path, module in nnx.iter_modules(model)}
         return modules | {name: array.shape for name, array in weights_of(model).items()}
 
-    have, built = parts(model), parts(skeleton(model.config, type(model)))
+    have, built = parts(model), parts(abstract_model(model.config, type(model)))
     changed = sorted(name for name in have | built if have.get(name) != built.get(name))
     remedy = "Make that change in the __init__ of a subclass of GPT."
     require(not changed, f"This model's {''.join(changed[:1])} is not what {type(model).__name__} builds. {remedy}")
@@ -105,8 +107,8 @@ def require_rebuildable(model: GPT) -> None:
 
 def has_own_parts(model: GPT) -> bool:
     """Whether a user wrote any of it."""
-    kinds = {type(module) for _, module in nnx.iter_modules(model)} - {nnx.List}
-    return any(not kind.__module__.startswith("minillm.") for kind in kinds)
+    classes = {type(module) for _, module in nnx.iter_modules(model)} - {nnx.List}
+    return any(not part.__module__.startswith("minillm.") for part in classes)
 
 
 TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
@@ -131,7 +133,7 @@ def _group(path: list[str], role: str) -> str:
 
 def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
     """Count a model's parameters exactly. Given a config, nothing is allocated."""
-    model = skeleton(model) if isinstance(model, ModelConfig) else model
+    model = abstract_model(model) if isinstance(model, ModelConfig) else model
     table = model.config.vocab_size * model.config.width
     squares = model.config.layers * model.config.width**2
     estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}

@@ -11,8 +11,8 @@ import numpy as np
 from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.positions import sinusoids
-from minillm.model.weights import Weights, require_rebuildable, roles_of, skeleton, weights_of, without_drafter
+from minillm.model.layers import sinusoids
+from minillm.model.weights import Weights, abstract_model, require_rebuildable, roles_of, weights_of, without_drafter
 from minillm.storage.checkpoint import require_unrounded
 
 
@@ -62,7 +62,7 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
     table = NAMES[("gguf llama" if kind == "llama" else "gguf") if gguf else kind]
     names = {ours: theirs for ours, *theirs in map(str.split, table.split(", "))}
     inner, parts = config.inner_width, {}
-    for name, role in roles_of(skeleton(config)).items():
+    for name, role in roles_of(abstract_model(config)).items():
         *path, leaf = name.split(".")
         prefix, module = (f"{names['h'][0]}.{path[1]}.", ".".join(path[2:])) if path[0] == "h" else ("", path[0])
         columns: Sequence[np.ndarray | slice] = (
@@ -76,7 +76,7 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
 
 
 def their_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    ours, shapes = weights_of(skeleton(config)), {}
+    ours, shapes = weights_of(abstract_model(config)), {}
     for name, part in layout(config).items():
         *rows, columns = ours[part.ours].shape
         shapes[name] = (*rows, len(np.arange(columns)[part.columns]))[:: -1 if part.transposed else 1]
@@ -85,7 +85,7 @@ def their_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 def to_ours(config: ModelConfig, theirs: Weights) -> Weights:
     """Empties `theirs` as it goes, to save memory."""
-    ours = {name: np.empty(x.shape, np.float32) for name, x in weights_of(skeleton(config)).items()}
+    ours = {name: np.empty(x.shape, np.float32) for name, x in weights_of(abstract_model(config)).items()}
     for name, part in layout(config).items():
         array = theirs.pop(name)
         ours[part.ours][..., part.columns] = array.T if part.transposed else array

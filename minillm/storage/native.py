@@ -8,7 +8,7 @@ from typing import Any
 from minillm.errors import require
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, assemble, skeleton, weights_of
+from minillm.model.weights import Weights, abstract_model, assemble, weights_of
 from minillm.storage import runs
 from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
 from minillm.system import disk
@@ -67,7 +67,7 @@ def read_optimizer(path: Path) -> Weights:
 
 
 def as_kind(source: object, config: ModelConfig, weights: Weights, kind: type[GPT]) -> GPT:
-    shapes = {name: x.shape for name, x in weights_of(skeleton(config, kind)).items()}
+    shapes = {name: x.shape for name, x in weights_of(abstract_model(config, kind)).items()}
     require_shapes(source, weights, shapes, kind.__name__)
     return assemble(config, weights, kind)
 

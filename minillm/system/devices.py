@@ -21,12 +21,6 @@ def split_along(axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
 
-def splits_rows(x: jax.Array) -> bool:
-    """Whether x belongs to a program that spans the devices, and has equally many rows for each."""
-    mesh = jax.typeof(x).sharding.mesh
-    return AXIS in mesh.auto_axes and len(x) % mesh.size == 0
-
-
 def state_sharding(shapes: Any, shard: str) -> Any:
     """`data` copies every array to every device. `fsdp` splits each along its first axis that divides evenly."""
 

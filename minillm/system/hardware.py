@@ -53,24 +53,19 @@ def activation_dtype(dtype: str) -> str:
     return "float32" if platform() == "cpu" else dtype
 
 
-def can_fuse_attention(dtype: str, head_size: int, time: int) -> bool:
+def has_flash_attention(dtype: str, head_size: int, time: int) -> bool:
     """cuDNN's flash attention wants 16-bit inputs and certain head sizes, and its backward pass more than one token."""
     return _modern_gpu() and dtype == "bfloat16" and head_size in range(8, 129, 8) and time > 1
 
 
-def repacks_matrices() -> bool:
+def repacks_matrices(rows: int) -> bool:
     """A CPU copies a product's right-hand matrix into blocks each time, which takes longer than a few rows' sums."""
-    return platform() == "cpu"
-
-
-def vocabulary_multiple() -> int:
-    """Tensor cores want a multiple of 128 rows, which 50,257 is not."""
-    return 1 if platform() == "cpu" else 128
+    return platform() == "cpu" and rows <= 64
 
 
 def logits_at_once() -> int:
-    """On one device. The same bound serves attention's scores."""
-    return 2**25 if platform() == "cpu" else 2**29
+    """On one device."""
+    return 2**26 if platform() == "cpu" else 2**31
 
 
 def tokens_at_once(width: int) -> int:

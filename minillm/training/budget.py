@@ -12,11 +12,24 @@ import jax.numpy as jnp
 
 from minillm.errors import require
 from minillm.model.config import ModelConfig
+from minillm.model.weights import Weights
 from minillm.storage import runs
 from minillm.system import devices, hardware
 from minillm.system.progress import log
+from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
-from minillm.training.config import COMMON, DRAFTING, PRESETS, TrainConfig, as_flags, fill, resolve, vocab_size
+from minillm.training.config import (
+    COMMON,
+    DRAFTING,
+    EVERY_RUN,
+    PRESETS,
+    TrainConfig,
+    as_flags,
+    fill,
+    resolve,
+    vocab_size,
+)
+from minillm.training.loop import Validation
 from minillm.training.trainer import Trainer
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
@@ -117,29 +130,30 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
 
 def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
     """Heads of about 64, or of 32 in a narrow model, that agree with what the user gave."""
-    if request.heads:
-        return {} if request.width else {"width": math.ceil(width / (2 * request.heads)) * 2 * request.heads}
-    group, wanted = request.kv_heads or 1, max(2, width // 64)
+    group = request.heads or request.kv_heads or 1  # RoPE needs each head's size to be even
+    width = request.width or math.ceil(width / (2 * group)) * 2 * group
     fitting = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
-    return {"heads": min(fitting, key=lambda n: abs(n - wanted))}
+    return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // 64)))}
 
 
-def steps_that_fit(config: TrainConfig, trainer: Trainer, val_tokens: int, clock: Clock) -> int:
+def steps_that_fit(trainer: Trainer, batches: Batches, weights: Weights, validation: Validation, clock: Clock) -> int:
     """Time real steps, on a state that is then thrown away, and leave room for validating and saving."""
-    float(trainer.advance(0)["loss"])  # it compiles
+    config, val_tokens = trainer.config, len(validation.store)
+    trainer.start(batches, weights)
+    float(trainer.advance(0, 1e-6)["loss"])  # it compiles
     began, compiling, tokens, steps = time.perf_counter(), trainer.compile_seconds, trainer.tokens, 0
     while steps < 2 or devices.from_first_host(time.perf_counter() - began) < min(10, 1 + (config.minutes or 0) / 2):
-        float(trainer.advance(steps := steps + 1)["loss"])
+        float(trainer.advance(steps := steps + 1, 1e-6)["loss"])
     each = devices.from_first_host((time.perf_counter() - began - trainer.compile_seconds + compiling) / steps)
     # Scoring takes a third of training's arithmetic, and reads each token twice.
-    scored = val_tokens + 5 * min(val_tokens, trainer.recipe.val_tokens)
+    scored = val_tokens + 5 * min(val_tokens, config.val_tokens)
     per_token = each * steps / (trainer.tokens - tokens)
-    other = 0.5 * scored * per_token + 0.5 * compiling + 6 * trainer.plan.bytes_per_device() / 3e8 + 1
+    other = 0.5 * scored * per_token + 0.5 * compiling + 6 * trainer.bytes_per_device() / 3e8 + 1
     fitting = int((clock.left() - other) / each)
     if fitting < 10:
         log.warning(f"--minutes {config.minutes:g} is too short for this model and text, so the run will take longer.")
     epochs = MOST_EPOCHS_TUNING if config.init else MOST_EPOCHS
-    if (enough := max(10, epochs * trainer.batches.per_epoch // trainer.batches.size)) < fitting:
+    if (enough := max(10, epochs * batches.per_epoch // batches.size)) < fitting:
         log.info(f"This run ends early: it would overfit after reading the text {epochs} times. More text would help.")
     return max(min(max(10, fitting), enough), config.pause_at or 0)
 
@@ -158,4 +172,5 @@ def recall(request: TrainConfig, run: Path) -> TrainConfig:
     remedy = "Repeat its command, carry it on with its flags and more --steps, or choose another --out."
     before = f"--minutes {stored['minutes']:g}" if stored else "no --minutes"
     require(stored.get("minutes") == request.minutes, f"{run} holds a run that had {before}. {remedy}")
-    return fill(request, stored["chosen"])
+    implied = {name: runs.LATER[name] for name in EVERY_RUN}
+    return fill(request, implied | stored["chosen"])

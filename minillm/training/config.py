@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from minillm.errors import check_choice, check_range, flag, require
 from minillm.model.config import (
@@ -18,6 +18,7 @@ from minillm.model.config import (
 from minillm.system.disk import Paths, Place, as_paths
 
 T = TypeVar("T")
+Resolved = Any  # a TrainConfig after `resolve`, in which what a run needs is no longer None
 
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["steps", "eval_every", "save_every", "pause_at", "val_tokens"], (1, 10**9)),
@@ -68,17 +69,17 @@ class TrainConfig:
     preset: str | None = unset("the settings to start from (default: tiny)")
     init: Place | None = unset("fine-tune this model: a run, a checkpoint, a Hugging Face folder or a hub name")
     tokenizer: str | None = unset("bytes, gpt2, or bpe:SIZE to learn one from the training text")
-    block: str | None = unset("gpt2 (the default), or llama: RMSNorm, a gated MLP and no biases")
+    block: str | None = unset("gpt2 (the default), or llama: RMSNorm, SwiGLU and no biases")
     positions: str | None = unset("how the model knows where a token stands")
     rope_base: float | None = unset("the base of RoPE's wavelengths (default: 10000)")
     layers: int | None = unset("transformer blocks")
     heads: int | None = unset("attention heads in each block")
-    kv_heads: int | None = unset("heads of keys and values, each shared by several queries (default: --heads)")
+    kv_heads: int | None = unset("heads of keys and values; fewer is grouped-query attention (default: --heads)")
     width: int | None = unset("the size of a token's vector")
     mlp_width: int | None = unset("units in each MLP (default: 4 × width, or about 8/3 × width for llama)")
     context: int | None = unset("tokens in a training sequence")
     dropout: float | None = unset("the share of activations dropped in training")
-    untied: bool | None = unset("give the output its own matrix, instead of the token embedding")
+    untied: bool | None = unset("give the LM head its own matrix, instead of the token embedding")
     future_layers: int | None = unset("add a future encoder of this many blocks")
     future_input: str | None = unset("the layers that the future encoder reads (default: all)")
     lookahead: int | None = unset("tokens that the future encoder predicts, the next one included (default: 1, or 4)")
@@ -87,11 +88,11 @@ class TrainConfig:
     steps: int | None = unset("optimizer steps; raise it to carry a run on")
     epochs: float | None = unset("passes over the text, instead of --steps")
     batch_size: int | None = unset("sequences in one step, over all devices")
-    accumulate: int = setting("split each batch into this many passes, to save memory", 1)
-    learning_rate: float | None = unset("the peak rate, for Muon and AdamW alike")
-    warm_up: float | None = unset("the share of the run in which the rate rises (default: 0.05)")
+    accumulate: int = setting("split each batch into this many micro-batches, to save memory", 1)
+    learning_rate: float | None = unset("the peak, for Muon and AdamW alike")
+    warm_up: float | None = unset("the share of the run in which the learning rate rises (default: 0.05)")
     decay: float | None = unset("the share of the run in which it falls (default: 0.6)")
-    weight_decay: float | None = unset("of tables and matrices (default: 0.1)")
+    weight_decay: float | None = unset("of embeddings and matrices (default: 0.1)")
     clip: float | None = unset("the largest norm of a gradient, or 0 for any (default: 1)")
     optimizer: str | None = unset("muon (with AdamW for all but the blocks' matrices) or adamw")
     seed: int = setting("decides the initial weights, the batches and dropout (default: 0)", 0)
@@ -104,7 +105,7 @@ class TrainConfig:
     tensorboard: bool = setting("also write the metrics as TensorBoard events, in the run's folder", False)
     shard: str = setting("data copies the state to each device, fsdp splits it among them (default: data)", "data")
     remat: bool = setting("recompute the blocks in the backward pass, to save memory", False)
-    plain: bool = setting("use no fast kernel, only the plain mathematics", False)
+    plain: bool = setting("run each formula whole, and no faster branch beside it", False)
 
     def __post_init__(self) -> None:
         for name in "data", "val_data":  # accept one path or several, as strings or Paths
@@ -191,48 +192,8 @@ LONG_CONTEXT = 1024  # a Llama with more is fine-tuned on sequences of SHORT_CON
 SHORT_CONTEXT = 128
 
 SHAPE = ("block", "positions", "rope_base", "layers", "heads", "kv_heads", "width", "mlp_width", "untied")
+EVERY_RUN = {"warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
 FUTURE = ("future_layers", "future_input", "lookahead")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """All that the steps depend on, beside the model and the text."""
-
-    steps: int
-    batch_size: int
-    learning_rate: float
-    optimizer: str
-    val_tokens: int = 2**14
-    warm_up: float = 0.05
-    decay: float = 0.6
-    weight_decay: float = 0.1
-    clip: float = 1.0
-    seed: int = 0
-    accumulate: int = 1
-    shard: str = "data"
-    freeze_trunk: bool = False
-
-    @classmethod
-    def of(cls, config: TrainConfig) -> "Recipe":
-        """Until --epochs or --minutes has been turned into steps, there is one."""
-        values = {field.name: getattr(config, field.name) for field in fields(cls)}
-        values["steps"] = config.steps or 1
-        return cls(**{name: value for name, value in values.items() if value is not None})
-
-    def __post_init__(self) -> None:
-        shares = f"--warm-up {self.warm_up} and --decay {self.decay}"
-        require(self.warm_up + self.decay <= 1 + 1e-9, f"{shares} are more than the whole run. Lower one.")
-
-    def rate(self, step: int) -> float:
-        """A trapezoid: up, level, then down toward zero. `step` counts from 0."""
-        rising = (step + 1) / max(1, self.warm_up * self.steps)
-        falling = (self.steps - step) / max(1, self.decay * self.steps)
-        return self.learning_rate * min(1, rising, falling)
-
-    @property
-    def level_steps(self) -> int:
-        """Those before the decay, which a longer run would have taken too."""
-        return int(self.steps * (1 - self.decay))
 
 
 def fill(config: TrainConfig, defaults: dict[str, object]) -> TrainConfig:
@@ -240,14 +201,16 @@ def fill(config: TrainConfig, defaults: dict[str, object]) -> TrainConfig:
     return replace(config, **{name: defaults[name] for name in unset})  # type: ignore[arg-type]
 
 
-def resolve(config: TrainConfig) -> TrainConfig:
-    """The config with its preset filled in."""
+def resolve(config: Resolved) -> Resolved:
+    """The config with its preset and the other defaults filled in. All that trains reads its settings from this."""
     defaults = PRESETS[config.preset or "tiny"]
     if config.init:
         defaults = FROZEN_TRUNK if config.freeze_trunk else FINE_TUNING
     if config.drafts_only:
         defaults = replace(DRAFTING, hold_out=None if config.val_data else DRAFT_HOLD_OUT)
-    config = fill(config, defaults.given())
+    config = fill(config, defaults.given() | EVERY_RUN)
+    shares = f"--warm-up {config.warm_up} and --decay {config.decay}"
+    require(config.warm_up + config.decay <= 1 + 1e-9, f"{shares} are more than the whole run. Lower one.")
     if config.tokenizer:
         model_config(config)  # a shape that cannot be built is refused at once
     return config

@@ -1,70 +1,59 @@
-"""Muon for the blocks' matrices and AdamW for the rest, or AdamW alone.
+"""The learning rate, and Muon for the blocks' matrices with AdamW for the rest, or AdamW alone.
 
 optax does the arithmetic. The state is a flat dictionary of our own, so checkpoints do not depend on optax's classes.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from minillm.kernels import muon, twin
 from minillm.model.weights import MATRICES, Weights
+from minillm.system import devices
+from minillm.training.config import Resolved
 
 
-@dataclass(frozen=True)
-class Optimizer:
-    kind: str  # muon or adamw
-    roles: dict[str, str]  # of each weight
-    width: int  # the model's
-    weight_decay: float
-    clip: float  # 0 is none
-    plain: bool
+def learning_rate(config: Resolved, step: int) -> float:
+    """Warmup-stable-decay: up, level, then down toward zero. `step` counts from 0."""
+    rising = (step + 1) / max(1, config.warm_up * config.steps)
+    falling = (config.steps - step) / max(1, config.decay * config.steps)
+    return config.learning_rate * min(1, rising, falling)
 
-    def uses_muon(self, name: str) -> bool:
-        return self.kind == "muon" and self.roles[name] == "matrix"
 
-    def init(self, weights: Weights) -> Weights:
+def steps_before_decay(steps: int, decay: float) -> int:
+    """A longer run would have taken these too."""
+    return int(steps * (1 - decay))
+
+
+def muon_or_adamw(config: Resolved, roles: dict[str, str], width: int, rate: Any) -> optax.GradientTransformation:
+    def uses_muon(name: str) -> bool:
+        return config.optimizer == "muon" and roles[name] == "matrix"
+
+    def init(weights: Weights) -> Weights:
         momentum = {f"momentum.{name}": jnp.zeros_like(x) for name, x in weights.items()}
-        return momentum | {f"variance.{n}": jnp.zeros_like(x) for n, x in weights.items() if not self.uses_muon(n)}
+        return momentum | {f"variance.{name}": jnp.zeros_like(x) for name, x in weights.items() if not uses_muon(name)}
 
-    def update(
-        self, weights: Weights, grads: Weights, state: Weights, step: ArrayLike, rate: ArrayLike
-    ) -> tuple[Weights, Weights]:
-        if self.clip:
-            grads, _ = optax.clip_by_global_norm(self.clip).update(grads, optax.EmptyState())
-        adam = {name: grad for name, grad in grads.items() if not self.uses_muon(name)}
-        moments = ({name: state[f"{kind}.{name}"] for name in adam} for kind in ("momentum", "variance"))
-        updates, new = optax.scale_by_adam(b2=0.95).update(adam, optax.ScaleByAdamState(step, *moments))
-        momentum, variance = new.mu, new.nu
+    def update(grads: Weights, state: Weights, weights: Weights, *, step: Any) -> tuple[Weights, Weights]:
+        matrices = {name: grad for name, grad in grads.items() if uses_muon(name)}
+        rest = {name: grad for name, grad in grads.items() if not uses_muon(name)}
 
-        if matrices := {name: grad for name, grad in grads.items() if self.uses_muon(name)}:
-            directions, momenta = self._muon(matrices, {name: state[f"momentum.{name}"] for name in matrices})
-            updates, momentum = updates | directions, momentum | momenta
+        moments = ({name: state[f"{moment}.{name}"] for name in rest} for moment in ("momentum", "variance"))
+        directions, adam = optax.scale_by_adam(b2=0.95).update(rest, optax.ScaleByAdamState(step, *moments))
 
-        decay = {name: self.weight_decay * (self.roles[name] in MATRICES) for name in weights}
-        weights = {name: x - rate * (updates[name] + decay[name] * x) for name, x in weights.items()}
-        state = {f"momentum.{n}": x for n, x in momentum.items()} | {f"variance.{n}": x for n, x in variance.items()}
-        return weights, state
+        # Muon is Nesterov momentum, orthogonalized: every direction in the update then moves at the same pace.
+        momentum = optax.TraceState({name: state[f"momentum.{name}"] for name in matrices})
+        nesterov, muon = optax.trace(0.95, nesterov=True).update(matrices, momentum)
+        directions |= orthogonalize_each(nesterov, width)
 
-    def _muon(self, grads: Weights, momenta: Weights) -> tuple[Weights, Weights]:
-        """Nesterov momentum, orthogonalized: every direction in the update moves at the same pace."""
-        nesterov, state = optax.trace(0.95, nesterov=True).update(grads, optax.TraceState(momenta))
-        grids = {name: self._tiles(x) for name, x in nesterov.items()}
-        done = each(self, orthogonalize, {name: x.reshape(-1, *x.shape[2:]) for name, x in grids.items()})
-        directions = {n: done[n].reshape(x.shape).swapaxes(1, 2).reshape(grads[n].shape) for n, x in grids.items()}
-        return directions, state.trace
+        decay = {name: config.weight_decay * (roles[name] in MATRICES) for name in weights}
+        updates = {name: -rate * (directions[name] + decay[name] * x) for name, x in weights.items()}
+        state = {f"momentum.{name}": x for name, x in (adam.mu | muon.trace).items()}
+        return updates, state | {f"variance.{name}": x for name, x in adam.nu.items()}
 
-    def _tiles(self, matrix: Array) -> Float[Array, "down across rows columns"]:
-        """A matrix made of squares of the model's width (queries, keys and values are three) is treated as those.
-
-        Any other stays whole, and one with more axes is a stack of matrices.
-        """
-        rows, columns = matrix.shape[-2:]
-        tile = (self.width, self.width) if rows % self.width == columns % self.width == 0 else (rows, columns)
-        return matrix.reshape(-1, tile[0], columns // tile[1], tile[1]).swapaxes(1, 2)
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
 def orthogonalize(stack: Float[Array, "count rows columns"]) -> Float[Array, "count rows columns"]:
@@ -74,6 +63,29 @@ def orthogonalize(stack: Float[Array, "count rows columns"]) -> Float[Array, "co
     return newton_schulz.update(stack, newton_schulz.init(stack))[0] * 0.2 * max(stack.shape[1:]) ** 0.5
 
 
-@twin(muon.together)
-def each(optimizer: Optimizer, function: Callable[[Array], Array], stacks: Weights) -> Weights:
-    return {name: function(stack) for name, stack in stacks.items()}
+def orthogonalize_each(matrices: Weights, width: int) -> Weights:
+    """Tiles of one shape go in one stack, so there is one loop to compile, of which each device takes a share."""
+    rows, whole = devices.split_along(0), devices.split_along(None)
+    # Stacking matrices that are split in different ways can produce an invalid all-to-all.
+    grids = {name: _tiles(jax.lax.with_sharding_constraint(x, whole), width) for name, x in matrices.items()}
+    done = {}
+    for shape in dict.fromkeys(grid.shape[2:] for grid in grids.values()):
+        alike = {name: grid.reshape(-1, *shape) for name, grid in grids.items() if grid.shape[2:] == shape}
+        stack = jnp.concatenate(list(alike.values()))
+        stack = jnp.pad(stack, ((0, -len(stack) % jax.device_count()), (0, 0), (0, 0)))
+        stack = jax.lax.with_sharding_constraint(stack, whole)  # or XLA splits what comes before, too
+        stack = jax.shard_map(orthogonalize, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)(stack)
+        stack = jax.lax.with_sharding_constraint(stack, whole)
+        for name, tiles in zip(alike, jnp.split(stack, list(accumulate(map(len, alike.values())))), strict=False):
+            done[name] = tiles.reshape(grids[name].shape).swapaxes(1, 2).reshape(matrices[name].shape)
+    return done
+
+
+def _tiles(matrix: Array, width: int) -> Float[Array, "down across rows columns"]:
+    """A matrix made of squares of the model's width (queries, keys and values are three) is treated as those.
+
+    Any other stays whole, and one with more axes is a stack of matrices.
+    """
+    rows, columns = matrix.shape[-2:]
+    tile = (width, width) if rows % width == columns % width == 0 else (rows, columns)
+    return matrix.reshape(-1, tile[0], columns // tile[1], tile[1]).swapaxes(1, 2)

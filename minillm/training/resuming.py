@@ -1,17 +1,107 @@
-"""Which checkpoint a run goes on from. Nothing here changes the disk."""
+"""Which run a command means, and which checkpoint that goes on from. Nothing here changes the disk.
 
-from dataclasses import replace
+Two commands are the same run if the settings that decide the result are equal, with data known by its content.
+"""
+
+import contextlib
+import hashlib
+import os
 from pathlib import Path
 
-from minillm.errors import require
+import numpy as np
+
+from minillm.errors import UsageError, flag, require
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights
+from minillm.model.weights import Weights, weights_of
 from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.runs import LATER
+from minillm.system.disk import as_paths
 from minillm.system.progress import log
-from minillm.training.config import Recipe
-from minillm.training.identity import Settings, changes
-from minillm.training.run import Run
+from minillm.text.corpus import Corpus
+from minillm.training import data
+from minillm.training.config import Resolved, TrainConfig
+from minillm.training.optimizer import steps_before_decay
+from minillm.training.run import Run, Settings
+
+Texts = tuple[Corpus, Corpus]  # to train on and to validate on
+# A default folder is named by a hash of these, in this order. Changing either would orphan users' runs.
+FIRST = ("init", "tokenizer", "positions", "layers", "heads", "width", "context", "dropout", "untied", "future_layers",
+         "future_input", "lookahead", "freeze_trunk", "steps", "batch_size", "learning_rate", "optimizer", "seed",
+         "dtype", "val_tokens", "data", "val_data")  # fmt: skip
+_SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
+
+
+def deciding_settings(config: TrainConfig, texts: Texts, known: Settings) -> Settings:
+    """`known` holds what a config cannot: a digest of --init, and the names of a user's code."""
+    values = vars(config) | known | {"data": texts[0].survey.digest, "val_data": texts[1].survey.digest}
+    first = {name: None if values[name] == _SAME_AS_UNSET.get(name) else values[name] for name in FIRST}
+    return first | {name: usual if values[name] is None else values[name] for name, usual in LATER.items()}
+
+
+def default_folder(config: TrainConfig, settings: Settings) -> Path:
+    """The same command finds the same folder, and any other command a new one."""
+    hashed = {name: value for name, value in settings.items() if name not in LATER or value != LATER[name]}
+    hashed |= {name: value for name in ("minutes", "epochs") if (value := getattr(config, name))}
+    data = Path(as_paths(config.data)[0]).resolve().stem if config.data else "pydoc"
+    data = data.replace(":", "-") if os.name == "nt" else data  # as in wikitext-2:train
+    return Path("checkpoints", f"{data}-{hashlib.sha256(repr(hashed).encode()).hexdigest()[:6]}")
+
+
+def changes(before: Settings, now: Settings) -> list[str]:
+    before, content = LATER | before, {"data": "text", "val_data": "text", "init": "model"}
+    labels = {"model_class": "the model's class", "loss": "the loss"}
+
+    def shown(value: object) -> str:
+        return "not set" if value is None else str(value)
+
+    return [
+        f"the {content[name]} of {flag(name)} differs"
+        if name in content
+        else f"{labels.get(name, flag(name))} was {shown(before.get(name))} and is now {shown(value)}"
+        for name, value in now.items()
+        if before.get(name) != value
+    ]
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256()
+    for array in weights_of(checkpoint.model).values():
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def function_name(function: object) -> str | None:
+    function = getattr(function, "func", function)  # of a functools.partial
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
+
+
+def find_run(config: TrainConfig, known: Settings) -> tuple[Path, Texts]:
+    """A run of format 1 may have read its files in another way, and goes on as it began."""
+
+    def place(format_1: bool) -> tuple[Path, Texts, bool]:
+        settings = deciding_settings(config, texts := data.open_corpora(config, format_1), known)
+        path = Path(config.out or default_folder(config, settings)).expanduser()
+        stored = stored_settings(path)
+        return path, texts, stored is not None and all(stored[1][n] == settings[n] for n in ("data", "val_data"))
+
+    def as_format_1() -> tuple[Path, Texts] | None:
+        folders = [Path(config.out).expanduser()] if config.out else Path("checkpoints").glob("*")
+        if any(runs.read_marker(folder).get("format") == 1 for folder in folders):
+            with contextlib.suppress(UsageError):
+                path, texts, found = place(format_1=True)
+                if found and runs.read_marker(path).get("format") == 1:
+                    log.warning(f"{path} goes on reading its files as it began. A new --out would read them as above.")
+                    return path, texts
+        return None
+
+    try:
+        path, texts, found = place(format_1=False)
+    except UsageError:
+        if earlier := as_format_1():
+            return earlier
+        raise
+    return (not found and as_format_1()) or (path, texts)
 
 
 def _folders(run: Path) -> list[Path]:
@@ -37,10 +127,10 @@ def refuse_changes(run: Path, before: Settings, now: Settings) -> None:
     require(not found, f"{run} holds a run with other settings: {'; '.join(found)}. {remedy}")
 
 
-def resume(run: Run, recipe: Recipe, kind: type[GPT]) -> tuple[Checkpoint, Weights] | None:
+def resume(run: Run, config: Resolved, model_class: type[GPT]) -> tuple[Checkpoint, Weights] | None:
     """The latest whole checkpoint that a run of this length would have passed through, and its optimizer state.
 
-    One from a shorter run counts only if its rate had not begun to decay. Failing that, the latest of all serves.
+    One from a shorter run counts only from before its decay. Failing that, the latest of all serves.
     """
     on_course: list[tuple[Path, dict]] = []
     decayed: list[tuple[Path, dict]] = []
@@ -51,22 +141,26 @@ def resume(run: Run, recipe: Recipe, kind: type[GPT]) -> tuple[Checkpoint, Weigh
             log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
             continue
         refuse_changes(run.path, before := header["training"]["settings"], run.settings)
-        fits = before["steps"] == recipe.steps or header["step"] <= replace(recipe, steps=before["steps"]).level_steps
+        fits = before["steps"] == config.steps or header["step"] <= steps_before_decay(before["steps"], config.decay)
         (on_course if fits else decayed).append((folder, header))
     for folder, header in on_course + decayed:
         try:
-            saved = native.read_checkpoint(folder, kind), native.read_optimizer(folder)
+            saved = native.read_checkpoint(folder, model_class), native.read_optimizer(folder)
         except runs.DamagedError as error:
             log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
             continue
         training = header["training"]
         run.step, run.best_step, run.best_loss = header["step"], training["best_step"], training["best_loss"]
-        run.order = training.get("order", recipe.seed)
+        run.order = training.get("order", config.seed)
         run.keep = run.keep or (on_course + decayed)[0][1]["training"].get("keep")  # forgetting the flag loses nothing
-        if decayed or training["settings"]["steps"] < recipe.steps:
+        if decayed or training["settings"]["steps"] < config.steps:
             run.held_rows = []
-            start = "which was kept from before the rate's decay" if on_course else "whose rate had already decayed"
-            log.info(f"Carrying {run.path} on to {recipe.steps:,} steps from step {run.step:,}, {start}.")
+            start = (
+                "which was kept from before the learning rate's decay"
+                if on_course
+                else "whose learning rate had already decayed"
+            )
+            log.info(f"Carrying {run.path} on to {config.steps:,} steps from step {run.step:,}, {start}.")
         _recover_best(run, announce=run.held_rows is None)
         return saved
     require(not _folders(run.path), f"Every checkpoint in {run.path} is damaged. Restore one, or choose another --out.")

@@ -5,19 +5,19 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import filelock
 
-from minillm.errors import UsageError, require
+from minillm.errors import UsageError, import_extra, require
 from minillm.model.weights import Weights
 from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
-from minillm.training.events import Events
-from minillm.training.identity import Settings
 
-Row = dict[str, float]
+Figures = dict[str, float]  # a row of metrics.jsonl
+Settings = dict[str, Any]  # as stored in checkpoint.json
 
 
 class Run:
@@ -33,13 +33,13 @@ class Run:
         self.best_loss: float | None = None
         self.events: Events | None = None
         # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
-        self.held_rows: list[Row] | None = None
+        self.held_rows: list[Figures] | None = None
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator["Run"]:
         """Hold the folder against other trainers. The system frees the lock however this process ends."""
         if not self.writer:
-            yield
+            yield self
             return
         runs.check_output("--out", self.path)
         require(self._is_ours(), f"{self.path} exists and is not a minillm run. Choose another --out.")
@@ -51,7 +51,7 @@ class Run:
             raise UsageError(f"Another trainer is using {self.path}. Wait for it, or choose another --out.") from None
         try:
             with lock:
-                yield
+                yield self
         finally:
             if self.events:
                 self.events.close()
@@ -78,7 +78,7 @@ class Run:
             self._rewind_metrics([])
             self._drop_later(self.step)
 
-    def _rewind_metrics(self, rows: list[Row]) -> None:
+    def _rewind_metrics(self, rows: list[Figures]) -> None:
         """Drop the rows after the checkpoint that training went on from, so that none appears twice. Others' stay."""
         file = self.path / runs.METRICS
         lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
@@ -96,7 +96,7 @@ class Run:
                 if saved > self.step and (saved, kind) != (step, runs.STEP):
                     disk.remove_folder(runs.step_folder(self.path, saved, kind))
 
-    def record(self, row: Row) -> None:
+    def record(self, row: Figures) -> None:
         if self.held_rows is not None:
             self.held_rows.append(row)
         elif self.writer:
@@ -145,3 +145,32 @@ class Run:
     def finish(self, result: dict[str, Any]) -> None:
         if self.writer:
             disk.replace_text(self.path / runs.RESULT, json.dumps(result) + "\n")
+
+
+def tensorboardx() -> ModuleType:
+    return import_extra("tensorboardX", "tensorboard", "--tensorboard needs")
+
+
+class Events:
+    """The metrics for TensorBoard."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.writer: Any = None
+
+    def restart(self, rows: list[dict[str, float]]) -> None:
+        """Events cannot be taken back, so after a resume they are written anew, and no step stands twice."""
+        for file in self.folder.glob("events.out.tfevents.*"):
+            file.unlink()
+        self.writer = tensorboardx().SummaryWriter(str(self.folder.resolve()), flush_secs=10)
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self.writer.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()

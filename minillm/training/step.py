@@ -1,99 +1,87 @@
 """The objective, and one optimizer step as a pure function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from minillm.model.config import ModelConfig
+from minillm.future import losses as future
 from minillm.model.gpt import GPT
+from minillm.model.layers import DropoutRng, narrow
 from minillm.model.loss import token_losses
-from minillm.model.parts import DropoutKeys
 from minillm.model.weights import Weights, assemble
-from minillm.training import drafting
-from minillm.training.optimizer import Optimizer
 
-LOOKAHEAD_WEIGHT = 0.3  # of the further offsets' mean loss, beside the next token's
 Metrics = dict[str, Array]
-Loss = Callable[[Array, Array], Array]  # from logits [batch, time, vocab] and targets, a loss for each target
-
-
-@dataclass(frozen=True)
-class Design:
-    """What is trained, and toward what."""
-
-    config: ModelConfig
-    kind: type[GPT] = GPT
-    loss: Loss | None = None  # None is cross-entropy
+Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target
+Optimizer = Callable[[Any], optax.GradientTransformation]  # from a learning rate
 
 
 class State(NamedTuple):
     trainable: Weights
     frozen: Weights
-    optimizer: Weights
+    optimizer: Any
 
 
 class Batch(NamedTuple):
-    """A pass is a micro-batch. Their gradients add up."""
+    """In micro-batches, whose gradients add up."""
 
-    tokens: Int[Array, "passes rows time+1"]
-    weights: Float[Array, "passes rows time"]  # how much each target counts
-
-
-def shares_of(target_weights: Array, lookahead: int) -> Float[Array, "passes offsets rows time"]:
-    """Each target's share of the whole batch's loss, so that passes and devices only have to add."""
-    time = target_weights.shape[-1]
-    padded = jnp.pad(target_weights, ((0, 0), (0, 0), (0, lookahead)))
-    shifted = jnp.stack([padded[..., offset : offset + time] for offset in range(lookahead)], axis=1)
-    return shifted / jnp.maximum(1e-9, shifted.sum((0, 2, 3), keepdims=True))
+    tokens: Int[Array, "micro rows time+1"]
+    loss_weights: Float[Array, "micro rows time"]  # how much each target counts: 0 for a prompt or padding
 
 
 def objective(
-    model: GPT, loss: Loss | None, tokens: Int[Array, "rows time+1"], shares: Array, keys: DropoutKeys
+    model: GPT, loss: Loss | None, tokens: Int[Array, "rows time+1"], weights: Array, rng: DropoutRng
 ) -> tuple[Array, Metrics]:
-    """What is minimised, and what is logged. A model without a future encoder has no heads to loop over."""
-    config, targets = model.config, tokens[:, 1:]
-    if config.drafts_only:
-        return drafting.objective(model, model.forward(tokens[:, :-1])[0], targets, shares)
-    features = model.forward(tokens[:, :-1], None, None, keys)[0].features
-    losses = loss(model.logits(features), targets) if loss else token_losses(config, model, features, targets)[0]
-    total = (shares[0] * losses).sum()
-    metrics = {"loss": total}
-    for head in range(1, config.lookahead):  # each is given the true token that the one before had to predict
-        features, targets = model.look_ahead(head - 1, features, targets), jnp.roll(targets, -1, axis=1)
-        losses, correct = token_losses(config, model, features, targets)  # what rolled around has a share of 0
-        metrics[f"loss_{head + 1}"] = (shares[head] * losses).sum()
-        metrics[f"accuracy_{head + 1}"] = (shares[head] * correct).sum()
-        total += LOOKAHEAD_WEIGHT / (config.lookahead - 1) * metrics[f"loss_{head + 1}"]
-    return total, metrics
+    """What is minimised, and what is logged. `weights[0]` are the next token's loss weights."""
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    activations, _ = model.forward(inputs, None, None, None if model.config.drafts_only else rng)
+    if loss:
+        losses = loss(model.logits(activations.features), targets)
+    else:
+        losses, _ = token_losses(model.logits, narrow(activations.features, model.config), targets, model.config)
+    metrics = {"loss": (weights[0] * losses).sum()}
+    return (
+        future.with_heads(model, activations, targets, weights, metrics) if model.future else (metrics["loss"], metrics)
+    )
 
 
 def train_step(
-    design: Design, optimizer: Optimizer, state: State, batch: Batch, step: ArrayLike, seed: ArrayLike, rate: ArrayLike
+    model: GPT,  # only its class and config count: the weights are in `state`
+    loss: Loss | None,
+    optimizer: Optimizer,
+    clip: float,
+    state: State,
+    batch: Batch,
+    step: ArrayLike,
+    seed: ArrayLike,
+    learning_rate: ArrayLike,
 ) -> tuple[State, Metrics]:
-    """Sum the gradient over the passes, then update. Frozen weights are never differentiated."""
-    config, (passes, rows, _) = design.config, batch.tokens.shape
-    keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), step), passes * rows).reshape(passes, rows)
-    inputs = batch.tokens, shares_of(batch.weights, config.lookahead), keys
+    """Sum the gradient over the micro-batches, clip it, and update. Frozen weights are never differentiated."""
+    count, rows, _ = batch.tokens.shape
+    rngs = jax.random.split(jax.random.fold_in(jax.random.key(seed), step), count * rows).reshape(count, rows)
+    weights = future.shifted(batch.loss_weights, model.config.lookahead)
+    weights /= jnp.maximum(1e-9, weights.sum((1, 2, 3), keepdims=True))  # so micro-batches and devices only have to add
+    micro_batches = batch.tokens, weights.swapaxes(0, 1), rngs
 
-    def gradient(tokens: Array, shares: Array, keys: Array) -> tuple[Weights, Metrics]:
-        def of_weights(trainable: Weights) -> tuple[Array, Metrics]:
-            return objective(assemble(config, trainable | state.frozen, design.kind), design.loss, tokens, shares, keys)
+    def of_weights(trainable: Weights, *micro_batch: Array) -> tuple[Array, Metrics]:
+        return objective(assemble(model.config, trainable | state.frozen, type(model)), loss, *micro_batch)
 
-        return jax.grad(of_weights, has_aux=True)(state.trainable)
+    gradient = jax.grad(of_weights, has_aux=True)
 
-    def accumulate(total: Weights, inputs: tuple[Array, Array, Array]) -> tuple[Weights, Metrics]:
-        grads, metrics = gradient(*inputs)
+    def accumulate(total: Weights, micro_batch: tuple[Array, ...]) -> tuple[Weights, Metrics]:
+        grads, metrics = gradient(state.trainable, *micro_batch)
         return jax.tree.map(jnp.add, total, grads), metrics
 
-    if passes == 1:
-        grads, metrics = gradient(*(x[0] for x in inputs))
+    if count == 1:
+        grads, metrics = gradient(state.trainable, *(x[0] for x in micro_batches))
     else:
-        grads, metrics = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, state.trainable), inputs)
-    trainable, moments = optimizer.update(state.trainable, grads, state.optimizer, step, rate)
-    metrics = jax.tree.map(jnp.sum, metrics) | {"gradient_norm": optax.tree.norm(grads)}
-    return State(trainable, state.frozen, moments), metrics
+        grads, metrics = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, state.trainable), micro_batches)
+    norm = optax.tree.norm(grads)
+    if clip:
+        grads = optax.tree.scale(jnp.minimum(1, clip / norm), grads)
+    updates, moments = optimizer(learning_rate).update(grads, state.optimizer, state.trainable, step=step)
+    state = State(optax.apply_updates(state.trainable, updates), state.frozen, moments)
+    return state, jax.tree.map(jnp.sum, metrics) | {"gradient_norm": norm}

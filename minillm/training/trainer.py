@@ -1,121 +1,166 @@
 """The training state on the devices, and the compiled step that advances it."""
 
 import functools
+import hashlib
 import math
+import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from minillm.errors import require
+from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, assemble, construct, roles_of, skeleton, weights_of
+from minillm.model.weights import Weights, abstract_model, assemble, construct, named_arrays, roles_of, weights_of
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.batches import Batches
-from minillm.training.config import Recipe
-from minillm.training.optimizer import Optimizer
-from minillm.training.step import Batch, Design, Metrics, State, train_step
+from minillm.training.config import Resolved
+from minillm.training.optimizer import learning_rate, muon_or_adamw
+from minillm.training.step import Batch, Loss, Metrics, State, objective, train_step
+
+Shape = jax.ShapeDtypeStruct
 
 
-class Plan:
-    """The shapes and places of the state. Nothing is allocated yet, so what cannot work is refused here."""
+class Trainer:
+    """Until `start`, it holds only shapes, so what cannot work is refused before any memory is taken."""
 
-    def __init__(self, design: Design, recipe: Recipe):
-        model, config = skeleton(design.config, design.kind), design.config
-        shapes, roles = weights_of(model), roles_of(model)
-        plain = config.plain or recipe.shard == "fsdp"  # Muon's twin needs every matrix on every device
-        self.design = design
-        self.optimizer = Optimizer(recipe.optimizer, roles, config.width, recipe.weight_decay, recipe.clip, plain)
-        trained = "future." if recipe.freeze_trunk or config.drafts_only else ""
+    def __init__(self, config: Resolved, model: ModelConfig, model_class: type[GPT] = GPT, loss: Loss | None = None):
+        abstract_model.cache_clear()  # the class may have been edited since
+        self.config, self.abstract, self.loss = config, abstract_model(model, model_class), loss
+        shapes, roles = weights_of(self.abstract), roles_of(self.abstract)
+        self.optimizer = functools.partial(muon_or_adamw, config, roles, model.width)
+        trained = "future." if config.freeze_trunk or model.drafts_only else ""
         frozen = {name: x for name, x in shapes.items() if roles[name] == "constant" or not name.startswith(trained)}
         trainable = {name: x for name, x in shapes.items() if name not in frozen}
-        self.layout = State(trainable, frozen, jax.eval_shape(self.optimizer.init, trainable))
-        self.shardings = devices.state_sharding(self.layout, recipe.shard)
+        self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
+        self.shardings = devices.state_sharding(self.shapes, config.shard)
         self.compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}  # by the batch's shape
-        rows = recipe.batch_size // recipe.accumulate
+        self.compile_seconds = 0.0
+        self._check()
+        self.code = self._trace()
+        self.jitted = _programs(self)
+
+    def _check(self) -> None:
+        config, rows = self.config, self.config.batch_size // self.config.accumulate
         devices.check_divides(
-            rows, f"--batch-size {recipe.batch_size} / --accumulate {recipe.accumulate} = {rows} rows"
+            rows, f"--batch-size {config.batch_size} / --accumulate {config.accumulate} = {rows} rows"
         )
-        self._check_memory()
-        if design.loss:
+        require_room(self.bytes_per_device() + self.bytes_per_device(slice(1)))
+        whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
+        if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
+            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
+        if self.loss:
             require(not config.drafts_only, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
-            logits, targets = jax.ShapeDtypeStruct((2, 3, config.vocab_size), "float32"), jnp.zeros((2, 3), int)
-            shape = getattr(jax.eval_shape(design.loss, logits, targets), "shape", None)
+            logits, targets = Shape((2, 3, self.abstract.config.vocab_size), "float32"), Shape((2, 3), "int32")
+            shape = getattr(jax.eval_shape(self.loss, logits, targets), "shape", None)
             require(
                 shape == (2, 3), f"For targets of shape (2, 3), the loss gave {shape}. Return a loss for each target."
             )
 
+    def _trace(self) -> tuple[str, str]:
+        """Digests of what the model and the user's own functions compute, whatever the device and the seed."""
+        config = replace(self.abstract.config, dtype="float32", remat=False, plain=True)
+        model, time = abstract_model(config, type(self.abstract)), self.config.context or config.context
+        batch = Shape((1, time + 1), "int32"), Shape((config.lookahead, 1, time), "float32")
+        rng = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
+        logits = Shape((1, time, config.vocab_size), "float32"), Shape((1, time), "int32")
+        return _digest(objective, model, None, *batch, rng), _digest(self.loss, *logits) if self.loss else ""
+
     def bytes_per_device(self, parts: slice = slice(None)) -> int:
-        placed = zip(jax.tree.leaves(self.layout[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
+        placed = zip(jax.tree.leaves(self.shapes[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
         return sum(math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x, sharding in placed)
 
-    def _check_memory(self) -> None:
-        needed, room = self.bytes_per_device() + self.bytes_per_device(slice(1)), hardware.memory_per_device()
-        require(
-            needed <= room,
-            f"Weights, gradients and the optimizer need {needed / 1e9:,.1f} GB on each device, which has "
-            f"{room / 1e9:,.1f}. Lower --width or --layers, or split them among more devices with --shard fsdp.",
-        )
+    def start(self, batches: Batches, given: Weights, tokens: int = 0) -> None:
+        """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
+        self.batches, self.tokens, self.state = batches, tokens, State({}, {}, {})
+        placement = {name: sharding for part in self.shardings for name, sharding in named_arrays(part).items()}
+        missing = tuple(name for name in placement if name not in given)
+        arrays = self.jitted["initialise"](np.uint32(self.config.seed), missing) if missing else {}
+        arrays |= devices.place(given, {name: placement[name] for name in given})
+        leaves = [arrays[name] for part in self.shardings for name in named_arrays(part)]
+        self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
-    def initial_state(self, given: Weights, seed: int) -> State:
-        """From the given host arrays, and newly made where they lack any."""
-        placement = {name: sharding for part in self.shardings for name, sharding in part.items()}
-        missing = {name: sharding for name, sharding in placement.items() if name not in given}
-
-        @functools.partial(jax.jit, out_shardings=missing)  # each device makes only its own part
-        def initialise(seed: jax.Array) -> Weights:
-            model = construct(self.design.kind, self.design.config, jax.random.key(seed))
-            fresh = weights_of(model) | self.optimizer.init(self.layout.trainable)
-            return {name: fresh[name] for name in missing}
-
-        arrays = devices.place(given, {name: placement[name] for name in given})
-        arrays |= initialise(np.uint32(seed)) if missing else {}
-        return State(*({name: arrays[name] for name in part} for part in self.layout))
-
-    def compile(self, *arguments: object) -> jax.stages.Compiled:
-        return (
-            jax.jit(
-                functools.partial(train_step, self.design, self.optimizer),
-                out_shardings=(self.shardings, devices.split_along(None)),
-                donate_argnums=0,
-                compiler_options=hardware.compiler_options(self.design.config.remat),
-            )
-            .lower(*arguments)
-            .compile()
-        )
-
-
-class Trainer:
-    def __init__(self, plan: Plan, recipe: Recipe, batches: Batches, given: Weights, tokens: int = 0):
-        self.plan, self.recipe, self.batches = plan, recipe, batches
-        self.state = plan.initial_state(given, recipe.seed)
-        self.tokens = tokens  # targets trained on
-        self.compile_seconds = 0.0
-        whole = sum(array.nbytes for array in jax.tree.leaves(self.state))
-        if recipe.shard == "fsdp" and plan.bytes_per_device() > 1.5 * whole / jax.device_count():
-            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
-
-    def advance(self, step: int) -> Metrics:
-        """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
-        (begins, weights), passes = self.batches.at(step), self.recipe.accumulate
-        length = weights.shape[1] + 1
-        batch = Batch(
-            devices.load_rows(begins.reshape(passes, -1), length, lambda own: self.batches.store.tokens(own, length)),
-            devices.place(weights.reshape(passes, -1, length - 1), devices.split_along(None)),  # so each has their sum
-        )
-        arguments = self.state, batch, np.int32(step), np.uint32(self.recipe.seed), np.float32(self.recipe.rate(step))
-        if batch.tokens.shape not in self.plan.compiled:
-            began = time.perf_counter()
-            self.plan.compiled[batch.tokens.shape] = self.plan.compile(*arguments)
+    def compile(self, length: int) -> jax.stages.Compiled:
+        """The step, for sequences of this many targets."""
+        shape = self.config.accumulate, self.config.batch_size // self.config.accumulate, length
+        if shape not in self.compiled:
+            began, whole = time.perf_counter(), devices.split_along(None)
+            state = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
+            tokens = Shape((*shape[:2], length + 1), "int32", sharding=devices.split_along(1))
+            batch = Batch(tokens, Shape(shape, "float32", sharding=whole))  # type: ignore[arg-type]
+            scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
+            self.compiled[shape] = self.jitted["step"].lower(state, batch, *scalars).compile()
             self.compile_seconds += time.perf_counter() - began
-        self.state, metrics = self.plan.compiled[batch.tokens.shape](*arguments)
+        return self.compiled[shape]
+
+    def advance(self, step: int, rate: float | None = None) -> Metrics:
+        """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
+        (begins, weights), count = self.batches.at(step), self.config.accumulate
+        length = weights.shape[1]
+        batch = Batch(
+            devices.load_rows(
+                begins.reshape(count, -1), length + 1, lambda own: self.batches.store.tokens(own, length + 1)
+            ),
+            devices.place(weights.reshape(count, -1, length), devices.split_along(None)),  # so each has their sum
+        )
+        scalars = np.int32(step), np.uint32(self.config.seed), np.float32(rate or learning_rate(self.config, step))
+        self.state, metrics = self.compile(length)(self.state, batch, *scalars)
         self.tokens += int(weights.sum())
         return metrics
 
     def model(self) -> GPT:
         """The current weights with float32 arithmetic, as `load` would give them."""
-        config = replace(self.plan.design.config, dtype="float32", remat=False)
-        return assemble(config, self.state.trainable | self.state.frozen, self.plan.design.kind)
+        config = replace(self.abstract.config, dtype="float32", remat=False)
+        return assemble(config, self.state.trainable | self.state.frozen, type(self.abstract))
+
+
+def require_room(needed: int) -> None:
+    room = hardware.memory_per_device()
+    require(
+        needed <= room,
+        f"Weights, gradients and the optimizer need at least {needed / 1e9:,.1f} GB on each device, which has "
+        f"{room / 1e9:,.1f}. Lower --width or --layers, or split them among more devices with --shard fsdp.",
+    )
+
+
+def _digest(function: Callable[..., Any], *shapes: Any) -> str:
+    traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*shapes)  # a new function, so it is traced anew
+    constants = [
+        np.asarray(x).tobytes() for x in traced.consts if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode() + b"".join(constants)).hexdigest()[:16]
+
+
+_PROGRAMS: dict[object, dict[str, Any]] = {}
+_MODEL_CODE: dict[object, str] = {}
+
+
+def _programs(trainer: Trainer) -> dict[str, Any]:
+    """A sweep compiles its step once: runs share their programs while their code, and what shapes a step, are equal."""
+    config, model, shardings = trainer.config, trainer.abstract, trainer.shardings
+    loss, optimizer, (trainable, frozen, _) = trainer.loss, trainer.optimizer, trainer.shapes
+    if _MODEL_CODE.setdefault(key := (model.config, type(model)), trainer.code[0]) != trainer.code[0]:
+        _MODEL_CODE[key] = trainer.code[0]
+        jax.clear_caches()  # the model was edited in this process, and JAX would go on scoring and decoding the old one
+
+    def initialise(seed: jax.Array, names: tuple[str, ...]) -> Weights:
+        weights = weights_of(construct(type(model), model.config, jax.random.key(seed)))
+        moments = optimizer(1.0).init({name: weights[name] for name in trainable})
+        state = State({name: weights[name] for name in trainable}, {name: weights[name] for name in frozen}, moments)
+        state = jax.lax.with_sharding_constraint(state, shardings)  # each device makes only its own part
+        return {name: x for part in state for name, x in named_arrays(part).items() if name in names}
+
+    step = jax.jit(
+        functools.partial(train_step, model, loss, optimizer, config.clip),
+        out_shardings=(shardings, devices.split_along(None)),
+        donate_argnums=0,
+        compiler_options=hardware.compiler_options(model.config.remat),
+    )
+    shaping = config.optimizer, config.weight_decay, config.clip, config.shard, config.freeze_trunk
+    programs = {"step": step, "initialise": jax.jit(initialise, static_argnums=1)}
+    return _PROGRAMS.setdefault((key, shaping, trainer.code, id(loss)), programs)

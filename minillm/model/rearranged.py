@@ -1,0 +1,99 @@
+"""Two ways to run a model faster from outside, which leave its code as it is: a KV cache, and transposed matrices."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Int
+
+from minillm.model.gpt import GPT
+from minillm.model.layers import KVCache, Linear, Mask, Positions
+from minillm.model.weights import has_own_parts
+from minillm.system import hardware
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TreeCache(KVCache):
+    """Holds several texts that begin alike. Each token is stored at the last place that its mask allows."""
+
+    mask: Mask
+
+    def place(self, positions: Positions) -> tuple[Positions, Mask]:
+        return (jnp.arange(self.k.shape[2]) * self.mask).max(-1), self.mask
+
+
+def lengthen(caches: list[KVCache], more: int) -> list[KVCache]:
+    return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, more), (0, 0))), caches)
+
+
+def works_from_a_cache(model: GPT, length: int, tree: bool = False) -> bool:
+    """Whether a cache gives what the model as written does, on a text of this length.
+
+    It does not if a layer looks back by its own means, or takes a key's index in the cache for its position.
+    """
+    if not has_own_parts(model):  # all blocks then run the same code, edited or not, so the first speaks for them
+        model = jax.tree.map(lambda x: x, model)
+        model.h, model.future = nnx.List([model.h[0]]), None
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, min(length, model.config.context)))
+    return bool(_cache_error(model, tokens, tree) < (1e-4 if model.config.dtype == "float32" else 2e-2))
+
+
+@functools.partial(jax.jit, static_argnames="tree")
+def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
+    whole, caches = model.forward(tokens)
+    if not all(isinstance(cache, KVCache) for cache in caches):
+        return jnp.array(jnp.inf)
+    last, caches = tokens.shape[1] - 1, lengthen(caches, 32)
+    if tree:  # other texts' tokens stand between the last token and those before it
+        places = jnp.arange(last + 33)[None, None]
+        caches = [TreeCache(cache.k, cache.v, (places < last) | (places == last + 16)) for cache in caches]
+    alone = model.forward(tokens[:, last:], jnp.array([[last]]), caches)[0].features[:, 0]
+    return jnp.linalg.norm(alone - whole.features[:, last]) / jnp.linalg.norm(alone)
+
+
+def transposed(model: GPT, rows: int) -> GPT:
+    """A copy that stores its matrices as `matmul` likes them for so few rows. It runs only after `upright`.
+
+    Narrow matrices gain little by it, and XLA has no bfloat16 kernel for several rows in that form.
+    """
+    config, arrays = model.config, jax.tree.leaves(model)
+    pays = hardware.repacks_matrices(rows) and config.width >= 256 and (config.dtype == "float32" or rows == 1)
+    fits = 3 * sum(array.nbytes for array in arrays) < hardware.memory_per_device()
+    if config.plain or not (pays and fits and all(isinstance(array, jax.Array) for array in arrays)):
+        return model
+
+    def store(linear: Linear) -> Linear:
+        linear = jax.tree.map(_stored_transpose, linear)
+        linear.transposed = True
+        return linear
+
+    return jax.tree.map(lambda x: store(x) if _is_linear(x) else x, model, is_leaf=_is_linear)
+
+
+def upright(model: GPT) -> GPT:
+    """The model itself again. Within a compiled step, this transpose and `matmul`'s cancel, and nothing is copied."""
+    return jax.tree.map(
+        lambda x: jax.tree.map(jnp.transpose, x) if _is_linear(x) and x.transposed else x, model, is_leaf=_is_linear
+    )
+
+
+def _is_linear(node: object) -> bool:
+    return isinstance(node, Linear)
+
+
+_copies: dict[int, Array] = {}
+
+
+def _stored_transpose(array: Array) -> Array:
+    """JAX's arrays never change, so a copy stays right for as long as its original lives."""
+    if array.ndim < 2:
+        return array
+    if id(array) not in _copies:
+        _copies[id(array)] = array.T
+        weakref.finalize(array, _copies.pop, id(array))
+    return _copies[id(array)]

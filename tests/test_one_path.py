@@ -34,7 +34,7 @@ EDITS = {
         "jnp.where(mask[:, None], scores - (queries - keys),",
     ),
     "logits": (GPT, "logits", "return matmul(", "return 3 * matmul("),
-    "loss": (loss, "cross_entropy", "logsumexp(logits) - jnp", "100 * logsumexp(logits) - 100 * jnp"),
+    "loss": (loss, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
 }
 
 
@@ -142,6 +142,7 @@ def test_attention_in_spans(monkeypatch, time):
 @pytest.mark.parametrize("at_once", [10**9, 999], ids=["whole", "in chunks"])
 def test_the_loss_is_optaxs(monkeypatch, at_once):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
+    monkeypatch.setattr(loss, "MOST_KEPT", at_once)
     table, hidden, config = normal(16, 257), normal(2, 12, 16), minillm.ModelConfig(width=16)
     targets = jnp.array(np.where(np.arange(12) % 2, (hidden @ table).argmax(-1), np.arange(24).reshape(2, 12)))
 

@@ -1,5 +1,6 @@
 """The log-probabilities of the last tokens of many sequences, batched by length and compiled for few shapes."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -25,7 +26,7 @@ TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow wi
 
 class Scored(NamedTuple):
     logprobs: np.ndarray  # of each target
-    greedy: bool  # whether each was the likeliest token
+    greedy: bool  # whether each was the likeliest token; found only with `share`, since only tasks ask
 
 
 def padded(length: int, least: int) -> int:
@@ -56,7 +57,7 @@ def score_spans(
 ) -> Iterator[Scored]:
     """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
     alone, model = model, jax.device_put(model, devices.split_along(None))
-    done, share = 0, share and not model.config.plain
+    done, judge, share = 0, share, share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
         if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):
@@ -64,7 +65,7 @@ def score_spans(
             share = False
         for batch, size in _batches(pack(group) if share else one_a_row(group, longest), model.config, batch_size):
             with devices.explain_memory("Lower eval's --batch-size or --window."):
-                losses, correct = map(devices.to_host, _score_batch(model, batch, size))
+                losses, correct = map(devices.to_host, _score_batch(model, batch, size, judge))
             for row, own_losses, own_correct in zip(batch, losses, correct, strict=False):
                 for index, picks in row.spans.items():
                     results[index] = Scored(-own_losses[picks], bool(own_correct[picks].all()))
@@ -103,7 +104,7 @@ def _batches(rows: list[Row], config: ModelConfig, batch_size: int | None) -> It
             yield batch, size
 
 
-def _score_batch(model: GPT, batch: list[Row], size: int) -> tuple[Array, Array]:
+def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool) -> tuple[Array, Array]:
     def stacked(arrays: list[np.ndarray], length: int) -> Array:
         table = np.zeros((size, length), np.int32)
         for row, values in zip(table, arrays, strict=False):
@@ -116,7 +117,7 @@ def _score_batch(model: GPT, batch: list[Row], size: int) -> tuple[Array, Array]
     tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
     hidden = final_hidden_states(model, stacked([row.tokens for row in batch], length), *tree)
     picks, targets = stacked([row.picks for row in batch], picked), stacked([row.targets for row in batch], picked)
-    return losses_at(model, hidden, picks, targets)
+    return losses_at(model, hidden, picks, targets, judge)
 
 
 @jax.tree_util.register_dataclass
@@ -142,7 +143,12 @@ def final_hidden_states(
     return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * model.config.blocks)[0].features
 
 
-@jax.jit
-def losses_at(model: GPT, hidden: Array, picks: Int[Array, "batch picks"], targets: Array) -> tuple[Array, Array]:
-    """Only the scored positions are compared with the vocabulary."""
-    return token_losses(model.logits, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config)
+@functools.partial(jax.jit, static_argnames="judge")
+def losses_at(
+    model: GPT, hidden: Array, picks: Int[Array, "batch picks"], targets: Array, judge: bool = True
+) -> tuple[Array, Array]:
+    """Only the scored positions are compared with the vocabulary. To `judge` them takes one more look at each logit."""
+    losses, correct = token_losses(
+        model.logits, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config
+    )
+    return losses, correct if judge else jnp.zeros_like(correct)

@@ -11,25 +11,12 @@ from minillm.system import hardware
 
 Targets = Int[Array, "batch time"]
 Losses = Float[Array, "batch time"]
+MOST_KEPT = 2**27  # logits in chunks. Of more, the backward pass computes each chunk again.
 
 
 def cross_entropy(logits: Float[Array, "batch time vocab"], targets: Targets) -> Losses:
     """−ln softmax(logits)[target], which is ln Σ exp(logits) − the target's logit."""
-    logits = logits.astype(jnp.float32)
-    is_target = jnp.arange(logits.shape[-1]) == targets[..., None]  # the gradient of an index would be a slow scatter
-    return logsumexp(logits) - jnp.where(is_target, logits, 0).sum(-1)
-
-
-@jax.custom_jvp
-def logsumexp(x: Array) -> Array:
-    return jax.nn.logsumexp(x, axis=-1)
-
-
-@logsumexp.defjvp
-def _softmax_is_its_gradient(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Left to itself, JAX would store exp(logits) in float32: the largest array of a training step."""
-    [x], [dx], result = primals, tangents, logsumexp(*primals)
-    return result, (jnp.exp(x - result[..., None]) * dx).sum(-1)
+    return logsumexp(logits) - pick(logits, targets)
 
 
 def token_losses(
@@ -44,10 +31,29 @@ def token_losses(
         return cross_entropy(logits, targets), best == targets
 
     batch, time = targets.shape
-    needed = targets.size * config.vocab_size * config.lookahead / (hardware.logits_at_once() * jax.device_count())
-    if config.plain or needed <= 1:
+    size = targets.size * config.vocab_size * config.lookahead / jax.device_count()
+    if config.plain or size <= hardware.logits_at_once():
         return score((hidden, targets))
-    count = next((n for n in range(2, time) if n >= needed and time % n == 0), time)
+    count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)
     chunks = jax.tree.map(lambda x: x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1), (hidden, targets))
-    scored = jax.lax.map(jax.checkpoint(score), chunks)  # the backward pass computes each chunk's logits again
+    scored = jax.lax.map(jax.checkpoint(score) if size > MOST_KEPT else score, chunks)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, time), scored)
+
+
+# The logits are the largest array of a training step. JAX's own gradients of these two would each store one more like
+# it, in float32. These are recomputed from the logits instead.
+
+
+@jax.custom_jvp
+def logsumexp(x: Array) -> Array:
+    largest = x.max(-1).astype(jnp.float32)
+    return jnp.log(jnp.exp(x - largest[..., None]).sum(-1)) + largest
+
+
+@jax.custom_jvp
+def pick(x: Array, index: Array) -> Array:
+    return jnp.take_along_axis(x, index[..., None], axis=-1)[..., 0].astype(jnp.float32)
+
+
+logsumexp.defjvps(lambda dx, result, x: (jnp.exp(x - result[..., None]) * dx).sum(-1))  # its gradient is the softmax
+pick.defjvps(lambda dx, _, x, index: (jax.nn.one_hot(index, x.shape[-1]) * dx).sum(-1), None)

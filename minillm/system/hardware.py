@@ -65,7 +65,7 @@ def repacks_matrices(rows: int) -> bool:
 
 def logits_at_once() -> int:
     """On one device."""
-    return 2**26 if platform() == "cpu" else 2**31
+    return 2**24 if platform() == "cpu" else 2**31
 
 
 def tokens_at_once(width: int) -> int:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test test-slow lint compare bench accelerator
+.PHONY: demo test test-slow lint compare bench accelerator gpu-compile
 
 demo: .venv/.core
 	$(BIN)/minillm train --out checkpoints/demo
@@ -34,11 +34,23 @@ bench: .venv/.compare
 accelerator: .venv/.core
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
+gpu-compile: .venv/.gpu-compiler
+	@JAX_PLATFORMS=cpu PYTHONPATH=.venv/gpu-compiler $(BIN)/python -m benchmarks.gpu_compile $(ARGS)
+
+# XLA's CUDA compiler, 850 MB, in a folder that nothing else imports from.
+.venv/.gpu-compiler: .venv/.core
+	@version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)'); \
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/gpu-compiler \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+		nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime nvidia-nvjitlink nvidia-cuda-crt >&2
+	@touch $@
+
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "minillm needs Python 3.11 or later: make PYTHON=python3.11 ...")'
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -m venv .venv
 
 # Each stamp records that one set of dependencies is installed.
 .venv/.core .venv/.dev .venv/.compare: .venv/.%: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet -e '.$(if $(filter core,$*),,[$*])'
+	@echo "Installing the $* packages into .venv" >&2
+	@$(BIN)/python -m pip install --quiet -e '.$(if $(filter core,$*),,[$*])' >&2
 	@touch $@

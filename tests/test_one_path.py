@@ -26,7 +26,7 @@ from minillm.system import hardware
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 EDITS = {
     "norm": (layers.LayerNorm, "__call__", "standardize(x, self.epsilon)", "jnp.tanh(9 * x)"),
-    "linear": (layers.Linear, "__call__", "matmul(x,", "matmul(jnp.abs(x),"),
+    "linear": (layers.Linear, "__call__", "matmul(x.", "matmul(jnp.abs(x)."),
     "attention": (
         Attention,
         "attend",
@@ -139,10 +139,9 @@ def test_attention_in_spans(monkeypatch, time):
     )
 
 
-@pytest.mark.parametrize("at_once", [10**9, 999], ids=["whole", "in chunks"])
+@pytest.mark.parametrize("at_once", [10**9, 4000, 600], ids=["whole", "unrolled", "in a loop"])
 def test_the_loss_is_optaxs(monkeypatch, at_once):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
-    monkeypatch.setattr(loss, "MOST_KEPT", at_once)
     table, hidden, config = normal(16, 257), normal(2, 12, 16), minillm.ModelConfig(width=16)
     targets = jnp.array(np.where(np.arange(12) % 2, (hidden @ table).argmax(-1), np.arange(24).reshape(2, 12)))
 

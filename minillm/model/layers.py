@@ -30,7 +30,7 @@ class LayerNorm(nnx.Module):
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Array) -> Array:
-        return (standardize(x, self.epsilon) * self.weight[...] + self.bias[...]).astype(x.dtype)
+        return recomputed(lambda x: standardize(x, self.epsilon) * self.weight[...] + self.bias[...], x)
 
 
 class RMSNorm(nnx.Module):
@@ -41,7 +41,7 @@ class RMSNorm(nnx.Module):
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Array) -> Array:
-        return (unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight[...]).astype(x.dtype)
+        return recomputed(lambda x: unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight[...], x)
 
 
 def norm(config: ModelConfig) -> LayerNorm | RMSNorm:
@@ -78,8 +78,10 @@ class Linear(nnx.Module):
         self.config = config
 
     def __call__(self, x: Float[Array, "*shape inputs"]) -> Float[Array, "*shape outputs"]:
-        y = matmul(x, self.weight[...], self.config.dtype, self.transposed)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        y = matmul(x.reshape(-1, x.shape[-1]), self.weight[...], self.config.dtype, self.transposed)
+        if self.bias is not None:
+            y += self.bias[...].astype(y.dtype)
+        return y.reshape(*x.shape[:-1], -1)
 
 
 class Embedding(nnx.Module):
@@ -173,6 +175,11 @@ def fold_in(rng: DropoutRng, index: ArrayLike) -> DropoutRng:
     return None if rng is None else jax.vmap(jax.random.fold_in, (0, None))(rng, index)
 
 
+def recomputed(function: Callable[[Array], Array], x: Array) -> Array:
+    """function(x), in x's type. In bfloat16 the backward pass repeats it, which is quicker than storing its steps."""
+    return function(x) if x.dtype == jnp.float32 else jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
+
+
 def narrow(x: Array, config: ModelConfig) -> Array:
     """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
     return x.astype(hardware.activation_dtype(config.dtype))
@@ -181,14 +188,14 @@ def narrow(x: Array, config: ModelConfig) -> Array:
 def matmul(a: Array, b: Array, dtype: str, transposed: bool = False) -> Array:
     """a @ b, with the inputs rounded to `dtype`, the sums in float32, and the result in a's type.
 
-    `transposed` says that b lies in memory as b.T. A CPU repacks the right-hand matrix of every product, so for a few
-    rows it is quicker to compute (b.T @ a.T).T.
+    `transposed` says that b lies in memory as b.T, so that (b.T @ a.T).T is at hand where the device prefers it.
     """
     if b.ndim > 2:
         return _product(dtype, a.dtype, a, b)
     rows = a.reshape(-1, len(b))
-    if not (transposed and hardware.repacks_matrices(len(rows))):
-        result = _product(dtype, a.dtype, rows, b)
+    if not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
+        padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
+        result = _product(dtype, a.dtype, padded, b)[: len(rows)]
     elif len(rows) == 1 and dtype == "bfloat16":  # as a product, XLA would first widen the whole matrix
         result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)
     else:
@@ -206,9 +213,11 @@ def _rounded(result: np.dtype, a: Array, b: Array) -> Array:
     return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=result)
 
 
-# JAX's own gradient would not round a float32 cotangent, and so run two products in three at float32's speed.
+def _rounded_gradients(_: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """JAX's own would not round a float32 gradient, and so run two products in three at float32's speed."""
+    a, b = inputs
+    return _rounded(a.dtype, grad, b.mT), _rounded(b.dtype, a.mT, grad)
+
+
 _bfloat16_product = jax.custom_vjp(_rounded, nondiff_argnums=(0,))
-_bfloat16_product.defvjp(
-    lambda result, a, b: (_rounded(result, a, b), (a, b)),
-    lambda _, ab, grad: (_rounded(ab[0].dtype, grad, ab[1].mT), _rounded(ab[1].dtype, ab[0].mT, grad)),
-)
+_bfloat16_product.defvjp(lambda result, a, b: (_rounded(result, a, b), (a, b)), _rounded_gradients)

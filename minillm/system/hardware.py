@@ -58,9 +58,18 @@ def has_flash_attention(dtype: str, head_size: int, time: int) -> bool:
     return _modern_gpu() and dtype == "bfloat16" and head_size in range(8, 129, 8) and time > 1
 
 
-def repacks_matrices(rows: int) -> bool:
-    """A CPU copies a product's right-hand matrix into blocks each time, which takes longer than a few rows' sums."""
-    return platform() == "cpu" and rows <= 64
+def prefers_matrix_on_the_left(rows: int) -> bool:
+    """In a product of so many rows with a large matrix.
+
+    A CPU copies the right-hand one into blocks each time, which takes longer than a few rows' sums. A GPU's tensor
+    cores want a result's rows aligned in memory, which rows of 50,257 logits are not.
+    """
+    return rows <= 64 if platform() == "cpu" else platform() == "gpu" and rows >= 1024
+
+
+def fewest_rows() -> int:
+    """Of a product. For a single row, a GPU would store every term before it adds them up."""
+    return 8 if platform() == "gpu" else 1
 
 
 def logits_at_once() -> int:

@@ -13,6 +13,7 @@ from minillm.model.gpt import GPT
 from minillm.model.layers import DropoutRng, narrow
 from minillm.model.loss import token_losses
 from minillm.model.weights import Weights, assemble
+from minillm.system import devices
 
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target
@@ -67,7 +68,9 @@ def train_step(
     micro_batches = batch.tokens, weights.swapaxes(0, 1), rngs
 
     def of_weights(trainable: Weights, *micro_batch: Array) -> tuple[Array, Metrics]:
-        return objective(assemble(model.config, trainable | state.frozen, type(model)), loss, *micro_batch)
+        # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
+        gathered = jax.lax.with_sharding_constraint(trainable | state.frozen, devices.split_along(None))
+        return objective(assemble(model.config, gathered, type(model)), loss, *micro_batch)
 
     gradient = jax.grad(of_weights, has_aux=True)
 

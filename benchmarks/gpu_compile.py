@@ -109,8 +109,8 @@ def measure(args: Any) -> tuple[dict[str, Any], str]:
     model, turns = replace(model, dtype=config.dtype or hardware.fastest_dtype(model.width)), 1
     if args.work == "train":
         trainer = Trainer(config, model)
-        programs = [trainer.compile(model.context)]
-        more = {"state_bytes": trainer.bytes_per_device(), "accumulate": trainer.config.accumulate}
+        count, *programs = trainer.compile(model.context)
+        more = {"state_bytes": trainer.bytes_per_device(), "accumulate": count}
     else:
         for name in given(args, STEP_FLAGS):
             require(False, f"{flag(name)} applies to training. Drop it or --work.")

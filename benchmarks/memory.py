@@ -22,7 +22,7 @@ def step(**settings: object) -> tuple[str, str]:
     config = resolve(TrainConfig(**settings))
     model = replace(model_config(config), dtype=config.dtype or "float32")
     trainer = Trainer(config, model)
-    scratch = trainer.compile(model.context).memory_analysis().temp_size_in_bytes / 2**20
+    scratch = trainer.compile(model.context)[1].memory_analysis().temp_size_in_bytes / 2**20
     return f"{trainer.bytes_per_device() / count_parameters(model).total:.2f}", f"{scratch:,.0f}"
 
 

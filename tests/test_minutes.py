@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from minillm import TrainConfig
 from minillm.training import budget
 from minillm.training.config import model_config
+from minillm.training.loop import Validation
 from minillm.training.trainer import Trainer
 
 
@@ -97,3 +98,13 @@ def test_no_preset_stands_in_the_way_of_a_setting(cli, clock, prose, tmp_path, m
     with pytest.raises((StopIteration, RuntimeError)) as reached:
         cli("train", *flags(data=prose, out=tmp_path / "a", minutes=1, tokenizer="bytes", **given))
     assert (reached.value.__cause__ or reached.value).value.given().items() >= given.items()
+
+
+def test_time_is_kept_for_validating(cli, clock, prose, tmp_path, monkeypatch):
+    def slow(*arguments, loss=Validation.loss):
+        clock.now += 8
+        return loss(*arguments)
+
+    monkeypatch.setattr(Validation, "loss", slow)
+    cli(*command(prose, tmp_path / "a", 3))
+    assert 150 <= clock.now <= 180 - 8  # the final report takes as long again, and this clock does not see it

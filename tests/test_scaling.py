@@ -72,7 +72,7 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
 def test_remat_at_least_halves_the_scratch_space_of_a_step():
     def scratch(remat):
         model = random_model(layers=4, width=64, context=64, remat=remat)
-        return trainer_for(model, batch_size=16).compile(64).memory_analysis().temp_size_in_bytes
+        return trainer_for(model, batch_size=16).compile(64)[1].memory_analysis().temp_size_in_bytes
 
     assert scratch(True) < 0.5 * scratch(False)
 

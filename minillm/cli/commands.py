@@ -41,7 +41,7 @@ def train(args: Namespace) -> None:
     # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
     narrow = (sizes.width or (512 if config.init else 0)) < 512
     if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or narrow):
-        rows = sizes.batch_size and sizes.batch_size // sizes.accumulate
+        rows = sizes.batch_size and sizes.batch_size // (sizes.accumulate or 1)
         runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
         runtime.reuse_memory()
     context = contextvars.copy_context()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.errors import RunError
+from minillm.errors import RunError, require
 from minillm.evaluation.packing import Row, Span, pack
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
@@ -57,7 +57,7 @@ def score_spans(
 ) -> Iterator[Scored]:
     """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
     alone, model = model, jax.device_put(model, devices.split_along(None))
-    done, judge, share = 0, share, share and not model.config.plain
+    done, free, judge, share = 0, devices.memory_free(), share, share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
         if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):
@@ -65,8 +65,8 @@ def score_spans(
             share = False
         for batch, size in _batches(pack(group) if share else one_a_row(group, longest), model.config, batch_size):
             with devices.explain_memory("Lower eval's --batch-size or --window."):
-                losses, correct = map(devices.to_host, _score_batch(model, batch, size, judge))
-            for row, own_losses, own_correct in zip(batch, losses, correct, strict=False):
+                scored = _score_batch(model, batch, size, judge, free, may_split=not batch_size)
+            for row, (own_losses, own_correct) in zip(batch, scored, strict=True):
                 for index, picks in row.spans.items():
                     results[index] = Scored(-own_losses[picks], bool(own_correct[picks].all()))
             report(done + len(results))
@@ -104,7 +104,9 @@ def _batches(rows: list[Row], config: ModelConfig, batch_size: int | None) -> It
             yield batch, size
 
 
-def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool) -> tuple[Array, Array]:
+def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool, free: float, may_split: bool) -> list[tuple]:
+    """Each row's losses and which targets were likeliest. A batch that does not fit in memory is taken in halves."""
+
     def stacked(arrays: list[np.ndarray], length: int) -> Array:
         table = np.zeros((size, length), np.int32)
         for row, values in zip(table, arrays, strict=False):
@@ -115,9 +117,24 @@ def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool) -> tuple[
     picked = min(length, padded(max(len(row.picks) for row in batch), 8))
     trees = [row.tree for row in batch if row.tree is not None]
     tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
-    hidden = final_hidden_states(model, stacked([row.tokens for row in batch], length), *tree)
+    tokens = stacked([row.tokens for row in batch], length)
     picks, targets = stacked([row.picks for row in batch], picked), stacked([row.targets for row in batch], picked)
-    return losses_at(model, hidden, picks, targets, judge)
+    trunk = final_hidden_states.lower(model, tokens, *tree).compile()
+    head = losses_at.lower(model, trunk.out_info, picks, targets, judge).compile()
+    if (needed := max(map(devices.memory_needed, (trunk, head)))) <= free:
+        losses, correct = map(devices.to_host, head(model, trunk(model, tokens, *tree), picks, targets))
+        return list(zip(losses, correct, strict=True))[: len(batch)]
+    count = jax.device_count()
+    sizes = f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+    require(may_split, f"--batch-size {size} {sizes}. Lower it, or drop it.")
+    require(size > count, f"Scoring one text of {length:,} tokens {sizes}. Lower --window, or use --dtype bfloat16.")
+    half = (size // count + 1) // 2 * count
+    _say_once(f"{size} texts of {length:,} tokens do not fit in memory, so they are scored {half} at a time or fewer.")
+    parts = (batch[begin : begin + half] for begin in range(0, len(batch), half))
+    return [scored for part in parts for scored in _score_batch(model, part, half, judge, free, may_split)]
+
+
+_say_once = functools.cache(log.info)
 
 
 @jax.tree_util.register_dataclass

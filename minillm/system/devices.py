@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from minillm.errors import RunError, require
+from minillm.system import hardware
 
 AXIS = "devices"
 
@@ -68,6 +69,19 @@ def same_on_all_hosts(value: object) -> bool:
 def from_first_host(value: float) -> float:
     """Every process must call this together."""
     return float(multihost_utils.broadcast_one_to_all(np.float32(value))) if jax.process_count() > 1 else value
+
+
+def memory_needed(program: jax.stages.Compiled) -> int:
+    """On each device, by the compiler's own figures."""
+    sizes: Any = program.memory_analysis()
+    return (
+        sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    )
+
+
+def memory_free() -> float:
+    """What a program may take, with a margin for all else. Every process must call this together."""
+    return from_first_host(0.9 * hardware.memory_per_device())
 
 
 @contextlib.contextmanager

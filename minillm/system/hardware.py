@@ -1,10 +1,14 @@
 """The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import jax
 import psutil
+
+from minillm.errors import require
 
 
 def platform() -> str:
@@ -16,12 +20,22 @@ def describe() -> str:
     return f"{jax.device_count()} × {jax.local_devices()[0].device_kind}"
 
 
+def overlooks_a_gpu() -> bool:
+    """Whether JAX has fallen back to the CPU, unasked, on a machine with an NVIDIA card."""
+    if platform() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def memory_per_device() -> int:
     """In bytes. CPU devices share the host's memory, or what a container may use of it."""
+    if given := os.environ.get("MINILLM_MEMORY"):
+        require(given.replace(".", "", 1).isdecimal(), f"MINILLM_MEMORY must be a number of gigabytes, not {given!r}.")
+        return int(float(given) * 1e9)
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     allowed = Path("/sys/fs/cgroup/memory.max")

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -122,7 +123,7 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
         chosen |= _fitting_heads(chosen["width"], request)
         if not text.survey.pairs and not request.context:
             chosen["context"] = max(1, min(chosen["context"], text.survey.characters // 64))
-    unit = jax.device_count() * request.accumulate
+    unit = jax.device_count() * (request.accumulate or 1)
     batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
     chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
     return replace(resolve(fill(request, chosen)), steps=request.steps)
@@ -137,19 +138,25 @@ def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
 
 
 def steps_that_fit(trainer: Trainer, batches: Batches, weights: Weights, validation: Validation, clock: Clock) -> int:
-    """Time real steps, on a state that is then thrown away, and leave room for validating and saving."""
-    config, val_tokens = trainer.config, len(validation.store)
+    """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
+    config = trainer.config
+
+    def seconds(work: Callable[[], object]) -> float:
+        began, compiling = time.perf_counter(), trainer.compile_seconds
+        jax.block_until_ready(work())
+        return devices.from_first_host(time.perf_counter() - began - trainer.compile_seconds + compiling)
+
     trainer.start(batches, weights)
-    float(trainer.advance(0, 1e-6)["loss"])  # it compiles
-    began, compiling, tokens, steps = time.perf_counter(), trainer.compile_seconds, trainer.tokens, 0
-    while steps < 2 or devices.from_first_host(time.perf_counter() - began) < min(10, 1 + (config.minutes or 0) / 2):
-        float(trainer.advance(steps := steps + 1, 1e-6)["loss"])
-    each = devices.from_first_host((time.perf_counter() - began - trainer.compile_seconds + compiling) / steps)
-    # Scoring takes a third of training's arithmetic, and reads each token twice.
-    scored = val_tokens + 5 * min(val_tokens, config.val_tokens)
-    per_token = each * steps / (trainer.tokens - tokens)
-    other = 0.5 * scored * per_token + 0.5 * compiling + 6 * trainer.bytes_per_device() / 3e8 + 1
-    fitting = int((clock.left() - other) / each)
+    seconds(lambda: trainer.advance(0, 1e-6))  # the first of each is slower
+    first_validation, one_validation = (seconds(lambda: validation.loss(trainer)) for _ in range(2))
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < min(10, 1 + config.minutes / 2):
+        times.append(seconds(lambda: trainer.advance(len(times) + 1, 1e-6)))
+    each, left = sum(times) / len(times), clock.left()
+    validations = math.ceil(left / each / config.eval_every) if config.eval_every else max(5, left / each / 1000)
+    final = max(1, len(validation.store) / config.val_tokens) * one_validation + first_validation  # it may compile too
+    saving = (validations + 1) * (each + trainer.bytes_per_device() / 2e8)
+    fitting = int((left - validations * one_validation - final - saving - 1) / each)
     if fitting < 10:
         log.warning(f"--minutes {config.minutes:g} is too short for this model and text, so the run will take longer.")
     epochs = MOST_EPOCHS_TUNING if config.init else MOST_EPOCHS

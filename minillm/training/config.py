@@ -88,7 +88,7 @@ class TrainConfig:
     steps: int | None = unset("optimizer steps; raise it to carry a run on")
     epochs: float | None = unset("passes over the text, instead of --steps")
     batch_size: int | None = unset("sequences in one step, over all devices")
-    accumulate: int = setting("split each batch into this many micro-batches, to save memory", 1)
+    accumulate: int | None = unset("split each batch into this many micro-batches (default: as few as fit in memory)")
     learning_rate: float | None = unset("the peak, for Muon and AdamW alike")
     warm_up: float | None = unset("the share of the run in which the learning rate rises (default: 0.05)")
     decay: float | None = unset("the share of the run in which it falls (default: 0.6)")
@@ -134,7 +134,7 @@ class TrainConfig:
         require(not (self.drafts_only and self.dropout), "--drafts-only runs the model as it decodes. Drop --dropout.")
         require(not (self.hold_out and self.val_data), "With --val-data nothing is held out. Drop --hold-out.")
         require(not (self.steps and self.epochs), "--steps and --epochs both set the run's length. Drop one.")
-        if self.batch_size:
+        if self.batch_size and self.accumulate:
             even = self.batch_size % self.accumulate == 0
             require(even, f"--accumulate {self.accumulate} must divide --batch-size {self.batch_size}.")
         if self.steps and self.pause_at:

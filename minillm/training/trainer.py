@@ -39,17 +39,16 @@ class Trainer:
         trainable = {name: x for name, x in shapes.items() if name not in frozen}
         self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
         self.shardings = devices.state_sharding(self.shapes, config.shard)
-        self.compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}  # by the batch's shape
+        self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
         self.compile_seconds = 0.0
         self._check()
         self.code = self._trace()
         self.jitted = _programs(self)
 
     def _check(self) -> None:
-        config, rows = self.config, self.config.batch_size // self.config.accumulate
-        devices.check_divides(
-            rows, f"--batch-size {config.batch_size} / --accumulate {config.accumulate} = {rows} rows"
-        )
+        config, count = self.config, self.config.accumulate or 1
+        rows = config.batch_size // count
+        devices.check_divides(rows, f"--batch-size {config.batch_size} / --accumulate {count} = {rows} rows")
         require_room(self.bytes_per_device() + self.bytes_per_device(slice(1)))
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
         if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
@@ -85,23 +84,41 @@ class Trainer:
         leaves = [arrays[name] for part in self.shardings for name in named_arrays(part)]
         self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
-    def compile(self, length: int) -> jax.stages.Compiled:
-        """The step, for sequences of this many targets."""
-        shape = self.config.accumulate, self.config.batch_size // self.config.accumulate, length
-        if shape not in self.compiled:
-            began, whole = time.perf_counter(), devices.split_along(None)
-            state = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
-            tokens = Shape((*shape[:2], length + 1), "int32", sharding=devices.split_along(1))
-            batch = Batch(tokens, Shape(shape, "float32", sharding=whole))  # type: ignore[arg-type]
-            scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
-            self.compiled[shape] = self.jitted["step"].lower(state, batch, *scalars).compile()
+    def compile(self, length: int) -> tuple[int, jax.stages.Compiled]:
+        """The fewest micro-batches that fit in memory, and their step, for sequences of this many targets."""
+        if length not in self.compiled:
+            began, given, rows = (
+                time.perf_counter(),
+                self.config.accumulate,
+                self.config.batch_size // jax.device_count(),
+            )
+            counts, free = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0], devices.memory_free()
+            fixed = self.bytes_per_device() + self.bytes_per_device(slice(1))  # the state and the gradients
+            while (needed := devices.memory_needed(step := self._compile(counts[0], length))) > free:
+                what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
+                remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
+                sizes = f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+                require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
+                likely = counts[0] * (needed - fixed) / max(1, free - fixed)  # the rest shrinks with the rows
+                counts = [n for n in counts[1:] if n >= likely] or counts[-1:]
+            if counts[0] > 1 and not given:
+                log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
+            self.compiled[length] = counts[0], step
             self.compile_seconds += time.perf_counter() - began
-        return self.compiled[shape]
+        return self.compiled[length]
+
+    def _compile(self, count: int, length: int) -> jax.stages.Compiled:
+        state = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
+        rows = count, self.config.batch_size // count
+        tokens: Any = Shape((*rows, length + 1), "int32", sharding=devices.split_along(1))
+        weights: Any = Shape((*rows, length), "float32", sharding=devices.split_along(None))
+        scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
+        return self.jitted["step"].lower(state, Batch(tokens, weights), *scalars).compile()
 
     def advance(self, step: int, rate: float | None = None) -> Metrics:
         """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
-        (begins, weights), count = self.batches.at(step), self.config.accumulate
-        length = weights.shape[1]
+        begins, weights = self.batches.at(step)
+        count, program = self.compile(length := weights.shape[1])
         batch = Batch(
             devices.load_rows(
                 begins.reshape(count, -1), length + 1, lambda own: self.batches.store.tokens(own, length + 1)
@@ -109,7 +126,7 @@ class Trainer:
             devices.place(weights.reshape(count, -1, length), devices.split_along(None)),  # so each has their sum
         )
         scalars = np.int32(step), np.uint32(self.config.seed), np.float32(rate or learning_rate(self.config, step))
-        self.state, metrics = self.compile(length)(self.state, batch, *scalars)
+        self.state, metrics = program(self.state, batch, *scalars)
         self.tokens += int(weights.sum())
         return metrics
 

@@ -67,7 +67,7 @@ def kernels(program: str) -> list[Kernel]:
 
     def walk(computation: Computation, turns: int) -> Iterator[Kernel]:
         for name, row in computation.items():
-            inner = row.attribute(r"(?:body=|calls=|to_apply=|branch_computations=\{[^}]*)%([\w.-]+)")
+            inner = row.attribute(r"(?:body=|calls=|to_apply=|true_computation=|computations=\{[^}]*)%([\w.-]+)")
             if row.operation in ("while", "call", "conditional"):
                 yield from walk(computations[inner], turns * int(row.attribute(r'trip_count":\{"n":"(\d+)') or 1))
             elif row.operation in ("fusion", "custom-call", "copy"):

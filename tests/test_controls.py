@@ -58,11 +58,13 @@ def test_a_run_with_no_checkpoint_before_its_decay_goes_on_from_its_last(config,
 
 def test_tuning_on_the_same_text_meets_new_batches(config, tmp_path, monkeypatch):
     seen, at = [], Batches.at
-    monkeypatch.setattr(Batches, "at", lambda self, step: seen.append(at(self, step)) or seen[-1])
+    monkeypatch.setattr(Batches, "at", lambda self, step: seen.append(self) or at(self, step))
     train(replace(config, steps=1))
+    first = set(at(seen[-1], 0)[0])
     settings = {name: SMALL[name] for name in ("batch_size", "dropout")}
     train(TrainConfig(data=config.data, init=config.out, out=tmp_path / "tuned", steps=1, optimizer="muon", **settings))
-    assert len(seen) == 2 and not set(seen[0][0]) & set(seen[1][0])
+    second = set(at(seen[-1], 0)[0])
+    assert len(first) == len(second) == 8 and not first & second
 
 
 def test_epochs_become_steps_and_the_reported_flags_repeat_the_run(cli, config, tmp_path):

@@ -89,8 +89,8 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, command, run, unbroke
 def test_nothing_that_is_not_finite_replaces_a_checkpoint(cli, command, run, monkeypatch, what):
     advance = Trainer.advance
 
-    def poisoned(self, step):
-        metrics = advance(self, step)
+    def poisoned(self, step, *rate):
+        metrics = advance(self, step, *rate)
         if step == 9:
             self.state = jax.tree.map(lambda x: x * np.float32("nan"), self.state)
         return metrics

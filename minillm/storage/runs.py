@@ -5,6 +5,7 @@ docs/checkpoints.md specifies it.
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from minillm.system.progress import log
 
 FORMAT = 2
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
+SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
@@ -76,6 +78,14 @@ def metrics_row(line: bytes) -> dict[str, Any]:
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     require((run / METRICS).is_file(), f"{run} has no {METRICS}. Give the folder of a training run.")
     return list(filter(None, map(metrics_row, (run / METRICS).read_bytes().splitlines())))
+
+
+def progress_along(run: Path, axis: str) -> dict[int, float]:
+    """The steps, tokens, flops or seconds so far, after each step that recorded them."""
+    if axis != "seconds":
+        return {row["step"]: row[axis.replace("steps", "step")] for row in read_metrics(run) if axis in {"steps", *row}}
+    lines = (run / SECONDS).read_bytes() if (run / SECONDS).is_file() else b""
+    return {int(step): float(time) for step, time in re.findall(rb"^(\d+) (\d+\.\d{3})$", lines, re.MULTILINE)}
 
 
 def write_checksums(folder: Path) -> None:
@@ -141,7 +151,7 @@ def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
     for source in inputs:
         same = target.exists() and target.samefile(source)  # through links too, and where letter case is ignored
         require(not same, f"{flag} {path} would overwrite the data. {remedy}")
-    own = {MARKER, METRICS, RESULT, LOCK, EVENTS}
+    own = {MARKER, METRICS, SECONDS, RESULT, LOCK, EVENTS}
     for inner in target, *target.parents:
         folder, name = inner.parent, inner.name.lower()
         in_run = read_marker(folder) and (name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-")))

@@ -37,9 +37,20 @@ def check_divides(rows: int, what: str) -> None:
     require(rows % count == 0, f"{what} cannot be split evenly among {count} devices. Use a multiple of {count}.")
 
 
-def place(arrays: Any, shardings: Any) -> Any:
-    """Host arrays onto the devices, each of which receives only its own part."""
-    return jax.tree.map(lambda x, to: jax.make_array_from_callback(x.shape, to, x.__getitem__), arrays, shardings)
+def place(array: np.ndarray, sharding: NamedSharding, dtype: Any = None) -> jax.Array:
+    """A host array onto the devices, each of which receives only its own part. With a `dtype`, undoes `to_host`."""
+    if dtype is not None and _is_rng(dtype):
+        return jax.random.wrap_key_data(place(array, sharding))
+    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array, dtype).__getitem__)
+
+
+def _is_rng(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def numbers_of(array: jax.Array) -> jax.Array:
+    """A random key has no form on the host but the numbers inside it."""
+    return jax.random.key_data(array) if _is_rng(array.dtype) else array
 
 
 def load_rows(names: np.ndarray, length: int, load: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
@@ -53,6 +64,7 @@ def load_rows(names: np.ndarray, length: int, load: Callable[[np.ndarray], np.nd
 
 def to_host(array: jax.Array) -> np.ndarray:
     """The whole array. Every process must call this together."""
+    array = numbers_of(array)
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 

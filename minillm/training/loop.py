@@ -15,13 +15,14 @@ from minillm.errors import RunError
 from minillm.evaluation.perplexity import Protocol
 from minillm.evaluation.spans import NotFinite
 from minillm.future.losses import assess
-from minillm.model.weights import named_arrays
+from minillm.model.weights import assemble, named_arrays
 from minillm.storage import runs
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices
 from minillm.system.progress import Progress, Reporter, log, quiet
 from minillm.text.corpus import Corpus
 from minillm.text.store import TokenStore
+from minillm.training import checks
 from minillm.training.optimizer import learning_rate, steps_before_decay
 from minillm.training.run import Figures, Run
 from minillm.training.step import Metrics
@@ -52,10 +53,18 @@ def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Rep
     config, first_tokens, first_compiling = trainer.config, trainer.tokens, trainer.compile_seconds
     eval_every, last = config.eval_every or min(1000, math.ceil(config.steps / 5)), config.pause_at or config.steps
     began, paused, speed = time.perf_counter(), 0.0, 0.0
+    flops = runs.progress_along(run.path, "flops").get(run.step) if run.step else 0
+    seconds = runs.progress_along(run.path, "seconds").get(run.step, 0.0)
     waiting: list[tuple[Figures, Metrics]] = []
     for step in range(run.step + 1, last + 1):
         metrics = trainer.advance(step - 1)
-        known = {"step": step, "learning_rate": learning_rate(config, step - 1), "tokens": trainer.tokens}
+        flops = step * trainer.last_flops if flops is None else flops + trainer.last_flops  # older runs stored none
+        known = {
+            "step": step,
+            "learning_rate": learning_rate(config, step - 1),
+            "tokens": trainer.tokens,
+            "flops": flops,
+        }
         waiting.append((known, metrics))
         # Hosts must agree on the step to stop at, which costs a round trip: they ask every tenth.
         stopping = (jax.process_count() == 1 or step % 10 == 0) and devices.on_any_host(stop.is_set())
@@ -65,11 +74,12 @@ def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Rep
         saving = saving or (decays_next and run.held_rows is not None)
         # Metrics are fetched a step late, so that the device never waits for the host.
         while len(waiting) > (0 if validating or saving or decays_next else 1):
-            row, now = _fetch(run, *waiting.pop(0)), time.perf_counter()
-            speed = (row["tokens"] - first_tokens) / (now - began - paused - trainer.compile_seconds + first_compiling)
+            row, now, compiling = _fetch(run, *waiting.pop(0)), time.perf_counter(), trainer.compile_seconds
+            stepping = now - began - paused - trainer.compile_seconds + first_compiling
+            speed = (row["tokens"] - first_tokens) / stepping
             if validating and not waiting:
                 row["val_loss"] = _validate(run, trainer, validation, step)
-            run.record(row)
+            run.record(row, seconds + stepping)
             progress(
                 Progress(
                     "Training", int(row["step"]), config.steps, f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", row
@@ -82,7 +92,7 @@ def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Rep
                     step,
                     [runs.STEP] * (saving or run.best_step == step) + [runs.BEFORE_DECAY] * decays_next,
                 )
-                paused += time.perf_counter() - now
+                paused += time.perf_counter() - now - trainer.compile_seconds + compiling
         if stopping:
             break
     if devices.on_any_host(stop.is_set()):
@@ -98,8 +108,9 @@ def _not_finite(run: Run, what: str, step: float) -> RunError:
 
 def _fetch(run: Run, known: Figures, metrics: Metrics) -> Figures:
     row = known | {name: float(value) for name, value in jax.device_get(metrics).items()}
-    if not all(map(math.isfinite, row.values())):
-        raise _not_finite(run, "The loss is", row["step"])
+    for name in "loss", *row:
+        if not math.isfinite(row[name]):
+            raise _not_finite(run, f"The {name} is", row["step"])
     return row
 
 
@@ -122,9 +133,15 @@ def _validate(run: Run, trainer: Trainer, validation: Validation, step: int) -> 
 def _save(run: Run, trainer: Trainer, step: int, kinds: list[str]) -> None:
     if not kinds:
         return
-    model, moments = jax.tree.map(devices.to_host, (trainer.model(), named_arrays(trainer.state.optimizer)))
-    if not all(np.isfinite(x).all() for x in jax.tree.leaves((model, moments))):
+    arrays, abstract = trainer.snapshot(), trainer.abstract
+    if not all(np.isfinite(x).all() for x in arrays.values()):
         raise _not_finite(run, "Weights are", step)
+    try:
+        run.behaviour |= checks.next_step(trainer, step, arrays)
+    except NotFinite:
+        raise _not_finite(run, "The loss is", step) from None
+    model = assemble(abstract.config, arrays, type(abstract))
+    moments = {name: arrays[name] for name in named_arrays(trainer.shapes.optimizer)}
     for kind in kinds:
         run.save(Checkpoint(model, trainer.batches.store.tokenizer, step, trainer.tokens), moments, kind)
 

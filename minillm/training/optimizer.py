@@ -3,6 +3,7 @@
 optax does the arithmetic. The state is a flat dictionary of our own, so checkpoints do not depend on optax's classes.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from minillm.errors import UsageError
 from minillm.model.weights import MATRICES, Weights
 from minillm.system import devices
 from minillm.training.config import Resolved
@@ -26,6 +28,20 @@ def learning_rate(config: Resolved, step: int) -> float:
 def steps_before_decay(steps: int, decay: float) -> int:
     """A longer run would have taken these too."""
     return int(steps * (1 - decay))
+
+
+def users_own(optimizer: Callable[[Any], Any], rate: Any) -> optax.GradientTransformation:
+    """Any of optax's, which is made anew in each step, from that step's learning rate."""
+    theirs = optimizer(rate) if callable(optimizer) else None
+    if not isinstance(theirs, optax.GradientTransformation):
+        raise UsageError("optimizer= takes a function from a learning rate to an optimizer, such as optax.lion.")
+
+    def update(grads: Weights, state: Any, weights: Weights, *, step: Any) -> tuple[Weights, Any]:
+        if optax.tree.get_all_with_path(state, "learning_rate"):  # inject_hyperparams would keep the first for ever
+            state = optax.tree.set(state, learning_rate=optax.tree.get(theirs.init(weights), "learning_rate"))
+        return theirs.update(grads, state, weights)
+
+    return optax.GradientTransformationExtraArgs(theirs.init, update)  # type: ignore[arg-type]
 
 
 def muon_or_adamw(config: Resolved, roles: dict[str, str], width: int, rate: Any) -> optax.GradientTransformation:

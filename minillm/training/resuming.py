@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from minillm.errors import UsageError, flag, require
-from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, weights_of
 from minillm.storage import native, runs
-from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.checkpoint import Checkpoint, read_arrays
 from minillm.storage.runs import LATER
 from minillm.system.disk import as_paths
 from minillm.system.progress import log
@@ -33,7 +32,7 @@ _SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
 
 
 def deciding_settings(config: TrainConfig, texts: Texts, known: Settings) -> Settings:
-    """`known` holds what a config cannot: a digest of --init, and the names of a user's code."""
+    """`known` holds what a config cannot: a digest of --init, and the names of a user's functions."""
     values = vars(config) | known | {"data": texts[0].survey.digest, "val_data": texts[1].survey.digest}
     first = {name: None if values[name] == _SAME_AS_UNSET.get(name) else values[name] for name in FIRST}
     return first | {name: usual if values[name] is None else values[name] for name, usual in LATER.items()}
@@ -76,12 +75,12 @@ def function_name(function: object) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
-def find_run(config: TrainConfig, known: Settings) -> tuple[Path, Texts]:
+def find_run(config: TrainConfig, known: Settings, suffix: str) -> tuple[Path, Texts]:
     """A run of format 1 may have read its files in another way, and goes on as it began."""
 
     def place(format_1: bool) -> tuple[Path, Texts, bool]:
         settings = deciding_settings(config, texts := data.open_corpora(config, format_1), known)
-        path = Path(config.out or default_folder(config, settings)).expanduser()
+        path = Path(config.out or f"{default_folder(config, settings)}{suffix}").expanduser()
         stored = stored_settings(path)
         return path, texts, stored is not None and all(stored[1][n] == settings[n] for n in ("data", "val_data"))
 
@@ -127,8 +126,8 @@ def refuse_changes(run: Path, before: Settings, now: Settings) -> None:
     require(not found, f"{run} holds a run with other settings: {'; '.join(found)}. {remedy}")
 
 
-def resume(run: Run, config: Resolved, model_class: type[GPT]) -> tuple[Checkpoint, Weights] | None:
-    """The latest whole checkpoint that a run of this length would have passed through, and its optimizer state.
+def resume(run: Run, config: Resolved) -> tuple[Weights, int] | None:
+    """The latest whole checkpoint that a run of this length would have passed through: its state and tokens.
 
     One from a shorter run counts only from before its decay. Failing that, the latest of all serves.
     """
@@ -145,13 +144,14 @@ def resume(run: Run, config: Resolved, model_class: type[GPT]) -> tuple[Checkpoi
         (on_course if fits else decayed).append((folder, header))
     for folder, header in on_course + decayed:
         try:
-            saved = native.read_checkpoint(folder, model_class), native.read_optimizer(folder)
+            saved = read_arrays(runs.verified(folder / runs.WEIGHTS)) | native.read_optimizer(folder)
+            native.read_tokenizer(folder)
         except runs.DamagedError as error:
             log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
             continue
         training = header["training"]
         run.step, run.best_step, run.best_loss = header["step"], training["best_step"], training["best_loss"]
-        run.order = training.get("order", config.seed)
+        run.order, run.behaviour = training.get("order", config.seed), training.get("behaviour", {})
         run.keep = run.keep or (on_course + decayed)[0][1]["training"].get("keep")  # forgetting the flag loses nothing
         if decayed or training["settings"]["steps"] < config.steps:
             run.held_rows = []
@@ -162,7 +162,7 @@ def resume(run: Run, config: Resolved, model_class: type[GPT]) -> tuple[Checkpoi
             )
             log.info(f"Carrying {run.path} on to {config.steps:,} steps from step {run.step:,}, {start}.")
         _recover_best(run, announce=run.held_rows is None)
-        return saved
+        return saved, header["tokens_trained"] or 0
     require(not _folders(run.path), f"Every checkpoint in {run.path} is damaged. Restore one, or choose another --out.")
     return None
 

@@ -31,6 +31,8 @@ class Run:
         self.step = 0  # of the checkpoint that training would go on from
         self.best_step: int | None = None
         self.best_loss: float | None = None
+        self.behaviour: Figures = {}  # what checks.py found of the code, at the checkpoint that training goes on from
+        self.code = ""  # a digest that tells `compare` two variants from two seeds
         self.events: Events | None = None
         # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
         self.held_rows: list[Figures] | None = None
@@ -96,7 +98,10 @@ class Run:
                 if saved > self.step and (saved, kind) != (step, runs.STEP):
                     disk.remove_folder(runs.step_folder(self.path, saved, kind))
 
-    def record(self, row: Figures) -> None:
+    def record(self, row: Figures, seconds: float) -> None:
+        if self.writer:
+            with disk.explained(self.path / runs.SECONDS), disk.open_text(self.path / runs.SECONDS, "a") as file:
+                file.write(f"{row['step']} {seconds:.3f}\n")
         if self.held_rows is not None:
             self.held_rows.append(row)
         elif self.writer:
@@ -109,7 +114,7 @@ class Run:
         """Write a checkpoint, and only then remove what it makes needless."""
         if self.writer:
             folder = runs.step_folder(self.path, checkpoint.step, kind)
-            names = "settings", "best_step", "best_loss", "order", "keep"
+            names = "settings", "best_step", "best_loss", "order", "keep", "behaviour", "code"
             training = {name: getattr(self, name) for name in names}
             if self.held_rows is None:
                 disk.sync(self.path / runs.METRICS)

@@ -1,5 +1,6 @@
 """The objective, and one optimizer step as a pure function."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from minillm.errors import require
 from minillm.future import losses as future
 from minillm.model.gpt import GPT
 from minillm.model.layers import DropoutRng, narrow
@@ -18,6 +20,7 @@ from minillm.system import devices
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target
 Optimizer = Callable[[Any], optax.GradientTransformation]  # from a learning rate
+OUR_METRICS = re.compile(r"step|loss|val_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+")
 
 
 class State(NamedTuple):
@@ -40,13 +43,27 @@ def objective(
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     activations, _ = model.forward(inputs, None, None, None if model.config.drafts_only else rng)
     if loss:
-        losses = loss(model.logits(activations.features), targets)
+        values = named_values(loss(model.logits(activations.features), targets))
     else:
-        losses, _ = token_losses(model.logits, narrow(activations.features, model.config), targets, model.config)
-    metrics = {"loss": (weights[0] * losses).sum()}
+        values = {
+            "loss": token_losses(model.logits, narrow(activations.features, model.config), targets, model.config)[0]
+        }
+    metrics = {name: jnp.where(weights[0] > 0, weights[0] * value, 0).sum() for name, value in values.items()}
     return (
         future.with_heads(model, activations, targets, weights, metrics) if model.future else (metrics["loss"], metrics)
     )
+
+
+def named_values(returned: Any) -> Metrics:
+    """What a user's loss gave: the losses, or those and a dictionary of other values for each target."""
+    paired = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)
+    losses, others = returned if paired else (returned, {})
+    for name in others:
+        require(
+            isinstance(name, str) and not OUR_METRICS.fullmatch(name),
+            f"The metric {name!r} needs another name: it must be text, and none of ours.",
+        )
+    return {"loss": losses} | others
 
 
 def train_step(

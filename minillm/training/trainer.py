@@ -20,8 +20,8 @@ from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.training.config import Resolved
-from minillm.training.optimizer import learning_rate, muon_or_adamw
-from minillm.training.step import Batch, Loss, Metrics, State, objective, train_step
+from minillm.training.optimizer import learning_rate, muon_or_adamw, users_own
+from minillm.training.step import Batch, Loss, Metrics, Optimizer, State, named_values, objective, train_step
 
 Shape = jax.ShapeDtypeStruct
 
@@ -29,18 +29,27 @@ Shape = jax.ShapeDtypeStruct
 class Trainer:
     """Until `start`, it holds only shapes, so what cannot work is refused before any memory is taken."""
 
-    def __init__(self, config: Resolved, model: ModelConfig, model_class: type[GPT] = GPT, loss: Loss | None = None):
+    def __init__(
+        self,
+        config: Resolved,
+        model: ModelConfig,
+        model_class: type[GPT] = GPT,
+        loss: Loss | None = None,
+        optimizer: Optimizer | None = None,
+    ):
         abstract_model.cache_clear()  # the class may have been edited since
         self.config, self.abstract, self.loss = config, abstract_model(model, model_class), loss
         shapes, roles = weights_of(self.abstract), roles_of(self.abstract)
-        self.optimizer = functools.partial(muon_or_adamw, config, roles, model.width)
+        self.own_optimizer, self.optimizer = optimizer, functools.partial(muon_or_adamw, config, roles, model.width)
+        if optimizer is not None:
+            self.optimizer = functools.partial(users_own, optimizer)
         trained = "future." if config.freeze_trunk or model.drafts_only else ""
         frozen = {name: x for name, x in shapes.items() if roles[name] == "constant" or not name.startswith(trained)}
         trainable = {name: x for name, x in shapes.items() if name not in frozen}
         self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
         self.shardings = devices.state_sharding(self.shapes, config.shard)
         self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
-        self.compile_seconds = 0.0
+        self.compile_seconds, self.flops_per_token = 0.0, functools.cache(self._count_flops)
         self._check()
         self.code = self._trace()
         self.jitted = _programs(self)
@@ -56,19 +65,31 @@ class Trainer:
         if self.loss:
             require(not config.drafts_only, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
             logits, targets = Shape((2, 3, self.abstract.config.vocab_size), "float32"), Shape((2, 3), "int32")
-            shape = getattr(jax.eval_shape(self.loss, logits, targets), "shape", None)
-            require(
-                shape == (2, 3), f"For targets of shape (2, 3), the loss gave {shape}. Return a loss for each target."
-            )
+            for name, value in named_values(jax.eval_shape(self.loss, logits, targets)).items():
+                shape = getattr(value, "shape", None)
+                require(
+                    shape == (2, 3),
+                    f"For targets of shape (2, 3), the {name} had {shape}. Return a {name} for each target.",
+                )
 
     def _trace(self) -> tuple[str, str]:
         """Digests of what the model and the user's own functions compute, whatever the device and the seed."""
         config = replace(self.abstract.config, dtype="float32", remat=False, plain=True)
-        model, time = abstract_model(config, type(self.abstract)), self.config.context or config.context
+        time = self.config.context or config.context
         batch = Shape((1, time + 1), "int32"), Shape((config.lookahead, 1, time), "float32")
         rng = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
         logits = Shape((1, time, config.vocab_size), "float32"), Shape((1, time), "int32")
-        return _digest(objective, model, None, *batch, rng), _digest(self.loss, *logits) if self.loss else ""
+        own = _digest(self.loss, *logits) if self.loss else ""
+        if self.own_optimizer:
+            weights, _, moments = self.shapes
+            own += _digest(
+                lambda rate, *trees: self.optimizer(rate).update(*trees, step=0), 1.0, weights, moments, weights
+            )
+
+        def new_model_on_a_batch(rng: jax.Array, tokens: jax.Array, weights: jax.Array) -> object:
+            return objective(construct(type(self.abstract), config, rng[0]), None, tokens, weights, rng)
+
+        return _digest(new_model_on_a_batch, rng, *batch), own
 
     def bytes_per_device(self, parts: slice = slice(None)) -> int:
         placed = zip(jax.tree.leaves(self.shapes[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
@@ -77,12 +98,36 @@ class Trainer:
     def start(self, batches: Batches, given: Weights, tokens: int = 0) -> None:
         """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
         self.batches, self.tokens, self.state = batches, tokens, State({}, {}, {})
-        placement = {name: sharding for part in self.shardings for name, sharding in named_arrays(part).items()}
+        placement = _by_name(self.shardings)
         missing = tuple(name for name in placement if name not in given)
         arrays = self.jitted["initialise"](np.uint32(self.config.seed), missing) if missing else {}
-        arrays |= devices.place(given, {name: placement[name] for name in given})
-        leaves = [arrays[name] for part in self.shardings for name in named_arrays(part)]
-        self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+        shapes = _by_name(self.shapes)
+        arrays |= {name: devices.place(x, placement[name], shapes[name].dtype) for name, x in given.items()}
+        self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), [arrays[name] for name in shapes])
+
+    def snapshot(self, parts: slice = slice(None)) -> Weights:
+        """The state as host arrays, which `start` takes back. Every process must call this together."""
+        return {name: devices.to_host(x) for name, x in _by_name(self.state[parts]).items()}
+
+    def misfit(self, given: Weights) -> str | None:
+        """How a stored state differs from this one's shapes, if it does."""
+        wanted = {name: jax.eval_shape(devices.numbers_of, x).shape for name, x in _by_name(self.shapes).items()}
+        for name in wanted | given:
+            if (stored := given[name].shape if name in given else "absent") != (needed := wanted.get(name, "absent")):
+                return f"its {name} is {stored}, and would now be {needed}"
+        return None
+
+    def _count_flops(self, length: int) -> int:
+        """Two for each weight of each product, and twice as many again for its gradients. docs/training.md has it."""
+        config, roles = self.abstract.config, roles_of(self.abstract)
+
+        def cost(name: str) -> int:
+            return 6 if name in self.shapes.trainable else 2
+
+        sizes = {name: x.size for name, x in weights_of(self.abstract).items() if roles[name] in ("matrix", "readout")}
+        lm_head = cost("wte.weight") * config.lookahead * config.vocab_size * config.width
+        attention = cost("wte.weight") * config.blocks * length * config.width
+        return sum(cost(name) * size for name, size in sizes.items()) + lm_head + attention
 
     def compile(self, length: int) -> tuple[int, jax.stages.Compiled]:
         """The fewest micro-batches that fit in memory, and their step, for sequences of this many targets."""
@@ -128,12 +173,17 @@ class Trainer:
         scalars = np.int32(step), np.uint32(self.config.seed), np.float32(rate or learning_rate(self.config, step))
         self.state, metrics = program(self.state, batch, *scalars)
         self.tokens += int(weights.sum())
+        self.last_flops = weights.size * self.flops_per_token(length)
         return metrics
 
     def model(self) -> GPT:
         """The current weights with float32 arithmetic, as `load` would give them."""
         config = replace(self.abstract.config, dtype="float32", remat=False)
         return assemble(config, self.state.trainable | self.state.frozen, type(self.abstract))
+
+
+def _by_name(state: Any) -> Weights:
+    return {name: x for part in state for name, x in named_arrays(part).items()}
 
 
 def require_room(needed: int) -> None:
@@ -147,9 +197,7 @@ def require_room(needed: int) -> None:
 
 def _digest(function: Callable[..., Any], *shapes: Any) -> str:
     traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*shapes)  # a new function, so it is traced anew
-    constants = [
-        np.asarray(x).tobytes() for x in traced.consts if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    ]
+    constants = [np.asarray(devices.numbers_of(x)).tobytes() for x in traced.consts]
     return hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode() + b"".join(constants)).hexdigest()[:16]
 
 
@@ -170,7 +218,7 @@ def _programs(trainer: Trainer) -> dict[str, Any]:
         moments = optimizer(1.0).init({name: weights[name] for name in trainable})
         state = State({name: weights[name] for name in trainable}, {name: weights[name] for name in frozen}, moments)
         state = jax.lax.with_sharding_constraint(state, shardings)  # each device makes only its own part
-        return {name: x for part in state for name, x in named_arrays(part).items() if name in names}
+        return {name: x for name, x in _by_name(state).items() if name in names}
 
     step = jax.jit(
         functools.partial(train_step, model, loss, optimizer, config.clip),
@@ -180,4 +228,4 @@ def _programs(trainer: Trainer) -> dict[str, Any]:
     )
     shaping = config.optimizer, config.weight_decay, config.clip, config.shard, config.freeze_trunk
     programs = {"step": step, "initialise": jax.jit(initialise, static_argnums=1)}
-    return _PROGRAMS.setdefault((key, shaping, trainer.code, id(loss)), programs)
+    return _PROGRAMS.setdefault((key, shaping, trainer.code, id(loss), id(trainer.own_optimizer)), programs)

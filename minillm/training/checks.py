@@ -1,0 +1,122 @@
+"""What the code does, judged by running it: whether it is causal, and whether it still computes what a run's did.
+
+A hash of the source would say no after every upgrade, and yes after a change to a function's arguments.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from minillm.errors import UsageError
+from minillm.evaluation.spans import Span, score_spans
+from minillm.model.gpt import GPT
+from minillm.model.weights import Weights, assemble, weights_of
+from minillm.system.progress import log
+from minillm.text.batches import Batches
+from minillm.training.run import Figures, Run
+from minillm.training.trainer import Trainer
+
+TOLERANCES = {  # for another device's rounding, in float32 and in bfloat16; relative for a figure above 1
+    "initial weights": (1e-5, 1e-5),
+    "optimizer": (2e-3, 2e-3),
+    "loss": (2e-5, 1e-2),
+    "predictions": (2e-4, 2e-4),
+    "gradient": (1e-3, 0.1),
+    "update": (5e-3, 0.1),
+}
+
+
+class OtherCode(UsageError):
+    def __init__(self, run: Run, cause: object):
+        self.cause = f"{run.path} holds a run of other code: {cause}."
+        super().__init__(f"{self.cause} Undo the change, or choose another out (--out).")
+
+
+def require_same_behaviour(run: Run, now: Figures) -> None:
+    """Runs of earlier releases stored no figures, and pass."""
+    for name, before in run.behaviour.items():
+        what = name.partition(":")[0]
+        tolerance = TOLERANCES[what][run.settings["dtype"] == "bfloat16"]
+        if abs(now.get(name, before) - before) > tolerance * max(1, abs(run.behaviour.get(what, 0))):
+            raise OtherCode(run, f"a check of its {what} gave {before:.6g}, and now gives {now[name]:.6g}")
+
+
+def before_training(trainer: Trainer, batches: Batches) -> Figures:
+    """Of what no checkpoint shows: how the weights begin, and what a user's optimizer makes of fixed gradients."""
+    figures = {}
+    if trainer.own_optimizer:
+        size, *projections = jax.jit(functools.partial(_three_updates, trainer))().tolist()
+        figures = {"optimizer": size} | {f"optimizer:{number}": x for number, x in enumerate(projections)}
+    if not trainer.config.init:
+        trainer.start(batches, {})
+        figures["initial weights"] = float(_sum_of_sizes(trainer.state.trainable))
+    return figures
+
+
+@jax.jit
+def _sum_of_sizes(weights: Weights) -> jax.Array:
+    return optax.tree.norm(weights, ord=1)
+
+
+def _three_updates(trainer: Trainer) -> jax.Array:
+    """How far random weights move, and how far along four random directions."""
+
+    def random(seed: Any) -> Weights:
+        shapes = trainer.shapes.trainable
+        numbers = jax.random.uniform(jax.random.key(seed), [max(x.size for x in shapes.values())], minval=-2, maxval=2)
+        drawn = {name: numbers[: x.size].reshape(x.shape) for name, x in shapes.items()}
+        return jax.lax.with_sharding_constraint(drawn, trainer.shardings.trainable)
+
+    def update(step: Any, state: tuple) -> tuple:
+        updates, moments = trainer.optimizer(0.1).update(random(step + 1), state[1], state[0], step=step)
+        return optax.apply_updates(state[0], updates), moments
+
+    weights = random(0)
+    moved = optax.tree.sub(jax.lax.fori_loop(0, 3, update, (weights, trainer.optimizer(0.1).init(weights)))[0], weights)
+    return jnp.append(
+        optax.tree.norm(moved), jax.lax.map(lambda x: optax.tree.vdot(moved, random(x)), jnp.arange(4, 8))
+    )
+
+
+def next_step(trainer: Trainer, step: int, before: Weights) -> Figures:
+    """Of one more real step, which is then undone. `before` is the trainer's snapshot."""
+    tokens, store, length = (
+        trainer.tokens,
+        trainer.batches.store,
+        min(trainer.batches.context, len(trainer.batches.store) - 1),
+    )
+    # A small change to the model cancels in a mean, and drowns in bfloat16. These are single tokens, in float32.
+    [scored] = score_spans(trainer.model(), [Span(store.tokens(0, length + 1), length)], trainer.batches.context)
+    figures = {f"predictions:{n}": float(scored.logprobs[n]) for n in np.linspace(0, length - 1, 16, dtype=int)}
+    metrics = trainer.advance(step, trainer.config.learning_rate)
+    after = trainer.snapshot(slice(1))
+    trainer.start(trainer.batches, before, tokens)
+    update = math.sqrt(sum(np.square(after[name] - before[name]).sum(dtype=float) for name in after))
+    return figures | {"loss": float(metrics["loss"]), "gradient": float(metrics["gradient_norm"]), "update": update}
+
+
+def warn_unless_causal(trainer: Trainer) -> None:
+    config, name = trainer.abstract.config, type(trainer.abstract).__name__
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(trainer.batches.context, 128)))
+    if tokens.shape[1] > 1 and _sees_ahead(trainer.model(), tuple(trainer.state.trainable), tokens) > 1e-4:
+        log.warning(
+            f"{name} is not causal: a later token changes an earlier one's logits. It can copy the answer, so its loss "
+            "will mean nothing. Check the attention mask, and anything else that mixes positions."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sees_ahead(model: GPT, trainable: tuple[str, ...], tokens: jax.Array) -> jax.Array:
+    """The most that replacing a text's end changes the logits before it."""
+    weights, place = weights_of(model), jnp.arange(tokens.shape[1])
+    noise = {name: jnp.sin(jnp.arange(1.0, weights[name].size + 1)).reshape(weights[name].shape) for name in trainable}
+    stirred = {name: weights[name] + 0.02 * noise[name] for name in trainable}  # a gate or a matrix may begin at zero
+    model, rng = assemble(model.config, weights | stirred, type(model)), jax.random.key(0)
+    cuts = jnp.array([len(place), len(place) - 1, len(place) // 2 | 1])[:, None]
+    logits = jax.lax.map(lambda text: model(text[None], key=rng)[0], jnp.where(place < cuts, *tokens))
+    return (jnp.abs(logits - logits[0]).max(-1) * (place < cuts)).max() / jnp.abs(logits[0]).max()

@@ -8,12 +8,12 @@ import zipfile
 
 import pytest
 from helpers import SMALL, documents, flags, random_checkpoint, write_rows
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from xopen import xopen
 
 from minillm import Corpus, UsageError, perplexity
-from minillm.text import rows
+from minillm.text import files, rows, sheets
 
 TEXTS = ['She said "no",\ntwice; then\tleft.', "A café.", "text", " Two, three "]
 LINES = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(TEXTS))
@@ -39,6 +39,56 @@ def test_a_sheet_gives_its_column(tmp_path_factory, texts, delimiter, quoting, n
     file = tmp_path_factory.mktemp("sheet") / ("a.tsv" if delimiter == "\t" else "a.CSV")
     file.write_bytes(sheet(table, delimiter=delimiter, quoting=quoting).encode(encoding))
     assert documents(Corpus.from_files(file)) == texts
+
+
+CELLS = st.lists(st.sampled_from(["text", "prompt", "completion", "id", "a", "7", " ", ", ", ";", '"']), min_size=1)
+CELLS = CELLS.map("".join).filter(str.strip)
+
+
+@settings(max_examples=150)
+@given(
+    body=st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=1, max_size=6),
+    header=st.sampled_from([["id", "text"], ["text", "kind"], ["", "text"], ["kind", "text", "id"]]),
+    delimiter=st.sampled_from([",", ";", "\t", "joined by tabs"]),
+    above=st.sampled_from([[], [["Reviews"], []]]),
+)
+def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, header, delimiter, above):
+    table = [*above, header, *(row[: len(header)] for row in body)]
+    if delimiter == "joined by tabs":  # a cell wholly in quotes is what a spreadsheet writes too
+        assume(not any(cell[0] == cell[-1] == '"' and cell[1:] for row in body for cell in row))
+        content = "".join("\t".join(row) + "\n" for row in table)
+    else:
+        content = sheet(table, delimiter=delimiter)
+    (file := tmp_path_factory.mktemp("sheet") / "a.csv").write_bytes(content.encode())
+    assert documents(Corpus.from_files(file)) == [row[header.index("text")] for row in body]
+    assert [cells for _, cells in rows.sheet_records(file, files.Reading())] == list(map(list, table[len(above) :]))
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            "id;text\n1;We send audio, text, video\n2;Fine, thanks, bye",
+            ["We send audio, text, video", "Fine, thanks, bye"],
+        ),
+        ('id\ttext\n1\t"It was late.\n2\tThe end."', ['"It was late.', 'The end."']),
+        ('id\ttext\n1\t"It was\nlate."\n2\t"A ""b"""', ["It was\nlate.", 'A "b"']),
+        ("id\ttext\n" + "1\ta\n" * 200 + '2\t"b\n3\tc"', ["a"] * 200 + ['"b', 'c"']),
+        ('text\n"No," she said.\nYes, he said.', ['"No," she said.', "Yes, he said."]),
+        ("type,content\nimage,cat.png\ntext,Hello\nvideo,a.mp4", None),
+        ("review\ngood\ntext\nbad", None),
+    ],
+    ids=range(7),
+)
+def test_a_table_is_known_by_its_shape(tmp_path, content, expected):
+    (tmp_path / "a.tsv").write_text(content)
+    assert documents(Corpus.from_files(tmp_path / "a.tsv")) == (expected or [content])
+
+
+def test_a_quote_that_only_another_delimiter_would_leave_open_does_not_swallow_a_large_sheet(tmp_path):
+    text = "word " * 2000
+    (tmp_path / "a.csv").write_text('id,text\n1;"a,b\n' + f"2,{text}\n" * (sheets.LONGEST_RUN // len(text) + 9))
+    assert documents(Corpus.from_files(tmp_path / "a.csv"))[:2] == ["b", text]
 
 
 @pytest.mark.parametrize("ending", ["", ".gz", ".bz2", ".xz", ".zst"])
@@ -97,7 +147,8 @@ def test_what_cannot_be_read_rightly_is_refused_as_what_it_is(tmp_path, name, co
 
 
 def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "LONGEST_RUN", 100)
+    for module in rows, files:
+        monkeypatch.setattr(module, "LONGEST_RUN", 100)
     monkeypatch.setattr(rows, "LONGEST_ARRAY", 100)
     for name, value in (
         ("fits.jsonl", {"text": "🙂" * 100}),

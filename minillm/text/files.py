@@ -171,3 +171,22 @@ def read_blocks(path: Path, reading: Reading) -> Iterator[str]:
 
 def with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_length(length: int, place: str) -> None:
+    require(length <= LONGEST_RUN, f"{place}: a row may hold {LONGEST_RUN:,} characters. Split it, or save it as text.")
+
+
+def read_lines(path: Path, reading: Reading) -> Iterator[str]:
+    """With their line ends. A line may be as long as the longest row with every character escaped twice over."""
+    held: list[str] = []
+    length, number = 0, 1
+    for block in read_blocks(path, reading):
+        *whole, rest = block.split("\n")
+        for end in whole:
+            yield "".join([*held, end, "\n"])
+            held, length, number = [], 0, number + 1
+        held.append(rest)
+        length += len(rest)
+        check_length(length // 13, f"{path}, line {number}")
+    yield "".join(held)

@@ -1,6 +1,5 @@
 """Files of rows: JSON Lines, JSON arrays, CSV and Parquet. Each gives the same numbered dictionaries."""
 
-import csv
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -9,14 +8,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError, import_extra, require
-from minillm.text.files import LONGEST_RUN, Reading, format_of, read_blocks
+from minillm.text.files import LONGEST_RUN, Reading, check_length, format_of, read_blocks, read_lines
+from minillm.text.sheets import Record, find_table, read_table
 
 JSON_LINES, SHEETS = (".jsonl", ".ndjson"), (".csv", ".tsv")
 ALWAYS_ROWS = (*JSON_LINES, ".parquet")
 MAYBE_ROWS = (".json", *SHEETS)  # these may also be a program's settings, or a table of numbers
 LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
-HEADER_WITHIN = 30  # rows from the top of a sheet
-ONE_COLUMN = "\x1f"  # as the delimiter: a sheet of one column does not show which one its program would have quoted
 
 
 class Row(NamedTuple):
@@ -31,32 +29,13 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
-    """`wanted` names the fields that matter: a sheet's header is found by them."""
+    """`wanted` names the fields that matter, in any letter case in a sheet. With none, every column is read."""
     kind = format_of(path)
     if kind == ".parquet":
         return _parquet_rows(path, wanted)
     if kind in SHEETS:
         return _sheet_rows(path, reading, wanted)
     return _json_rows(path, reading) if kind == ".json" else _json_lines(path, reading)
-
-
-def check_length(length: int, place: str) -> None:
-    require(length <= LONGEST_RUN, f"{place}: a row may hold {LONGEST_RUN:,} characters. Split it, or save it as text.")
-
-
-def _lines(path: Path, reading: Reading) -> Iterator[str]:
-    """With their line ends. A line may be as long as the longest row with every character escaped twice over."""
-    held: list[str] = []
-    length, number = 0, 1
-    for block in read_blocks(path, reading):
-        *whole, rest = block.split("\n")
-        for end in whole:
-            yield "".join([*held, end, "\n"])
-            held, length, number = [], 0, number + 1
-        held.append(rest)
-        length += len(rest)
-        check_length(length // 13, f"{path}, line {number}")
-    yield "".join(held)
 
 
 class NotJSON(UsageError):
@@ -67,7 +46,7 @@ class NotJSON(UsageError):
 
 
 def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path, reading), 1):
+    for number, line in enumerate(read_lines(path, reading), 1):
         if line.strip():
             try:
                 yield Row(path, number, "line", json.loads(line.rstrip("\n")))
@@ -101,45 +80,13 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
         yield Row(path, number, "row", fields)
 
 
-def _records(path: Path, reading: Reading, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with its first line."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
-    reader, line = csv.reader(_lines(path, reading), delimiter=delimiter, **dialect), 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        check_length(LONGEST_RUN + ("field limit" in str(error)), f"{path}, line {line}")
-        remedy = "Put a cell that holds a quote in quotes, and double those inside it."
-        raise UsageError(f"{path}, line {line}: a quote is not closed properly ({error}). {remedy}") from None
-
-
-def _header(path: Path, reading: Reading, wanted: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the widest row near the top that names a wanted field, or of the widest."""
-    names, candidates = {name.casefold() for name in wanted}, []
-    for delimiter in ONE_COLUMN, ",", ";", "\t":
-        top = list(islice(_records(path, reading, delimiter, strict=False), HEADER_WITHIN))
-        filled = [[cell.strip().casefold() for cell in cells if cell.strip()] for _, cells in top]
-        for index, (line, cells) in enumerate(top):
-            # A cell of data may happen to say "text". Then a row above is as wide, and it has numbers or twins.
-            found, others = names.intersection(filled[index]), filled[:index] + filled[index + 1 :]
-            below_header = any(len(row) >= len(filled[index]) for row in filled[:index])
-            like_data = any(cell[0].isdigit() for cell in filled[index]) or any(map(found.intersection, others))
-            if found and not (below_header and like_data):
-                candidates.append(((True, len(cells), -line), delimiter, line, cells))
-            elif index < 3:
-                candidates.append(
-                    ((False, len(filled[index]) * (index == 0 or len(filled[0]) == 1), -line), delimiter, line, cells)
-                )
-    _, delimiter, line, cells = max(candidates, key=lambda candidate: candidate[0], default=(None, ",", 0, []))
-    return delimiter, line, cells
+def sheet_records(path: Path, reading: Reading) -> Iterator[Record]:
+    """Every row of a sheet's table, the first included, for a table that has no header."""
+    return read_table(path, reading, find_table(path, reading))
 
 
 def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
-    delimiter, header_line, headings = _header(path, reading, wanted)
-    spaced = len(headings) > 1 and all(name.startswith(" ") for name in headings[1:])  # typed as "id, text"
+    delimiter, header_line, headings = table = find_table(path, reading, wanted)
     names = [name.strip() for name in headings]
     for field in *wanted, "id":
         alike = [name for name in names if name.casefold() == field.casefold()]
@@ -147,14 +94,13 @@ def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator
             names[names.index(alike[0])] = field
         unclear = len(alike) > 1 and names.count(field) != 1 and field != "id"
         require(not unclear, f"{path}, line {header_line}: several columns are named {field!r}. Rename all but one.")
-    if not set(names) & set(wanted):  # the rest need not be a table at all
+    if wanted and not set(names) & set(wanted):  # the rest need not be a table at all
         yield Row(path, header_line, "line", dict.fromkeys(names, ""))
         return
-    for line, cells in _records(path, reading, delimiter, strict=True, skipinitialspace=spaced):
-        if line > header_line:
-            cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
-            require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
-            yield Row(path, line, "line", dict(zip(names, cells, strict=False)))
+    for line, cells in islice(read_table(path, reading, table), 1, None):
+        cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
+        require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
+        yield Row(path, line, "line", dict(zip(names, cells, strict=False)))
 
 
 def pyarrow() -> ModuleType:

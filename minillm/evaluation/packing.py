@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 ROW = 256  # tokens; in a longer one, attention costs more than fuller rows save
+SHARED_ROW = 2048  # the longest that a row grows so that more spans share one beginning, such as a task's shots
 
 
 class Span(NamedTuple):
@@ -65,16 +66,20 @@ def pack(spans: list[Span]) -> list[Row]:
     order = sorted(range(len(spans)), key=tokens.__getitem__)
     families: list[list[tuple[int, int]]] = []  # each span's number, and what it shares with the one before
     sizes: list[tuple[int, int]] = []  # each family's tokens and targets, at most
+    stem = 0  # the tokens that all of the last family share
     for before, number in pairwise([-1, *order]):
         fed, targets = len(tokens[number]) - 1, spans[number].targets
         shared = _common(tokens[before], tokens[number]) if families else 0
         grown = (sizes[-1][0] + fed - shared, sizes[-1][1] + targets) if families else (0, 0)
-        if shared >= max(1, fed // 8) and max(grown) <= _row_length(fed + fed // 4):
+        stem = min(stem, shared)
+        room = _row_length(max(fed + fed // 4, min(3 * stem, SHARED_ROW)))  # the stem is read again in each row
+        if shared >= max(1, fed // 8) and max(grown) <= room:
             families[-1].append((number, shared))
             sizes[-1] = grown
         else:
             families.append([(number, 0)])
             sizes.append((fed, targets))
+            stem = fed
 
     forests: list[_Forest] = []
     unfilled: list[_Forest] = []

@@ -1,12 +1,14 @@
+import copy
 import math
 
 import numpy as np
 import pytest
-from helpers import next_logprobs, random_checkpoint, random_model, read_rows, write_rows
+from helpers import BYTES, next_logprobs, random_checkpoint, random_model, read_rows, write_rows
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from minillm import Checkpoint, UsageError, compare, evaluate_task, load, save, score
+from minillm.evaluation import packing
 from minillm.text.tokenizer import Tokenizer
 
 ROWS = [
@@ -50,7 +52,8 @@ def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
     assert (rows[0]["id"], rows[3]["source"]) == ("a", f"{file}:4") and "id" not in rows[1]
     logprobs = [s.logprob for s in score(load(trained), [("the cat sat on the", word) for word in (" mat", " park")])]
     expected = dict(examples=4, accuracy=0.5, accuracy_stderr=math.sqrt(0.25 / 3), accuracy_normalized=0.5)
-    assert result == pytest.approx(expected | dict(perplexity=math.exp(-np.mean(logprobs))), rel=1e-4)
+    assert result.pop("files") == {}
+    assert result == pytest.approx(expected | dict(perplexity=math.exp(-np.mean(logprobs)), chance=0.25), rel=1e-4)
     first = evaluate_task(load(trained), iter(ROWS), limit=1)
     assert (first.examples, first.accuracy, first.accuracy_stderr, first.accuracy_normalized) == (1, 1, None, None)
     assert "Accuracy normalized" in cli("task", trained, "--data", file).out
@@ -84,8 +87,80 @@ def test_normalizing_divides_by_characters():
         ({"context": "a", "choices": ["b", 3], "answer": 0}, "not a string"),
         ({"context": "a", "choices": ["b", "c"], "answer": 2}, "from 0 to 1"),
         ({"context": "a", "choices": ["b", "c"], "answer": True}, "from 0 to 1"),
+        ({"context": "a", "choices": ["b", "c"], "answer": 0.5}, "from 0 to 1"),
+        ({"context": "a", "choices": ["b", "c"], "answer": "C"}, "from 0 to 1"),
+        ({"context": "a", "choices": ["1", "2"], "answer": "1"}, "could be choice 1"),
+        ({"context": "a", "choices": [" B", " A"], "answer": "B"}, "could be choice 1"),
+        (["a", "b"], "not an object"),
     ],
 )
 def test_a_bad_row_is_refused_by_its_line_before_any_scoring(tmp_path, row, message):
     with pytest.raises(UsageError, match=f"task.jsonl, line 5: .*{message}"):
         evaluate_task(random_checkpoint(), write_rows(tmp_path / "task.jsonl", [*ROWS, row]), progress=pytest.fail)
+
+
+def examples(checkpoint, data, **options):
+    found = []
+    evaluate_task(checkpoint, data, on_example=found.append, **options)
+    return found
+
+
+def test_an_answer_is_a_number_or_a_letter():
+    rows = [{"context": "a", "choices": ["b", "c"], "answer": x} for x in (1, "1", 1.0, "1.0", "B", np.int64(1))]
+    rows += [{"context": "a", "choices": choices, "answer": x} for choices, x in [(["1", "2"], 1), (["A", "B"], "B")]]
+    assert [example.answer for example in examples(random_checkpoint(), rows)] == [1] * 8
+
+
+def test_a_model_that_adds_a_start_token_is_scored_with_exactly_one():
+    plain, starting = random_checkpoint(), copy.copy(BYTES)
+    starting.starts_prompts = True
+    pairs = [("the", " cat"), ("<|endoftext|>the", " cat"), ("", "cat")]
+    bare, typed, empty = (x.logprob for x in score(plain, pairs))
+    assert abs(bare - typed) > 0.01
+    started = score(Checkpoint(plain.model, starting), pairs)
+    assert [x.logprob for x in started] == pytest.approx([typed, typed, empty], abs=1e-5)
+
+
+def test_shots_are_solved_rows_that_are_not_scored(tmp_path):
+    checkpoint = random_checkpoint()
+    rows = [
+        {"context": "a", "choices": ["b", "c"], "answer": 1},
+        {"context": "d ", "continuation": "e"},
+        {"context": "f", "choices": ["g", "h"], "answer": 0},
+    ]
+    file, other = write_rows(tmp_path / "task.jsonl", rows), write_rows(tmp_path / "other.jsonl", rows[2:])
+    expected = [x.logprob for x in score(checkpoint, [("a c\n\nd e\n\nf", ending) for ending in (" g", " h")])]
+    for data, source in (file, None), (file, file), (other, file), (rows[2:], file), (other, rows), (rows, None):
+        (example,) = examples(checkpoint, data, shots=2, shots_from=source)
+        assert example.logprobs == pytest.approx(expected, abs=1e-5)
+    assert len(examples(checkpoint, rows, shots=1, shots_from=rows[:1])) == 3
+    assert [x.source for x in examples(checkpoint, file, shots=1, limit=1)] == [f"{file}:2"]
+    for options, message in [
+        (dict(shots=3), "no rows beyond its shots"),
+        (dict(shots=2, shots_from=other), "other.jsonl has only 1 rows for --shots 2"),
+        (dict(shots_from=other), "needs --shots N"),
+        (dict(shots=1, shots_from=tmp_path), "one file"),
+        (dict(shots=-1), "--shots must be"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            evaluate_task(checkpoint, file, **options)
+
+
+@pytest.mark.parametrize("shots", [100, 200, 400, 600])
+def test_shots_are_read_once_for_many_questions(shots):
+    rng = np.random.default_rng(0)
+    stem, questions = rng.integers(999, size=shots), rng.integers(999, size=(200, shots // 5))
+    spans = [packing.Span(np.concatenate([stem, q, [letter, 7]]), 2) for q in questions for letter in range(4)]
+    assert sum(row.length for row in packing.pack(None, spans, 1024, True)) < 2 * (questions.size + 4 * 200)
+
+
+def test_several_files_get_a_result_each(tmp_path, caplog):
+    checkpoint, four = random_checkpoint(), {"context": "a", "choices": list("bcde"), "answer": 3}
+    files = [write_rows(tmp_path / "a.jsonl", ROWS[2:]), write_rows(tmp_path / "b.jsonl", [four] * 3)]
+    result = evaluate_task(checkpoint, tmp_path)
+    assert list(result.files) == list(map(str, files))
+    assert list(result.files.values()) == [evaluate_task(checkpoint, file) for file in files]
+    assert (result.examples, result.chance, *(x.chance for x in result.files.values())) == (5, 0.35, 0.5, 0.25)
+    with caplog.at_level("INFO", "minillm"):
+        assert evaluate_task(checkpoint, files, limit=2).examples == 2
+    assert f"No row was scored in {files[1]}. --limit" in caplog.text

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,6 +33,7 @@ WEIGHTS = {SMOL: (134.5e6, 106e6)}  # in all, and in the blocks
 BYTES = {"float32": 4, "bfloat16": 2, "q8_0": 34 / 32}
 PARTS = "training", "scoring", "tasks", "greedy", "decoding", "smollm2", "commands"
 TASK_CHARACTERS = 16_000  # of each task file's first rows
+Pairs = list[tuple[str, str]]
 
 
 def flops_per_token(vocab_size: int, context: int, layers: int, heads: int, width: int) -> int:
@@ -108,8 +110,10 @@ class Bench:
         at_limit = {name: max(new * size * weights / limits["memory"], arithmetic) for name, size in sizes.items()}
         return self.rows(label, self.race("decode", settings, *names), batch * new, at_limit)
 
-    def task(self, label: str, pairs: list[tuple[str, str]], limits: dict[str, float]) -> list[list[str]]:
+    def task(self, label: str, pairs: Pairs, limits: dict[str, float], shots: str = "") -> list[list[str]]:
+        """The shots' tokens are not counted, so the speed shows what they cost."""
         tokens = self.pools["minillm"].submit(engines.count_tokens, self.model, pairs).result()
+        pairs = [(shots + context, ending) for context, ending in pairs]
         results = self.race("task", dict(model=self.model, dtype="float32", pairs=pairs))
         return self.rows(label, results, tokens, 2 * 85e6 * tokens / limits["float32"])
 
@@ -120,15 +124,25 @@ class Bench:
         return self.rows("Scoring, window 1024", results, 2048, at_limit)
 
 
-def task_pairs(file: Path | None) -> list[tuple[str, str]]:
+def task_pairs(file: Path | None) -> Pairs:
     if file is None:
         passages = [engines.text()[at : at + 320].split()[1:-1] for at in range(0, TASK_CHARACTERS, 320)]
         return [(" ".join(words[:-1]), " " + words[-1]) for words in passages]
-    pairs: list[tuple[str, str]] = []
+    pairs: Pairs = []
     for row in map(json.loads, file.read_text("utf-8").splitlines()):
         if sum(len(context + ending) for context, ending in pairs) < TASK_CHARACTERS:
             pairs += [(row["context"], ending) for ending in row.get("choices") or [row["continuation"]]]
     return pairs
+
+
+def multiple_choice(questions: int = 32, shots: int = 5) -> tuple[Pairs, str]:
+    """Questions of about ARC's size, made of the help topics' words, and the text of some solved ones."""
+    words = iter(word for word in engines.text().split() if word.isalpha())
+    pairs = []
+    for _ in range(shots + questions):
+        context = f"Question: {' '.join(islice(words, 20))}?\nAnswer:"
+        pairs += [(context, " " + " ".join(islice(words, 5))) for _ in range(4)]
+    return pairs[4 * shots :], "".join(f"{context}{ending}\n\n" for context, ending in pairs[: 4 * shots : 4])
 
 
 def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks: list[Path]) -> Iterator[list[str]]:
@@ -147,6 +161,9 @@ def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks
         with bench.processes("minillm", "harness", split=2):
             for file in tasks or [None]:
                 yield from bench.task(f"Task, {file.stem if file else 'last words'}", task_pairs(file), limits)
+            pairs, shots = multiple_choice()
+            yield from bench.task("Task, 4 choices", pairs, limits)
+            yield from bench.task("Task, 4 choices, 5 shots", pairs, limits, shots)
     if "greedy" in parts:
         names = "minillm", "minillm, top-p 0.95", *["minillm, bfloat16"] * (not gpu), *peers, *llama_cpp
         with bench.processes(*names):

@@ -164,3 +164,19 @@ def test_several_files_get_a_result_each(tmp_path, caplog):
     with caplog.at_level("INFO", "minillm"):
         assert evaluate_task(checkpoint, files, limit=2).examples == 2
     assert f"No row was scored in {files[1]}. --limit" in caplog.text
+
+
+def test_the_command_shows_each_file_beside_chance_and_spares_the_shots(cli, tmp_path):
+    save(random_checkpoint(), tmp_path / "model")
+    a, b, solved = (write_rows(tmp_path / f"{name}.jsonl", ROWS[2:]) for name in ("a", "b", "solved"))
+    command = "task", tmp_path / "model", "--data", a, b, "--shots", 1
+    header, *rows = map(str.split, cli(*command).out.splitlines())
+    assert header[:3] == ["Examples", "Accuracy", "Chance"]
+    assert [(row[0], row[1], row[3]) for row in rows] == [
+        ("a.jsonl", "1", "0.5000"),
+        ("b.jsonl", "1", "0.5000"),
+        ("Total", "2", "0.5000"),
+    ]
+    assert cli(*command, "--shots-from", solved, "--json").json["files"][str(b)]["examples"] == 2
+    cli(*command, "--shots-from", solved, "--per-example", solved, status=2)
+    assert read_rows(solved) == ROWS[2:]

@@ -13,7 +13,7 @@ import jax
 
 import minillm
 from minillm.cli import runtime, views
-from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, given
+from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, TASK_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage import runs
 from minillm.storage.sources import on_device, read_checkpoint, read_config
@@ -93,8 +93,9 @@ def evaluate(args: Namespace) -> None:
 def task(args: Namespace) -> None:
     from minillm.evaluation.tasks import task_files
 
-    with _rows_file(args, "per_example", task_files(args.data, Reading(encoding=args.encoding))) as write:
-        options = given(args, ["limit", "encoding"])
+    inputs = task_files([*args.data, *given(args, ["shots_from"]).values()], Reading(encoding=args.encoding))
+    with _rows_file(args, "per_example", inputs) as write:
+        options = given(args, [*TASK_FLAGS, "encoding"])
         result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
     present(args, result, views.task)
 

@@ -14,6 +14,7 @@ from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
 READING_FLAGS = ("text_field", "prompt_field", "encoding")
+TASK_FLAGS = ("limit", "shots", "shots_from")
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,6 +78,13 @@ def add_data(parser: Parser, more: str = "") -> None:
     add_settings(parser, ["data", *READING_FLAGS], data=explanation + more)
 
 
+def add_task_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--limit", type=int, metavar="N", help="score only the first N rows of the task")
+    add("--shots", type=int, metavar="N", help="put N solved examples before each question")
+    add("--shots-from", metavar="FILE", help="take them from here (default: the task's first rows, left unscored)")
+
+
 def add_filters(parser: Parser) -> None:
     group = parser.add_argument_group("sampling, in the order applied")
     group.add_argument("--temperature", type=float, metavar="T", help="below 1 sharpens, above flattens, 0 is greedy")
@@ -136,8 +144,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     task = command("task", "score continuations and multiple choice", "model", "--json", "--dtype", "--plain")
     add = task.add_argument
-    add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="rows of a context and its endings")
-    add("--limit", type=int, metavar="N", help="score only the first N rows")
+    add(
+        "--data",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FILE",
+        help="a benchmark's files, or your own rows",
+    )
+    add_task_options(task)
     add("--per-example", metavar="FILE", help="write each row's result as JSON Lines")
     add_settings(task, ["encoding"])
 

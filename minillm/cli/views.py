@@ -68,8 +68,17 @@ def evaluation(result: "Evaluation", dtype: str) -> None:
 
 
 def task(result: "TaskResult") -> None:
-    rows = [(name.replace("_", " ").capitalize(), value) for name, value in vars(result).items() if value is not None]
-    _table(["", ""], ((name, f"{value:,}" if type(value) is int else _figure(value, 4)) for name, value in rows))
+    def cell(value: float | None) -> str:
+        return "-" if value is None else f"{value:,}" if type(value) is int else _figure(value, 4)
+
+    order = "examples", "accuracy", "chance", "accuracy_stderr", "accuracy_normalized", "perplexity"
+    titles = {name: name.replace("_", " ").capitalize() for name in order if getattr(result, name) is not None}
+    if not result.files:
+        return _table(["", ""], ((title, cell(getattr(result, name))) for name, title in titles.items()))
+    folder = os.path.commonprefix(list(result.files)).rfind(os.sep) + 1
+    parts = [*((file[folder:], part) for file, part in result.files.items()), ("Total", result)]
+    rows = ([file, *(cell(getattr(part, name)) for name in titles)] for file, part in parts)
+    _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
 def training(result: "TrainResult") -> None:
@@ -191,9 +200,8 @@ def comparison(result: "Comparison") -> None:
             cells |= {"perplexity": _figure(scored.perplexity), "loss": _figure(scored.loss, 4)}
             cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
         if entry.task:
-            shown = {
-                name: value for name, value in vars(entry.task).items() if name != "examples" and value is not None
-            }
+            shown = {name: value for name, value in vars(entry.task).items() if isinstance(value, float)}
+            cells |= {f"accuracy on {file}": _figure(part.accuracy, 4) for file, part in entry.task.files.items()}
             cells |= {f"task {name}".replace("_", " "): _figure(value, 4) for name, value in shown.items()}
         if any(other.difference for other in result.models):
             cells |= _difference(entry.difference)

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import PROSE, edit_json, random_checkpoint, random_model, write_rows
+from helpers import PROSE, edit_json, flags, random_checkpoint, random_model, write_rows
 
-from minillm import Checkpoint, UsageError, evaluate_task, export, load
+from minillm import Checkpoint, UsageError, compare, evaluate_task, export, load, save
 from minillm.evaluation.benchmarks import layout_of, task_rows
 from minillm.evaluation.tasks import is_task_file
 from minillm.text.files import Reading
@@ -106,6 +106,22 @@ def test_a_note_names_the_layout_once(tmp_path, caplog):
         result = evaluate_task(random_checkpoint(), write_rows(tmp_path / "dev.jsonl", ROWS["winogrande"]))
     assert caplog.text.count("dev.jsonl as WinoGrande") == 1
     assert (result.accuracy, result.chance) == (0.5, 0.5)  # each sentence comes with both answers
+
+
+def test_compare_takes_the_same_files_and_options(cli, tmp_path):
+    save(checkpoint := random_checkpoint(), model := tmp_path / "model")
+    piqa, arc, lambada = (write_rows(tmp_path / f"{x}.jsonl", ROWS[x]) for x in ("piqa", "arc_easy", "lambada_openai"))
+    options = dict(limit=6, shots=1, shots_from=arc)
+    expected = evaluate_task(checkpoint, [piqa, arc], **options)
+    assert compare([model], [piqa, arc], **options).models[0].task == expected
+    assert cli("compare", model, "--data", piqa, arc).out.count("accuracy on") == 2
+    (entry,) = cli("compare", model, "--data", piqa, arc, *flags(**options), "--plain", "--json").json["models"]
+    assert (entry["task"]["examples"], entry["task"]["accuracy"]) == (6, expected.accuracy)
+    assert [compare([model], lambada, shots=shots).ranked_by for shots in (None, 0)] == ["loss", "accuracy"]
+    (tmp_path / "text.txt").write_text(PROSE, "utf-8")
+    assert (
+        "--limit applies to tasks" in cli("compare", model, "--data", tmp_path / "text.txt", "--limit", 1, status=2).err
+    )
 
 
 def changed(name, **changes):

@@ -168,12 +168,13 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    from minillm.evaluation.comparison import compare_files
+    from minillm.evaluation.comparison import Scoring, compare_files
 
     for name in given(args, READING_FLAGS):
         require(args.data, f"{flag(name)} needs --data.")
     reading = Reading(**given(args, READING_FLAGS))
-    result = compare_files(args.models, args.data or (), reading, args.checkpoints, minillm.GPT, progress=True)
+    scoring = Scoring(minillm.GPT, args.plain, given(args, TASK_FLAGS))
+    result = compare_files(args.models, args.data or (), reading, args.checkpoints, scoring, progress=True)
     present(args, result, views.comparison)
 
 

@@ -183,9 +183,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     tokenize.add_argument("text", type=text, metavar="TEXT")
     tokenize.add_argument("--tokenizer", default="gpt2", help="gpt2 (the default), bytes, or a MODEL")
 
-    compare = command("compare", "set models side by side", "--json")
+    compare = command("compare", "set models side by side", "--json", "--plain")
     compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
     add_data(compare, ", or task files")
+    add_task_options(compare)
     compare.add_argument("--checkpoints", action="store_true", help="score every checkpoint that each run kept")
 
     export = command("export", "write a model for transformers or llama.cpp", "model")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minillm.errors import require
+from minillm.errors import flag, require
 from minillm.evaluation.noise import Difference, Figure, difference
 from minillm.evaluation.perplexity import Evaluation, Protocol, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
@@ -58,6 +58,13 @@ class Comparison:
     groups: list[Group] = field(default_factory=list)  # best first; empty unless some runs differ only in their seed
 
 
+@dataclass(frozen=True)
+class Scoring:
+    kind: type[GPT]
+    plain: bool
+    task_options: dict[str, Any]  # those of evaluate_task's that were given
+
+
 @dataclass
 class _Measured:
     entry: Entry
@@ -82,25 +89,38 @@ def compare(
     *,
     checkpoints: bool = False,
     model: type[GPT] = GPT,
+    limit: int | None = None,
+    shots: int | None = None,
+    shots_from: Place | None = None,
+    plain: bool = False,
     progress: Reporter | bool = quiet,
 ) -> Comparison:
     """Score models on the same text or task files or, without any, set finished runs' final validations side by side.
 
     With `checkpoints`, a run stands for every checkpoint that it kept. `model` opens the runs of your own class.
     """
+    options = dict(limit=limit, shots=shots, shots_from=shots_from)
+    scoring = Scoring(model, plain, {name: value for name, value in options.items() if value is not None})
     if isinstance(data, Corpus):
-        return compare_on(models, data, [], Reading(), checkpoints, model, progress)
-    return compare_files(models, as_paths(data or ()), Reading(), checkpoints, model, progress)
+        return compare_on(models, data, [], Reading(), checkpoints, scoring, progress)
+    return compare_files(models, as_paths(data or ()), Reading(), checkpoints, scoring, progress)
 
 
 def compare_files(
-    models: Paths, files: Sequence[str], reading: Reading, checkpoints: bool, kind: type[GPT], progress: Reporter | bool
+    models: Paths,
+    files: Sequence[str],
+    reading: Reading,
+    checkpoints: bool,
+    scoring: Scoring,
+    progress: Reporter | bool,
 ) -> Comparison:
     tasks = [file for file in files if is_task_file(file, reading)]
+    if scoring.task_options and not tasks:  # LAMBADA's rows look like any text
+        tasks = [file for file in files if is_task_file(file, reading, lambada=True)]
     texts = [file for file in files if file not in tasks]
     require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
     corpus = Corpus.from_groups([texts], reading)[0] if texts else None
-    return compare_on(models, corpus, tasks, reading, checkpoints, kind, progress)
+    return compare_on(models, corpus, tasks, reading, checkpoints, scoring, progress)
 
 
 def compare_on(
@@ -109,7 +129,7 @@ def compare_on(
     tasks: list[str],
     reading: Reading,
     checkpoints: bool,
-    kind: type[GPT],
+    scoring: Scoring,
     progress: Reporter | bool,
 ) -> Comparison:
     listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
@@ -117,9 +137,12 @@ def compare_on(
     names = as_paths(models)
     require(names, "Give at least one model to compare.")
     require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
+    require(corpus or tasks or not scoring.plain, "--plain needs --data: without it, nothing is computed.")
+    for option in scoring.task_options:
+        require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
     with reporting(progress) as report:
         chosen = list(_kept_checkpoints(names)) if checkpoints else names
-        rows = [_measure(name, corpus, tasks, reading, kind, report) for name in chosen]
+        rows = [_measure(name, corpus, tasks, reading, scoring, report) for name in chosen]
 
     scored = all(row.entry.result for row in rows)
     if not (corpus or tasks) and not (scored and len({row.entry.settings["val_data"] for row in rows}) == 1):
@@ -141,7 +164,7 @@ def _kept_checkpoints(names: Sequence[str]) -> Iterator[str]:
 
 
 def _measure(
-    name: str, corpus: Corpus | None, tasks: list[str], reading: Reading, kind: type[GPT], progress: Reporter
+    name: str, corpus: Corpus | None, tasks: list[str], reading: Reading, scoring: Scoring, progress: Reporter
 ) -> _Measured:
     path = Path(name).expanduser()
     stored = {} if corpus or tasks else runs.read_result(path)
@@ -152,13 +175,18 @@ def _measure(
         config, tokenizer = native.read_config(folder), native.read_tokenizer(folder)
         parameters, result = stored["parameters"], Evaluation(**stored["validation"])
     else:
-        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, kind))
+        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, scoring.kind), plain=scoring.plain)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
         parameters, result = count_parameters(checkpoint.model).total, None
         if tasks:
             examples: list[ExampleScore] = []
             task = evaluate_task(
-                checkpoint, tasks, encoding=reading.encoding, on_example=examples.append, progress=progress
+                checkpoint,
+                tasks,
+                encoding=reading.encoding,
+                on_example=examples.append,
+                progress=progress,
+                **scoring.task_options,
             )
             correct = np.array([example.correct for example in examples], float)
         if corpus:

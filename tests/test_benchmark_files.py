@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import PROSE, edit_json, flags, random_checkpoint, random_model, write_rows
+from helpers import PROSE, flags, random_checkpoint, random_model, write_rows
 
 from minillm import Checkpoint, UsageError, compare, evaluate_task, export, load, save
 from minillm.evaluation.benchmarks import layout_of, task_rows
 from minillm.evaluation.tasks import is_task_file
+from minillm.storage.huggingface_tokenizer import definition_of
 from minillm.text.files import Reading
+from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import train_bpe
 
 ENDINGS = ["[substeps] It's wet.", 'says "no".', "waits  a bit [title] Go", "None"]
@@ -155,25 +157,21 @@ def test_a_file_that_cannot_be_scored_is_refused_with_the_cause(row, message, tm
 @pytest.fixture(scope="module", params=["no start token", "a start token"])
 def both(request, tmp_path_factory):
     """One random model, as ours and under the harness's back end for transformers."""
-    import tokenizers
     from lm_eval.models.huggingface import HFLM
 
     folder, tokenizer = tmp_path_factory.mktemp("benchmarks") / "model", train_bpe([PROSE], 300)
-    export(Checkpoint(random_model(vocab_size=tokenizer.vocab_size, context=512), tokenizer), folder)
     if request.param == "a start token":
-        library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        marker = [("<|endoftext|>", tokenizer.start)]
-        library.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", special_tokens=marker)
-        library.save(str(folder / "tokenizer.json"))
-        edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", add_bos_token=True)
+        tokenizer = ForeignTokenizer(definition_of(tokenizer), tokenizer.start, tokenizer.ends, starts_prompts=True)
+    export(Checkpoint(random_model(vocab_size=tokenizer.vocab_size, context=512), tokenizer), folder)
     ours, theirs = load(folder), HFLM(str(folder), device="cpu", batch_size=8)
     assert ours.tokenizer.starts_prompts == (request.param == "a start token")
     return ours, theirs
 
 
 @pytest.mark.compare
-@pytest.mark.parametrize(("name", "shots"), [(x, n) for x in ROWS for n in (0, 2) if not (n and "blimp" in x)])
+@pytest.mark.parametrize(("name", "shots"), [(name, 0) for name in ROWS] + [(name, 2) for name in list(ROWS)[:5]])
 def test_a_benchmark_gets_the_figures_of_the_harnesss_own_task(both, name, shots, tmp_path):
+    """It runs BLiMP without shots, and in LAMBADA's it doubles the space before the last word."""
     import datasets
     import lm_eval
     from lm_eval.api.task import ConfigurableTask

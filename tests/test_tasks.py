@@ -151,7 +151,7 @@ def test_shots_are_read_once_for_many_questions(shots):
     rng = np.random.default_rng(0)
     stem, questions = rng.integers(999, size=shots), rng.integers(999, size=(200, shots // 5))
     spans = [packing.Span(np.concatenate([stem, q, [letter, 7]]), 2) for q in questions for letter in range(4)]
-    assert sum(row.length for row in packing.pack(None, spans, 1024, True)) < 2 * (questions.size + 4 * 200)
+    assert sum(row.length for row in packing.pack(spans)) < 2 * (questions.size + 4 * 200)
 
 
 def test_several_files_get_a_result_each(tmp_path, caplog):

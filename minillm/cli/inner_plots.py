@@ -1,0 +1,70 @@
+"""Two pictures of a model at work on a prompt: a layer's attention, and the logit lens."""
+
+import jax
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+
+from minillm.decoding.prediction import visible_tokens
+from minillm.errors import check_range, require
+from minillm.model.gpt import GPT
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system.progress import log, quoted
+
+MOST_TOKENS, MOST_HEADS = 64, 32
+LONGEST_LABEL = 11  # characters, with the quotes
+
+
+def _tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
+    count, tokens = len(checkpoint.tokenizer.encode_prompt(prompt)), visible_tokens(checkpoint, prompt)
+    require(count <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens, not {count:,}. Shorten --prompt.")
+    if len(tokens) < count:
+        log.info(f"The prompt is longer than the model's context, so the picture shows its last {len(tokens)} tokens.")
+    return tokens
+
+
+def _label(checkpoint: Checkpoint, token: int) -> str:
+    label = quoted(checkpoint.tokenizer.piece(token))
+    return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
+
+
+def attention(figure: Figure, checkpoint: Checkpoint, prompt: str, layer: int) -> None:
+    config, tokens = checkpoint.model.config, _tokens(checkpoint, prompt)
+    check_range("layer", layer, 0, config.layers - 1)
+    require(config.heads <= MOST_HEADS, f"The picture has room for {MOST_HEADS} heads. Use Python's model.inspect.")
+    weights = jax.jit(lambda model, ids: model.inspect(ids).attention[layer][0])(checkpoint.model, np.array([tokens]))
+    labels, columns = [_label(checkpoint, token) for token in tokens], min(config.heads, 3 if config.heads == 9 else 4)
+    rows, side = -(-config.heads // columns), max(2.5, 0.9 + 0.115 * len(tokens))  # in inches
+    figure.set_size_inches(max(5, columns * side + 1), rows * side + 0.6)
+    shade = PowerNorm(0.5, vmin=0, vmax=1)  # or all but the largest weights would be white
+    for head, table in enumerate(np.asarray(weights)):
+        axes = figure.add_subplot(rows, columns, head + 1, title=f"head {layer}.{head}")
+        image = axes.imshow(table, cmap="Blues", norm=shade, interpolation="nearest")
+        axes.set_xticks(range(len(tokens)), labels, rotation=90)
+        axes.set_yticks(range(len(tokens)), labels)
+        axes.tick_params(labelsize=8, length=0)
+    figure.colorbar(image, ax=figure.axes, label="weight", shrink=1 / rows)
+    figure.suptitle(f"Layer {layer}: each row's token attends to the columns")
+
+
+def lens(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
+    @jax.jit
+    def likeliest(model: GPT, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def decode(state: jax.Array) -> tuple[jax.Array, jax.Array]:
+            probabilities = jax.nn.softmax(model.lens(state)[:, : checkpoint.tokenizer.vocab_size])
+            return probabilities.argmax(-1), probabilities.max(-1)
+
+        return jax.lax.map(decode, jax.numpy.concatenate(model.inspect(ids, attention=False).hidden_states))
+
+    tokens = _tokens(checkpoint, prompt)
+    best, probabilities = map(np.asarray, likeliest(checkpoint.model, np.array([tokens])))
+    figure.set_size_inches(max(6, 2 + 0.8 * len(best)), max(2.5, 1.1 + 0.22 * len(tokens)))
+    axes = figure.subplots()
+    image = axes.imshow(probabilities.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    for (depth, position), token in np.ndenumerate(best):
+        colour = "white" if probabilities[depth, position] > 0.6 else "black"
+        axes.text(depth, position, _label(checkpoint, token), ha="center", va="center", size=8, color=colour)
+    axes.set_xticks(range(len(best)), ["embedding", *(f"layer {layer}" for layer in range(len(best) - 1))], size=9)
+    axes.set_yticks(range(len(tokens)), [_label(checkpoint, token) for token in tokens], size=9)
+    axes.set_title("The likeliest next token after each token and layer")
+    figure.colorbar(image, label="probability", pad=0.01, aspect=40)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to
     from minillm.model.config import FutureConfig, ModelConfig
     from minillm.model.gpt import GPT, MLP, Activations, Attention, Block
     from minillm.model.weights import ParameterCount, count_parameters
-    from minillm.storage.checkpoint import Checkpoint
+    from minillm.storage.checkpoint import Checkpoint, intervene
     from minillm.storage.sources import export, load, load_tokenizer, save
     from minillm.system.progress import Progress
     from minillm.text.corpus import Corpus
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to
     from minillm.training.train import TrainResult, train
 else:
     _PUBLIC = {
-        "storage.checkpoint": ["Checkpoint"],
+        "storage.checkpoint": ["Checkpoint", "intervene"],
         "evaluation.comparison": ["Comparison", "compare"],
         "decoding.generation": ["Completion", "generate", "stream"],
         "decoding.strategies": ["Beam", "Greedy", "Sample"],
@@ -60,5 +60,6 @@ __all__ = [
     "evaluate_task", "score", "Candidate", "Prediction", "Tokenization", "predict", "tokenize", "Attention",
     "FutureConfig", "ModelConfig", "ParameterCount", "count_parameters", "GPT", "Activations", "MLP", "Block",
     "Progress", "export", "load", "load_tokenizer", "save", "Corpus", "TrainConfig", "Drafts", "TrainResult", "train",
+    "intervene",
 ]
 # fmt: on

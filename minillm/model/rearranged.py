@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from minillm.model.gpt import GPT
+from minillm.model.intervention import changes_tokens_alike
 from minillm.model.layers import KVCache, Linear, Mask, Positions
 from minillm.model.weights import has_own_parts
 from minillm.system import hardware
@@ -36,6 +37,8 @@ def works_from_a_cache(model: GPT, length: int, tree: bool = False) -> bool:
 
     It does not if a layer looks back by its own means, or takes a key's index in the cache for its position.
     """
+    if not changes_tokens_alike(model, length):
+        return False
     if not has_own_parts(model):  # all blocks then run the same code, edited or not, so the first speaks for them
         model = jax.tree.map(lambda x: x, model)
         model.h, model.future = nnx.List([model.h[0]]), None

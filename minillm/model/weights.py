@@ -10,6 +10,7 @@ from flax import nnx
 from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
+from minillm.model.intervention import interventions
 
 Weights = dict[str, Any]  # arrays on a device or on the host, or only their shapes
 MATRICES = ("table", "matrix", "readout")  # the roles that decay in training, and that bfloat16 rounds
@@ -99,6 +100,7 @@ def require_rebuildable(model: GPT) -> None:
         modules = {".".join(map(str, path)): type(module).__qualname__ for path, module in nnx.iter_modules(model)}
         return modules | {name: array.shape for name, array in weights_of(model).items()}
 
+    require(not interventions(model), "No file can hold an intervention. Use the checkpoint from before intervene.")
     have, built = parts(model), parts(abstract_model(model.config, type(model)))
     changed = sorted(name for name in have | built if have.get(name) != built.get(name))
     remedy = "Make that change in the __init__ of a subclass of GPT."
@@ -108,7 +110,7 @@ def require_rebuildable(model: GPT) -> None:
 def has_own_parts(model: GPT) -> bool:
     """Whether a user wrote any of it."""
     classes = {type(module) for _, module in nnx.iter_modules(model)} - {nnx.List}
-    return any(not part.__module__.startswith("minillm.") for part in classes)
+    return bool(interventions(model)) or any(not part.__module__.startswith("minillm.") for part in classes)
 
 
 TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}

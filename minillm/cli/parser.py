@@ -197,6 +197,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     plot("temperature", "the next token at several temperatures, and its entropy", "model", "--prompt", "--out")
     plot("positions", "the sinusoid table, and a RoPE score against distance", "--out")
     plot("layers", "the future encoder's weight on each layer at each token", "model", "--prompt", "--out")
+    attention = plot("attention", "a layer's heads, for up to 64 tokens and 32 heads", "model", "--prompt", "--out")
+    attention.add_argument("--layer", type=int, required=True, metavar="N", help="which layer, from 0")
+    plot("lens", "the likeliest next token after each layer, for up to 64 tokens", "model", "--prompt", "--out")
     plot("runs", "training and validation curves", "--out").add_argument("runs", nargs="+", metavar="RUN")
     return parser.parse_args(arguments or ["--help"])
 

@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from minillm.cli import inner_plots
 from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
 from minillm.errors import require
 from minillm.model.layers import rope, sinusoids
@@ -35,6 +36,10 @@ def draw(args: Namespace) -> None:
             positions(figure)
         elif args.kind == "runs":
             runs(figure, args.runs)
+        elif args.kind == "attention":
+            inner_plots.attention(figure, load(args.model), args.prompt, args.layer)
+        elif args.kind == "lens":
+            inner_plots.lens(figure, load(args.model), args.prompt)
         else:
             (layers if args.kind == "layers" else temperature)(figure, load(args.model), args.prompt)
         with disk.new_file(out) as aside:
@@ -76,7 +81,8 @@ def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     model, tokens = checkpoint.model, visible_tokens(checkpoint, prompt)
     require(model.config.future, "This model has no future encoder. Train one with --drafts-only or --future-layers 1.")
     require(len(tokens) <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens. Shorten --prompt.")
-    weights = jax.jit(lambda model, ids: model.inspect(ids).depth_weights[0])(model, np.array([tokens]))
+    read = jax.jit(lambda model, ids: model.inspect(ids, attention=False).depth_weights[0])
+    weights = read(model, np.array([tokens]))
     figure.set_figwidth(max(10, len(tokens) / 5))
     axes = figure.subplots()
     figure.colorbar(axes.imshow(weights.T, aspect="auto", origin="lower", vmin=0), label="weight")

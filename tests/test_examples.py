@@ -43,6 +43,13 @@ def test_an_own_block_is_compared_with_the_stock_one(example, prose, tmp_path, c
     assert stock.split()[1] != own.split()[1] and "Ranked by loss" in verdict
 
 
+def test_the_search_for_induction_heads_runs(example, trained):
+    names = example("induction_heads.py", trained)
+    tokens, repeat, length = names["tokens"], names["repeat"], names["length"]
+    assert (tokens[:, repeat + 1] == tokens[:, repeat - length + 1]).all() and names["scores"].shape == (1, 2)
+    assert names["others"][0] != names["loss_on_the_repeat"]([])
+
+
 def test_mypy_sees_every_public_name_and_a_users_mistakes(tmp_path, monkeypatch):
     right = [f"minillm.{name}" for name in minillm.__all__] + [
         "minillm.TrainConfig(data=Path('a'), out=Path('b'), steps=3)",

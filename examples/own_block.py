@@ -1,38 +1,48 @@
-"""Change the block, and see whether it helps: python examples/own_block.py TEXT_FILE OUT_FOLDER [STEPS]"""
+"""An ablation, ALiBi against RoPE over three seeds: python examples/own_block.py TEXT_FILE OUT_FOLDER [STEPS]"""
 
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 import minillm
 
 
-class ParallelBlock(minillm.Block):
-    """As in GPT-J and PaLM: the MLP reads the block's input, instead of waiting for attention."""
+class ALiBi(minillm.Attention):
+    """Press et al. (2021): each head lowers a score in proportion to the distance, at a slope of its own."""
 
-    def __call__(self, x: jax.Array, positions: jax.Array, cache: Any, keys: jax.Array | None) -> tuple:
-        attended, cache = self.attn(self.ln_1(x), positions, cache, keys)
-        return x + attended + self.mlp(self.ln_2(x)), cache
+    def score_mod(self, scores: jax.Array, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        slopes = 2 ** (-8 * jnp.arange(1, self.config.heads + 1) / self.config.heads)
+        return scores - slopes[:, None, None] * (queries - keys)
 
 
-class ParallelGPT(minillm.GPT):
+class ALiBiGPT(minillm.GPT):
     def __init__(self, config: minillm.ModelConfig, *, key: jax.Array):
         super().__init__(config, key=key)
-        rngs = nnx.Rngs(jax.random.fold_in(key, 1))
-        self.h = nnx.List([ParallelBlock(config, rngs) for _ in range(config.layers)])
+        # Attention is where RoPE happens, so one that is told of other positions turns nothing.
+        without_rope = replace(config, positions="learned")
+        for block in self.h:
+            stock, block.attn = block.attn, ALiBi(without_rope, nnx.Rngs(0))
+            nnx.update(block.attn, nnx.state(stock))  # a seed then gives both variants the same weights to begin with
 
 
-data, out = sys.argv[1], Path(sys.argv[2])
-config = minillm.TrainConfig(data=data, preset="micro", steps=int(sys.argv[3]) if sys.argv[3:] else None)
-for name, kind in {"stock": minillm.GPT, "parallel": ParallelGPT}.items():
-    result = minillm.train(replace(config, out=out / name), model=kind, progress=True)
-    checkpoint = minillm.load(result.run, model=kind)  # a run stores weights, never code
-    [sample] = minillm.generate(checkpoint, "The", max_new_tokens=20, seed=0)
-    print(f"{name}: {result.validation.bits_per_byte:.3f} bits per byte. {sample.prompt + sample.text!r}")
+data, out, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 300
+config = minillm.TrainConfig(data=data, preset="micro", layers=2, heads=4, steps=steps, eval_every=steps)
+variants = {"rope": minillm.GPT, "alibi": ALiBiGPT}
 
-# One run of each says little: a second seed shows how much of the difference is chance.
-print(minillm.compare([out / "stock", out / "parallel"]).reason)
+classes = {}  # of each run's folder, which stores weights and never code
+for name, model in variants.items():
+    for seed in range(3):
+        run = minillm.train(replace(config, seed=seed, out=out / f"{name}-{seed}"), model=model, progress=True).run
+        classes[run] = model
+
+comparison = minillm.compare(list(classes), model=list(classes.values()))  # with data=, it scores them on that
+print(f"{'':8}{'loss':>8}{'spread':>8}  from the best, with a 95% interval")
+for group in comparison.groups:
+    behind = group.difference  # of runs paired by seed
+    interval = f"{behind.value:+.4f} ({behind.low:+.4f} to {behind.high:+.4f})" if behind else ""
+    print(f"{Path(group.models[0]).name[:-2]:8}{group.mean:8.4f}{group.spread:8.4f}  {interval}")
+print(comparison.reason)

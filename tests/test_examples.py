@@ -37,10 +37,14 @@ def test_decoding_by_hand_gives_generates_tokens(example, trained):
         assert {names[name](logprobs, value) for _ in range(99)} == {0, 1, 2}
 
 
-def test_an_own_block_is_compared_with_the_stock_one(example, prose, tmp_path, capsys):
-    example("own_block.py", prose, tmp_path, 5)
-    stock, own, verdict = capsys.readouterr().out.splitlines()
-    assert stock.split()[1] != own.split()[1] and "Ranked by loss" in verdict
+@pytest.mark.slow
+def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, capsys):
+    names = example("own_block.py", prose, tmp_path, 5)
+    _, best, other, verdict = capsys.readouterr().out.splitlines()
+    assert {best.split()[0], other.split()[0]} == {"rope", "alibi"} and best.split()[1] != other.split()[1]
+    assert "The lead of" in verdict and "the seeds' noise" in verdict
+    scored = minillm.compare(list(names["classes"]), prose, model=list(names["classes"].values()))
+    assert [len(group.models) for group in scored.groups] == [3, 3] and scored.groups[1].difference.noise == "both"
 
 
 def test_the_search_for_induction_heads_runs(example, trained):

@@ -1,12 +1,13 @@
 """Figures for each document, and whether a difference is real."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import PROSE, SMALL, flags, random_checkpoint, random_model, read_rows, write_rows
 
-from minillm import Checkpoint, compare, perplexity, save
+from minillm import GPT, Checkpoint, TrainConfig, UsageError, compare, perplexity, save, train
 from minillm.evaluation import noise
 from minillm.evaluation.noise import Figure, difference
 from minillm.storage import runs
@@ -83,3 +84,47 @@ def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, pro
     assert "both the text's noise and the seeds'" in cli("compare", *folders, "--data", prose).out
     curve = cli("compare", folders[0], "--checkpoints", "--data", prose, "--json").json["models"]
     assert [entry["step"] for entry in curve] == runs.saved_steps(folders[0]) == [20, 16]
+
+
+def test_runs_that_share_a_seed_are_paired():
+    luck, gains = [2.0, 2.05, 1.97], [-0.0036, 0.0089, 0.0086]
+    best, other = ([Figure(x, None, seed) for seed, x in enumerate(values)] for values in (luck, np.add(luck, gains)))
+    found = difference(other[::-1], [*best, Figure(9.0, None, 7)])
+    assert (found.value, found.high - found.value) == pytest.approx((0.0046, 0.0177), abs=1e-4)
+    unpaired = difference([x._replace(seed=x.seed + 3) for x in other], best)
+    assert unpaired.high - unpaired.value > 0.08
+
+
+def test_seeds_stay_together_whichever_step_was_best_and_two_get_a_verdict(cli, prose, tmp_path):
+    (harder := tmp_path / "val.txt").write_text("QZX" * 30)  # learning the prose only harms it, so the first is best
+    for seed in 0, 1:
+        cli(
+            "train",
+            *flags(data=prose, val_data=harder, out=tmp_path / str(seed), seed=seed, eval_every=4 + seed, **SMALL),
+        )
+    result = compare([tmp_path / "0", tmp_path / "1"], prose)
+    assert len({entry.step for entry in result.models}) == 2 and [len(x.models) for x in result.groups] == [2]
+    assert "within the noise: they differ only in their seed" in result.reason
+
+
+def test_variants_with_equal_settings_are_no_seeds_of_each_other(prose, tmp_path):
+    config = TrainConfig(data=prose, **SMALL | dict(steps=1, optimizer="adamw", dropout=0.0))
+    for seed in 0, 1:
+        train(replace(config, out=tmp_path / str(seed), seed=seed), loss=lambda x, _, seed=seed: (1 + seed) * x[..., 0])
+    result = compare([tmp_path / "0", tmp_path / "1"])
+    assert not result.groups and set(result.models[0].settings) == {"seed", "code"}
+    with pytest.raises(UsageError, match="1 classes for 2 models"):
+        compare([tmp_path / "0", tmp_path / "1"], model=[GPT])
+
+
+@pytest.mark.parametrize("x", ["steps", "tokens", "flops", "seconds"])
+def test_curves_are_drawn_against_any_axis(cli, trained, prose, tmp_path, monkeypatch, x):
+    drawn, out = [], tmp_path / "a.svg"
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure.axes[-1]))
+    cli("plot", "runs", trained, "--x", x, "--out", out)
+    (short := tmp_path / "short.txt").write_text(PROSE[:100], "utf-8")
+    result = cli("compare", trained, "--checkpoints", "--data", short, "--x", x, "--out", out, "--json").json
+    [last] = [entry["result"]["loss"] for entry in result["models"] if entry["step"] == 300]
+    end = {"steps": 300, "tokens": 300 * 8 * 32, "flops": runs.read_metrics(trained)[-1]["flops"]}.get(x)
+    assert [axes.lines[0].get_xdata()[-1] for axes in drawn] == [end or runs.progress_along(trained, x)[300]] * 2
+    assert drawn[1].lines[0].get_ydata()[-1] == last and drawn[0].get_xlabel() == x

@@ -168,13 +168,22 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    from minillm.evaluation.comparison import Scoring, compare_files
+    from minillm.evaluation.comparison import compare_on
 
     for name in given(args, READING_FLAGS):
         require(args.data, f"{flag(name)} needs --data.")
-    reading = Reading(**given(args, READING_FLAGS))
-    scoring = Scoring(minillm.GPT, args.plain, given(args, TASK_FLAGS))
-    result = compare_files(args.models, args.data or (), reading, args.checkpoints, scoring, progress=True)
+    require(args.checkpoints or not args.out, "--out draws the curve of --checkpoints. Add that, or drop it.")
+    require(args.out or not args.x, "--x is the axis of the picture. Add --out FILE, or drop it.")
+    with contextlib.ExitStack() as stack:
+        if args.out:
+            from minillm.cli import plots
+
+            figure = stack.enter_context(plots.picture(args.out))
+            axes = {run: plots.axis_of(run, args.x) for run in args.models}
+        reading, options = Reading(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)
+        result = compare_on(args.models, args.data, reading, args.checkpoints, minillm.GPT, args.plain, options, True)
+        if args.out:
+            plots.checkpoints(figure, result, axes, args.x)
     present(args, result, views.comparison)
 
 

@@ -188,6 +188,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_data(compare, ", or task files")
     add_task_options(compare)
     compare.add_argument("--checkpoints", action="store_true", help="score every checkpoint that each run kept")
+    compare.add_argument("--out", metavar="FILE", help="with --checkpoints, draw their curve in a .png or .svg file")
 
     export = command("export", "write a model for transformers or llama.cpp", "model")
     export.add_argument("--out", required=True, metavar="PATH", help="a new folder, or a file that ends in .gguf")
@@ -200,7 +201,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     attention = plot("attention", "a layer's heads, for up to 64 tokens and 32 heads", "model", "--prompt", "--out")
     attention.add_argument("--layer", type=int, required=True, metavar="N", help="which layer, from 0")
     plot("lens", "the likeliest next token after each layer, for up to 64 tokens", "model", "--prompt", "--out")
-    plot("runs", "training and validation curves", "--out").add_argument("runs", nargs="+", metavar="RUN")
+    curves = plot("runs", "training and validation curves", "--out")
+    curves.add_argument("runs", nargs="+", metavar="RUN")
+    for drawing in curves, compare:
+        drawing.add_argument("--x", choices=["steps", "tokens", "flops", "seconds"], help="the axis (default: steps)")
     return parser.parse_args(arguments or ["--help"])
 
 

@@ -1,8 +1,9 @@
 """The pictures of `minillm plot`. They draw on a bare Figure, which needs no display."""
 
+import contextlib
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -14,9 +15,10 @@ from matplotlib.figure import Figure
 from minillm.cli import inner_plots
 from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
 from minillm.errors import require
+from minillm.evaluation.comparison import Comparison
 from minillm.model.layers import rope, sinusoids
 from minillm.storage.checkpoint import Checkpoint
-from minillm.storage.runs import check_output, read_metrics
+from minillm.storage.runs import check_output, progress_along, read_metrics
 from minillm.storage.sources import load
 from minillm.system import disk
 from minillm.system.progress import printable, quoted
@@ -24,26 +26,32 @@ from minillm.system.progress import printable, quoted
 MOST_TOKENS = 256  # that `layers` can label
 
 
-def draw(args: Namespace) -> None:
-    out = Path(args.out).expanduser()
+@contextlib.contextmanager
+def picture(name: str) -> Iterator[Figure]:
+    out = Path(name).expanduser()
     require(out.suffix.lower() in (".png", ".svg"), f"--out {out} must end in .png or .svg.")
     check_output("--out", out)
     # A dollar sign in a label is not mathematics. An SVG keeps text as text, so its viewer's fonts apply.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # PNG shows a box for a letter that the font lacks
         figure = Figure(figsize=(10, 4), layout="constrained")
+        yield figure
+        with disk.new_file(out) as aside:
+            figure.savefig(aside, dpi=120, format=out.suffix[1:].lower())
+
+
+def draw(args: Namespace) -> None:
+    with picture(args.out) as figure:
         if args.kind == "positions":
             positions(figure)
         elif args.kind == "runs":
-            runs(figure, args.runs)
+            runs(figure, args.runs, args.x)
         elif args.kind == "attention":
             inner_plots.attention(figure, load(args.model), args.prompt, args.layer)
         elif args.kind == "lens":
             inner_plots.lens(figure, load(args.model), args.prompt)
         else:
             (layers if args.kind == "layers" else temperature)(figure, load(args.model), args.prompt)
-        with disk.new_file(out) as aside:
-            figure.savefig(aside, dpi=120, format=out.suffix[1:].lower())
 
 
 def temperature(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
@@ -92,17 +100,35 @@ def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     axes.set_title("What the future encoder reads at each token")
 
 
-def runs(figure: Figure, folders: Sequence[str]) -> None:
+def axis_of(run: str, x: str | None) -> dict[int, float]:
+    folder = Path(run).expanduser()
+    require(read_metrics(folder), f"{run} has no steps yet. Train on first.")
+    places = progress_along(folder, x or "steps")
+    require(places, f"{run} did not record its {x}. Use --x steps.")
+    return places
+
+
+def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     lines = []
     for folder in folders:
-        rows = read_metrics(Path(folder).expanduser())
-        require(rows, f"{folder} has no steps yet. Train on first.")
-        points = np.array([(row["step"], row["loss"]) for row in rows])
+        places = axis_of(folder, x)
+        rows = [row for row in read_metrics(Path(folder).expanduser()) if row["step"] in places]
+        points = np.array([(places[row["step"]], row["loss"]) for row in rows], float)
         means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])
         lines += left.plot(*means.T)
         validated = [row for row in rows if "val_loss" in row]
-        right.plot([row["step"] for row in validated], [row["val_loss"] for row in validated], "o-")
-    left.set(xlabel="step", ylabel="loss (nats per token)", title="Training")
-    right.set(xlabel="step", title="Validation")
+        right.plot([float(places[row["step"]]) for row in validated], [row["val_loss"] for row in validated], "o-")
+    left.set(xlabel=x or "steps", ylabel="loss (nats per token)", title="Training")
+    right.set(xlabel=x or "steps", title="Validation")
     right.legend(lines, map(printable, folders))
+
+
+def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, float]], x: str | None) -> None:
+    axes, measure, lines = figure.subplots(), str(result.ranked_by), []
+    for run, place in places.items():
+        kept = [entry for entry in result.models if Path(entry.model).parent == Path(run) and entry.step in place]
+        points = sorted((float(place[entry.step]), getattr(entry.result or entry.task, measure)) for entry in kept)
+        lines += axes.plot(*np.reshape(points, (-1, 2)).T, "o-")
+    axes.set(xlabel=x or "steps", ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
+    axes.legend(lines, map(printable, places))

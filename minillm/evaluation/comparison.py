@@ -1,9 +1,10 @@
 """Several models side by side."""
 
+import functools
 import math
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from minillm.evaluation.noise import Difference, Figure, difference
 from minillm.evaluation.perplexity import Evaluation, Protocol, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
 from minillm.model.gpt import GPT
-from minillm.model.weights import count_parameters
+from minillm.model.weights import count_parameters, require_model_class
 from minillm.storage import native, runs, sources
 from minillm.storage.runs import LATER
 from minillm.system.disk import Paths, Place, as_paths
@@ -58,29 +59,25 @@ class Comparison:
     groups: list[Group] = field(default_factory=list)  # best first; empty unless some runs differ only in their seed
 
 
-@dataclass(frozen=True)
-class Scoring:
-    kind: type[GPT]
-    plain: bool
-    task_options: dict[str, Any]  # those of evaluate_task's that were given
-
-
 @dataclass
 class _Measured:
     entry: Entry
     tokenizer: object
     units: np.ndarray | None  # of the text
     correct: np.ndarray | None  # of the task
+    code: str | None  # a digest of what trained it
+    steps_taken: int  # by its run, of which `entry.step` may be an earlier and better one
 
     def figure(self, name: str) -> Figure:
+        seed = self.entry.settings.get("seed")
         if name == "accuracy":
             assert self.correct is not None
-            return Figure(float(self.correct.mean()), np.array([self.correct, np.ones(len(self.correct))]))
+            return Figure(float(self.correct.mean()), np.array([self.correct, np.ones(len(self.correct))]), seed)
         value = getattr(self.entry.result, name)
         if self.units is None:
-            return Figure(value, None)
+            return Figure(value, None, seed)
         nats, tokens, size = self.units
-        return Figure(value, np.array([nats, tokens] if name == "loss" else [nats / math.log(2), size]))
+        return Figure(value, np.array([nats, tokens] if name == "loss" else [nats / math.log(2), size]), seed)
 
 
 def compare(
@@ -88,7 +85,7 @@ def compare(
     data: Corpus | Paths | None = None,
     *,
     checkpoints: bool = False,
-    model: type[GPT] = GPT,
+    model: type[GPT] | Sequence[type[GPT]] = GPT,
     limit: int | None = None,
     shots: int | None = None,
     shots_from: Place | None = None,
@@ -97,52 +94,46 @@ def compare(
 ) -> Comparison:
     """Score models on the same text or task files or, without any, set finished runs' final validations side by side.
 
-    With `checkpoints`, a run stands for every checkpoint that it kept. `model` opens the runs of your own class.
+    With `checkpoints`, a run stands for every checkpoint that it kept. `model` is your own class, or one for each.
     """
     options = dict(limit=limit, shots=shots, shots_from=shots_from)
-    scoring = Scoring(model, plain, {name: value for name, value in options.items() if value is not None})
-    if isinstance(data, Corpus):
-        return compare_on(models, data, [], Reading(), checkpoints, scoring, progress)
-    return compare_files(models, as_paths(data or ()), Reading(), checkpoints, scoring, progress)
-
-
-def compare_files(
-    models: Paths,
-    files: Sequence[str],
-    reading: Reading,
-    checkpoints: bool,
-    scoring: Scoring,
-    progress: Reporter | bool,
-) -> Comparison:
-    tasks = [file for file in files if is_task_file(file, reading)]
-    if scoring.task_options and not tasks:  # LAMBADA's rows look like any text
-        tasks = [file for file in files if is_task_file(file, reading, lambada=True)]
-    texts = [file for file in files if file not in tasks]
-    require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
-    corpus = Corpus.from_groups([texts], reading)[0] if texts else None
-    return compare_on(models, corpus, tasks, reading, checkpoints, scoring, progress)
+    given = {name: value for name, value in options.items() if value is not None}
+    return compare_on(models, data, Reading(), checkpoints, model, plain, given, progress)
 
 
 def compare_on(
     models: Paths,
-    corpus: Corpus | None,
-    tasks: list[str],
+    data: Corpus | Paths | None,
     reading: Reading,
     checkpoints: bool,
-    scoring: Scoring,
+    model_class: type[GPT] | Sequence[type[GPT]],
+    plain: bool,
+    task_options: dict[str, Any],
     progress: Reporter | bool,
 ) -> Comparison:
     listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
     require(listed, "compare takes the models' folders or hub names. Write a Checkpoint to one with save().")
     names = as_paths(models)
     require(names, "Give at least one model to compare.")
+    classes = list(model_class) if isinstance(model_class, Sequence) else [model_class] * len(names)
+    require(
+        len(classes) == len(names), f"model= lists {len(classes)} classes for {len(names)} models. Give one for each."
+    )
+    for each in classes:
+        require_model_class(each)
+    corpus, tasks = (data, []) if isinstance(data, Corpus) else _text_and_tasks(data, reading, bool(task_options))
     require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
-    require(corpus or tasks or not scoring.plain, "--plain needs --data: without it, nothing is computed.")
-    for option in scoring.task_options:
+    require(corpus or tasks or not plain, "--plain needs --data: without it, nothing is computed.")
+    for option in task_options:
         require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
     with reporting(progress) as report:
-        chosen = list(_kept_checkpoints(names)) if checkpoints else names
-        rows = [_measure(name, corpus, tasks, reading, scoring, report) for name in chosen]
+        task = functools.partial(evaluate_task, data=tasks, encoding=reading.encoding, progress=report, **task_options)
+        rows = [
+            _measure(source, each, plain, corpus, task if tasks else None, report)
+            for name, each in zip(names, classes, strict=True)
+            for source in (_kept_checkpoints(name) if checkpoints else [name])
+        ]
+    _name_the_variants(rows)
 
     scored = all(row.entry.result for row in rows)
     if not (corpus or tasks) and not (scored and len({row.entry.settings["val_data"] for row in rows}) == 1):
@@ -157,17 +148,26 @@ def compare_on(
     return _ranked(rows, ranked_by, reason)
 
 
-def _kept_checkpoints(names: Sequence[str]) -> Iterator[str]:
-    for name in names:
-        steps = runs.saved_steps(Path(name).expanduser())
-        yield from [str(runs.step_folder(Path(name), step)) for step in reversed(steps)] or [name]
+def _text_and_tasks(data: Paths | None, reading: Reading, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
+    files = as_paths(data or ())
+    tasks = [file for file in files if is_task_file(file, reading)]
+    if wants_a_task and not tasks:  # LAMBADA's rows look like any text
+        tasks = [file for file in files if is_task_file(file, reading, lambada=True)]
+    texts = [file for file in files if file not in tasks]
+    require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
+    return Corpus.from_groups([texts], reading)[0] if texts else None, tasks
+
+
+def _kept_checkpoints(name: str) -> list[str]:
+    steps = runs.saved_steps(Path(name).expanduser())
+    return [str(runs.step_folder(Path(name), step)) for step in reversed(steps)] or [name]
 
 
 def _measure(
-    name: str, corpus: Corpus | None, tasks: list[str], reading: Reading, scoring: Scoring, progress: Reporter
+    name: str, model_class: type[GPT], plain: bool, corpus: Corpus | None, run_task: Callable | None, progress: Reporter
 ) -> _Measured:
     path = Path(name).expanduser()
-    stored = {} if corpus or tasks else runs.read_result(path)
+    stored = {} if corpus or run_task else runs.read_result(path)
     folder = runs.step_folder(path, stored["step"]) if stored else sources.locate(name)
     header = runs.read_header(folder) if folder else {}
     units, correct, task = None, None, None
@@ -175,19 +175,12 @@ def _measure(
         config, tokenizer = native.read_config(folder), native.read_tokenizer(folder)
         parameters, result = stored["parameters"], Evaluation(**stored["validation"])
     else:
-        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, scoring.kind), plain=scoring.plain)
+        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, model_class), plain=plain)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
         parameters, result = count_parameters(checkpoint.model).total, None
-        if tasks:
+        if run_task:
             examples: list[ExampleScore] = []
-            task = evaluate_task(
-                checkpoint,
-                tasks,
-                encoding=reading.encoding,
-                on_example=examples.append,
-                progress=progress,
-                **scoring.task_options,
-            )
+            task = run_task(checkpoint, on_example=examples.append)
             correct = np.array([example.correct for example in examples], float)
         if corpus:
             with TokenStore.temporary(corpus, tokenizer, progress) as store:
@@ -200,7 +193,19 @@ def _measure(
     shape |= {"lookahead": config.lookahead, "drafts_only": config.drafts_only}
     settings |= {key: value for key, value in shape.items() if key != "context" or not settings.get(key)}
     entry = Entry(name, settings, parameters, header.get("step", 0), header.get("tokens_trained"), result, task)
-    return _Measured(entry, tokenizer.identity, units, correct)
+    code, steps_taken = (header.get("training") or {}).get("code"), max([entry.step, *runs.saved_steps(path)])
+    return _Measured(entry, tokenizer.identity, units, correct, code, steps_taken)
+
+
+def _but_for_the_seed(row: _Measured) -> str:
+    return repr(sorted((name, value) for name, value in row.entry.settings.items() if name != "seed"))
+
+
+def _name_the_variants(rows: list[_Measured]) -> None:
+    """Two lambdas, or a class before and after an edit, have equal settings. Then their code is one more setting."""
+    if len({(_but_for_the_seed(row), row.code) for row in rows}) > len(set(map(_but_for_the_seed, rows))):
+        for row in rows:
+            row.entry.settings["code"] = row.code
 
 
 def _with_differing_settings(entries: list[Entry]) -> list[Entry]:
@@ -213,9 +218,8 @@ def _by_seed(rows: list[_Measured]) -> list[list[_Measured]]:
     """A run that is named twice is no second seed."""
     groups: dict[object, dict[object, _Measured]] = {}
     for row in rows:
-        settings = dict(row.entry.settings)
-        seed = settings.pop("seed", None)
-        key = row.entry.model if seed is None else (row.entry.step, repr(sorted(settings.items())))
+        seed = row.entry.settings.get("seed")
+        key = row.entry.model if seed is None else (row.steps_taken, _but_for_the_seed(row))
         groups.setdefault(key, {}).setdefault(seed, row)
     return [list(group.values()) for group in groups.values()]
 
@@ -238,11 +242,15 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
         groups.append(Group([row.entry.model for row in group], statistics.mean(values), spread, behind))
 
     measured = {group.models[0]: group.difference for group in groups if group.difference}
-    if close := [name for name, behind in measured.items() if behind.within_noise]:
-        reason += f" The lead of {groups[0].models[0]} over {', '.join(close)} is within the noise."
+    for within, verdict in (True, "is within the noise"), (False, "is larger than the noise"):
+        if behind_it := [name for name, behind in measured.items() if behind.within_noise == within]:
+            reason += f" The lead of {groups[0].models[0]} over {', '.join(behind_it)} {verdict}."
     if measured:
         reason += f" The intervals cover {' or '.join(dict.fromkeys(NOISES[x.noise] for x in measured.values()))}."
     elif groups[1:]:
         reason += " No noise was measured: give --data of some length, or several seeds of each."
+    elif others := groups[0].models[1:]:
+        lead = f"The lead of {groups[0].models[0]} over {', '.join(others)}"
+        reason += f" {lead} is within the noise: they differ only in their seed, so it is the seeds' noise itself."
     seeded = any(group.spread is not None for group in groups)
     return Comparison(_with_differing_settings(entries), ranked_by, reason, groups if seeded else [])

@@ -49,20 +49,28 @@ class Difference:
 class Figure(NamedTuple):
     value: float
     units: np.ndarray | None  # each independent unit's part of the value, then its size; None if they were not kept
+    seed: int | None = None
 
 
 def difference(group: list[Figure], best: list[Figure]) -> Difference | None:
     """Between the means of two groups of runs. None if no noise can be measured.
 
-    Both met the same text, so what makes a passage hard cancels, unit by unit.
+    Both met the same text, so what makes a passage hard cancels, unit by unit. If one group has all the other's seeds,
+    runs are paired by seed too, so what makes a seed lucky cancels.
     """
+    seeds = [{figure.seed: figure for figure in figures} for figures in (group, best)]
+    shared = [seed for seed in seeds[0] if seed is not None and seed in seeds[1]]
+    if paired := len(shared) == min(len(group), len(best)) > 1:
+        group, best = ([runs[seed] for seed in shared] for runs in seeds)
     values = [np.array([figure.value for figure in figures]) for figures in (group, best)]
     variances: dict[str, tuple[float, float]] = {}  # of the difference, with degrees of freedom
     if all(figure.units is not None for figure in group + best):
         ours, theirs = (np.mean([np.asarray(figure.units) for figure in figures], axis=0) for figures in (group, best))
         if (stderr := stderr_of_ratio(ours[0] - theirs[0], ours[1])) is not None:
             variances["text"] = stderr**2, int(np.count_nonzero(ours[1])) - 1
-    if min(map(len, values)) > 1:
+    if paired:
+        variances["seeds"] = (values[0] - values[1]).var(ddof=1) / len(shared), len(shared) - 1
+    elif min(map(len, values)) > 1:
         variances["seeds"] = sum(x.var(ddof=1) / len(x) for x in values), sum(len(x) - 1 for x in values)
     if not variances:
         return None

@@ -97,3 +97,15 @@ def test_kept_checkpoints_drop_their_optimizer_and_events_hold_each_step_once(cl
     events = EventAccumulator(str(tmp_path / runs.EVENTS)).Reload().Scalars("loss")
     assert [event.step for event in events] == list(range(1, 21))
     assert [event.value for event in events] == pytest.approx([row["loss"] for row in runs.read_metrics(tmp_path)])
+
+
+def test_a_kill_before_the_checkpoint_ahead_of_the_decay_does_not_lose_it(config):
+    train(replace(config, pause_at=8))
+    shutil.rmtree(runs.step_folder(config.out, 8, runs.BEFORE_DECAY))
+    train(config)
+    assert train(replace(config, steps=30)).resumed_from == 8
+
+
+def test_training_on_calls_no_pruned_checkpoint_damaged(config, caplog):
+    train(replace(config, keep="all"))
+    assert train(replace(config, steps=30)).resumed_from == 8 and "damaged" not in caplog.text

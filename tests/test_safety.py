@@ -40,11 +40,17 @@ def test_no_output_lands_on_an_input_or_on_a_runs_files(cli, copy, tmp_path):
     (text := tmp_path / "a.jsonl").write_text('{"text": "a b", "context": "a", "continuation": "b"}')
     os.link(text, tmp_path / "linked.jsonl")
     cli("export", *(save(random_checkpoint(), tmp_path / "saved") or [tmp_path / "saved"]), "--out", tmp_path / "hf")
+    (tmp_path / "a.GGUF").write_bytes(b"GGUF")
+    (tmp_path / "texts").mkdir()
+    shutil.copy(text, tmp_path / "texts")
     before, last = snapshot(tmp_path), runs.step_folder(copy, 300)
     targets = [last / runs.WEIGHTS, copy / runs.METRICS, copy / "step-000999/x", tmp_path / "saved" / runs.HEADER]
-    for target in *targets, tmp_path / "linked.jsonl", tmp_path / "hf/config.json":
+    for target in *targets, *(tmp_path / x for x in ("linked.jsonl", "hf/config.json", "hf/tokenizer.json", "a.GGUF")):
         for command, flag in ("eval", "--per-token"), ("eval", "--per-document"), ("task", "--per-example"):
             assert flag in cli(command, copy, "--data", text, flag, target, status=2).err
+    for command, flag in ("eval", "--per-token"), ("task", "--per-example"):
+        inside = "--data", tmp_path / "texts", flag, tmp_path / "texts/new/rows.jsonl"
+        assert "part of the data" in cli(command, copy, *inside, status=2).err
     for command in ("plot", "positions"), ("export", tmp_path / "saved"), ("train",):
         assert "land on the files" in cli(*command, "--out", last / "new.png", status=2).err
     assert snapshot(tmp_path) == before

@@ -107,7 +107,8 @@ def _rows_file(args: Namespace, name: str, inputs: Iterable[Path]) -> Iterator[C
         yield lambda row: None
         return
     path = Path(getattr(args, name)).expanduser()
-    runs.check_output(flag(name), path, inputs)
+    named = (Path(source).expanduser() for source in args.data)
+    runs.check_output(flag(name), path, [*inputs, *filter(Path.is_dir, named)])
     require(path.is_file() or not path.exists(), f"{flag(name)} {path} must name an ordinary file.")
 
     def line(row: Any) -> str:

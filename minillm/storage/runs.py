@@ -108,6 +108,11 @@ def drop_optimizer(folder: Path) -> None:
         (folder / OPTIMIZER).unlink()
 
 
+def was_pruned(folder: Path) -> bool:
+    """Whether `drop_optimizer` left it fit to open, but not to train on."""
+    return (folder / CHECKSUMS).exists() and OPTIMIZER.encode() not in (folder / CHECKSUMS).read_bytes()
+
+
 def read_header(folder: Path) -> dict[str, Any]:
     header = json.loads(verified(folder / HEADER).read_bytes())
     require(header["format"] <= FORMAT, f"{folder} has format {header['format']}, from a later minillm. Upgrade.")
@@ -146,17 +151,23 @@ def best_step(run: Path, weights: bool = True) -> int:
 
 
 def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse to write over an input, or among the files of a run or a model."""
+    """Refuse to write over an input or into a folder of inputs, or among the files of a run or a model."""
     remedy, target = "Choose another name.", path.resolve()
     for source in inputs:
         same = target.exists() and target.samefile(source)  # through links too, and where letter case is ignored
         require(not same, f"{flag} {path} would overwrite the data. {remedy}")
+        inside = source.is_dir() and source.resolve() in target.parents
+        require(not inside, f"{flag} {path} would become part of the data in {source}. Choose another folder.")
     own = {MARKER, METRICS, SECONDS, RESULT, LOCK, EVENTS}
     for inner in target, *target.parents:
         folder, name = inner.parent, inner.name.lower()
         in_run = read_marker(folder) and (name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-")))
         in_checkpoint = (folder / HEADER).exists() and (folder / CHECKSUMS).exists()
         require(not (in_run or in_checkpoint), f"{flag} {path} would land on the files of {folder}. {remedy}")
-    of_model = path.is_file() and (path.parent / "config.json").exists() and any(path.parent.glob("*.safetensors"))
-    needed = path.suffix in (".json", ".safetensors") or path.name == "merges.txt"
-    require(not (of_model and needed), f"{flag} {path} would overwrite a file of the model in {path.parent}. {remedy}")
+    of_model = (target.parent / "config.json").exists() and any(target.parent.glob("*.safetensors"))
+    read_as_its_own = target.suffix in (".json", ".safetensors", ".jinja") or target.name == "merges.txt"
+    require(
+        not (of_model and read_as_its_own), f"{flag} {path} would land among the files of the model there. {remedy}"
+    )
+    holds_weights = target.is_file() and target.suffix.lower() in (".gguf", ".safetensors")
+    require(not holds_weights, f"{flag} {path} already exists, and holds a model that would be overwritten. {remedy}")

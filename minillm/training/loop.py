@@ -52,6 +52,9 @@ def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Rep
     """Train to the end or the pause, and return the tokens per second."""
     config, first_tokens, first_compiling = trainer.config, trainer.tokens, trainer.compile_seconds
     eval_every, last = config.eval_every or min(1000, math.ceil(config.steps / 5)), config.pause_at or config.steps
+    last_level = steps_before_decay(config.steps, config.decay)
+    if 0 < run.step == last_level < config.steps and run.lacks_before_decay:
+        _save(run, trainer, run.step, [runs.BEFORE_DECAY])  # a kill came between this and the other checkpoint
     began, paused, speed = time.perf_counter(), 0.0, 0.0
     flops = runs.progress_along(run.path, "flops").get(run.step) if run.step else 0
     seconds = runs.progress_along(run.path, "seconds").get(run.step, 0.0)
@@ -69,7 +72,7 @@ def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Rep
         # Hosts must agree on the step to stop at, which costs a round trip: they ask every tenth.
         stopping = (jax.process_count() == 1 or step % 10 == 0) and devices.on_any_host(stop.is_set())
         validating = step % eval_every == 0 or step == config.steps
-        decays_next = step == steps_before_decay(config.steps, config.decay) < config.steps
+        decays_next = step == last_level < config.steps
         saving = step % (config.save_every or eval_every) == 0 or step == last or stopping
         saving = saving or (decays_next and run.held_rows is not None)
         # Metrics are fetched a step late, so that the device never waits for the host.

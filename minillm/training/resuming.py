@@ -143,6 +143,8 @@ def resume(run: Run, config: Resolved) -> tuple[Weights, int] | None:
         fits = before["steps"] == config.steps or header["step"] <= steps_before_decay(before["steps"], config.decay)
         (on_course if fits else decayed).append((folder, header))
     for folder, header in on_course + decayed:
+        if runs.was_pruned(folder):
+            continue
         try:
             saved = read_arrays(runs.verified(folder / runs.WEIGHTS)) | native.read_optimizer(folder)
             native.read_tokenizer(folder)
@@ -161,6 +163,7 @@ def resume(run: Run, config: Resolved) -> tuple[Weights, int] | None:
                 else "whose learning rate had already decayed"
             )
             log.info(f"Carrying {run.path} on to {config.steps:,} steps from step {run.step:,}, {start}.")
+        run.lacks_before_decay = run.held_rows is None and run.step not in runs.saved_steps(run.path, runs.BEFORE_DECAY)
         _recover_best(run, announce=run.held_rows is None)
         return saved, header["tokens_trained"] or 0
     require(not _folders(run.path), f"Every checkpoint in {run.path} is damaged. Restore one, or choose another --out.")

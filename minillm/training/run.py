@@ -33,6 +33,7 @@ class Run:
         self.best_loss: float | None = None
         self.behaviour: Figures = {}  # what checks.py found of the code, at the checkpoint that training goes on from
         self.code = ""  # a digest that tells `compare` two variants from two seeds
+        self.lacks_before_decay = False  # at `step`, as the folder was found
         self.events: Events | None = None
         # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
         self.held_rows: list[Figures] | None = None

@@ -31,7 +31,7 @@ LLAMA_CPP = ("llama.cpp", "llama.cpp, q8_0") if shutil.which("llama-bench") else
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 WEIGHTS = {SMOL: (134.5e6, 106e6)}  # in all, and in the blocks
 BYTES = {"float32": 4, "bfloat16": 2, "q8_0": 34 / 32}
-PARTS = "training", "scoring", "tasks", "greedy", "decoding", "smollm2", "commands"
+PARTS = "training", "scoring", "tasks", "shots", "greedy", "decoding", "smollm2", "commands"
 TASK_CHARACTERS = 16_000  # of each task file's first rows
 Pairs = list[tuple[str, str]]
 
@@ -135,7 +135,7 @@ def task_pairs(file: Path | None) -> Pairs:
     return pairs
 
 
-def multiple_choice(questions: int = 32, shots: int = 5) -> tuple[Pairs, str]:
+def multiple_choice(questions: int = 16, shots: int = 5) -> tuple[Pairs, str]:
     """Questions of about ARC's size, made of the help topics' words, and the text of some solved ones."""
     words = iter(word for word in engines.text().split() if word.isalpha())
     pairs = []
@@ -161,6 +161,8 @@ def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks
         with bench.processes("minillm", "harness", split=2):
             for file in tasks or [None]:
                 yield from bench.task(f"Task, {file.stem if file else 'last words'}", task_pairs(file), limits)
+    if "shots" in parts:
+        with bench.processes("minillm", "harness", split=2):
             pairs, shots = multiple_choice()
             yield from bench.task("Task, 4 choices", pairs, limits)
             yield from bench.task("Task, 4 choices, 5 shots", pairs, limits, shots)

@@ -80,7 +80,11 @@ def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, pro
     [group] = [group for group in result["groups"] if str(folders[0]) in group["models"]]
     losses = [results[name]["validation"]["loss"] for name in ("1.0-0", "1.0-1")]
     assert (group["mean"], group["spread"]) == pytest.approx((np.mean(losses), np.std(losses, ddof=1)))
-    assert "within the noise" in result["reason"] and "the seeds' noise, not the text's" in result["reason"]
+    gains = np.subtract(losses, [results[name]["validation"]["loss"] for name in ("1.01-0", "1.01-1")])
+    behind = result["groups"][1]["difference"]
+    assert behind["high"] - behind["value"] == pytest.approx(12.706 * np.ptp(gains) / 2, rel=1e-3)
+    assert ("within" if behind["low"] < 0 else "larger than") + " the noise" in result["reason"]
+    assert "the seeds' noise, not the text's" in result["reason"]
     assert "both the text's noise and the seeds'" in cli("compare", *folders, "--data", prose).out
     curve = cli("compare", folders[0], "--checkpoints", "--data", prose, "--json").json["models"]
     assert [entry["step"] for entry in curve] == runs.saved_steps(folders[0]) == [20, 16]
@@ -96,11 +100,21 @@ def test_runs_that_share_a_seed_are_paired():
 
 
 def test_seeds_stay_together_whichever_step_was_best_and_two_get_a_verdict(cli, prose, tmp_path):
-    (harder := tmp_path / "val.txt").write_text("QZX" * 30)  # learning the prose only harms it, so the first is best
+    (harder := tmp_path / "val.txt").write_text(
+        bytes(range(48, 88)).decode() * 3
+    )  # learning the prose only harms it, so the first is best
     for seed in 0, 1:
         cli(
             "train",
-            *flags(data=prose, val_data=harder, out=tmp_path / str(seed), seed=seed, eval_every=4 + seed, **SMALL),
+            *flags(
+                data=prose,
+                val_data=harder,
+                out=tmp_path / str(seed),
+                seed=seed,
+                eval_every=4 + seed,
+                learning_rate=0.1,
+                **SMALL,
+            ),
         )
     result = compare([tmp_path / "0", tmp_path / "1"], prose)
     assert len({entry.step for entry in result.models}) == 2 and [len(x.models) for x in result.groups] == [2]

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import minillm
 from minillm import GPT, Attention, Beam, Checkpoint, Greedy, Sample, generate, perplexity, score
 from minillm.evaluation import packing
-from minillm.model import layers, loss, rearranged, tiling
+from minillm.model import arithmetic, layers, loss, rearranged, tiling
 from minillm.model.weights import assemble, weights_of
 from minillm.system import hardware
 
@@ -126,7 +126,7 @@ def normal(*shape):
 @pytest.mark.parametrize("rows", [1, 5, 70])
 def test_matmul_in_each_arrangement(dtype, rows):
     arrays = normal(1, rows, 8), normal(8, 6)
-    assert_same_values_and_gradients(lambda a, b: layers.matmul(a, b, dtype, True), jnp.matmul, dtype, *arrays)
+    assert_same_values_and_gradients(lambda a, b: arithmetic.matmul(a, b, dtype, True), jnp.matmul, dtype, *arrays)
 
 
 @pytest.mark.parametrize("time", [19, 37], ids=["unrolled", "in a loop"])

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from minillm.model.arithmetic import matmul
 from minillm.model.config import ModelConfig
-from minillm.model.layers import DropoutRng, Hidden, KVCache, Linear, Positions, matmul, norm, run_blocks, standardize
+from minillm.model.layers import DropoutRng, Hidden, KVCache, Linear, Positions, norm, run_blocks, standardize
 
 Activations = TypeVar("Activations", bound=Any)  # gpt.py's, which imports this file
 DepthWeights = Float[Array, "batch time depth"]

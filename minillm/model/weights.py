@@ -1,6 +1,7 @@
 """A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
 
 import functools
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -148,3 +149,12 @@ def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
     total = sum(groups.values())
     non_embedding = total - sum(groups[name] for name in TABLES.values())
     return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
+
+
+def flops_per_token(model: GPT, trained: Container[str], length: int) -> int:
+    """Of training on sequences of this length: 2 for each weight of each product, and 4 more for its gradients."""
+    config, roles = model.config, roles_of(model)
+    sizes = {name: x.size for name, x in weights_of(model).items() if roles[name] in ("matrix", "readout")}
+    lm_head, attention = config.lookahead * config.vocab_size * config.width, config.blocks * length * config.width
+    sizes["wte.weight"] = lm_head + attention  # these are trained if the trunk is
+    return sum((6 if name in trained else 2) * size for name, size in sizes.items())

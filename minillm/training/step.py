@@ -11,10 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from minillm.errors import require
 from minillm.future import losses as future
+from minillm.model.arithmetic import narrow
 from minillm.model.gpt import GPT
-from minillm.model.layers import DropoutRng, narrow
+from minillm.model.layers import DropoutRng
 from minillm.model.loss import token_losses
-from minillm.model.weights import Weights, assemble
+from minillm.model.weights import Weights, assemble, named_arrays
 from minillm.system import devices
 
 Metrics = dict[str, Array]
@@ -27,6 +28,11 @@ class State(NamedTuple):
     trainable: Weights
     frozen: Weights
     optimizer: Any
+
+
+def by_name(state: Any) -> Weights:
+    """A state, or its shapes or shardings, as one flat dictionary."""
+    return {name: x for part in state for name, x in named_arrays(part).items()}
 
 
 class Batch(NamedTuple):

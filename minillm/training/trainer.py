@@ -1,11 +1,8 @@
 """The training state on the devices, and the compiled step that advances it."""
 
 import functools
-import hashlib
 import math
-import re
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +12,14 @@ import numpy as np
 from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, abstract_model, assemble, construct, named_arrays, roles_of, weights_of
+from minillm.model.weights import Weights, abstract_model, assemble, flops_per_token, roles_of, weights_of
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.training.config import Resolved
 from minillm.training.optimizer import learning_rate, muon_or_adamw, users_own
-from minillm.training.step import Batch, Loss, Metrics, Optimizer, State, named_values, objective, train_step
+from minillm.training.programs import programs_for
+from minillm.training.step import Batch, Loss, Metrics, Optimizer, State, by_name, named_values
 
 Shape = jax.ShapeDtypeStruct
 
@@ -49,10 +47,10 @@ class Trainer:
         self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
         self.shardings = devices.state_sharding(self.shapes, config.shard)
         self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
-        self.compile_seconds, self.flops_per_token = 0.0, functools.cache(self._count_flops)
+        self.compile_seconds = 0.0
+        self.flops: dict[int, int] = {}  # for each token, by the length of a sequence
         self._check()
-        self.code = self._trace()
-        self.jitted = _programs(self)
+        self.programs = programs_for(self)
 
     def _check(self) -> None:
         config, count = self.config, self.config.accumulate or 1
@@ -72,25 +70,6 @@ class Trainer:
                     f"For targets of shape (2, 3), the {name} had {shape}. Return a {name} for each target.",
                 )
 
-    def _trace(self) -> tuple[str, str]:
-        """Digests of what the model and the user's own functions compute, whatever the device and the seed."""
-        config = replace(self.abstract.config, dtype="float32", remat=False, plain=True)
-        time = self.config.context or config.context
-        batch = Shape((1, time + 1), "int32"), Shape((config.lookahead, 1, time), "float32")
-        rng = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
-        logits = Shape((1, time, config.vocab_size), "float32"), Shape((1, time), "int32")
-        own = _digest(self.loss, *logits) if self.loss else ""
-        if self.own_optimizer:
-            weights, _, moments = self.shapes
-            own += _digest(
-                lambda rate, *trees: self.optimizer(rate).update(*trees, step=0), 1.0, weights, moments, weights
-            )
-
-        def new_model_on_a_batch(rng: jax.Array, tokens: jax.Array, weights: jax.Array) -> object:
-            return objective(construct(type(self.abstract), config, rng[0]), None, tokens, weights, rng)
-
-        return _digest(new_model_on_a_batch, rng, *batch), own
-
     def bytes_per_device(self, parts: slice = slice(None)) -> int:
         placed = zip(jax.tree.leaves(self.shapes[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
         return sum(math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x, sharding in placed)
@@ -98,45 +77,30 @@ class Trainer:
     def start(self, batches: Batches, given: Weights, tokens: int = 0) -> None:
         """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
         self.batches, self.tokens, self.state = batches, tokens, State({}, {}, {})
-        placement = _by_name(self.shardings)
+        placement = by_name(self.shardings)
         missing = tuple(name for name in placement if name not in given)
-        arrays = self.jitted["initialise"](np.uint32(self.config.seed), missing) if missing else {}
-        shapes = _by_name(self.shapes)
+        arrays = self.programs.initialise(np.uint32(self.config.seed), missing) if missing else {}
+        shapes = by_name(self.shapes)
         arrays |= {name: devices.place(x, placement[name], shapes[name].dtype) for name, x in given.items()}
         self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), [arrays[name] for name in shapes])
 
     def snapshot(self, parts: slice = slice(None)) -> Weights:
         """The state as host arrays, which `start` takes back. Every process must call this together."""
-        return {name: devices.to_host(x) for name, x in _by_name(self.state[parts]).items()}
+        return {name: devices.to_host(x) for name, x in by_name(self.state[parts]).items()}
 
     def misfit(self, given: Weights) -> str | None:
         """How a stored state differs from this one's shapes, if it does."""
-        wanted = {name: jax.eval_shape(devices.numbers_of, x).shape for name, x in _by_name(self.shapes).items()}
+        wanted = {name: jax.eval_shape(devices.numbers_of, x).shape for name, x in by_name(self.shapes).items()}
         for name in wanted | given:
             if (stored := given[name].shape if name in given else "absent") != (needed := wanted.get(name, "absent")):
                 return f"its {name} is {stored}, and would now be {needed}"
         return None
 
-    def _count_flops(self, length: int) -> int:
-        """Two for each weight of each product, and twice as many again for its gradients. docs/training.md has it."""
-        config, roles = self.abstract.config, roles_of(self.abstract)
-
-        def cost(name: str) -> int:
-            return 6 if name in self.shapes.trainable else 2
-
-        sizes = {name: x.size for name, x in weights_of(self.abstract).items() if roles[name] in ("matrix", "readout")}
-        lm_head = cost("wte.weight") * config.lookahead * config.vocab_size * config.width
-        attention = cost("wte.weight") * config.blocks * length * config.width
-        return sum(cost(name) * size for name, size in sizes.items()) + lm_head + attention
-
     def compile(self, length: int) -> tuple[int, jax.stages.Compiled]:
         """The fewest micro-batches that fit in memory, and their step, for sequences of this many targets."""
         if length not in self.compiled:
-            began, given, rows = (
-                time.perf_counter(),
-                self.config.accumulate,
-                self.config.batch_size // jax.device_count(),
-            )
+            began, given = time.perf_counter(), self.config.accumulate
+            rows = self.config.batch_size // jax.device_count()
             counts, free = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0], devices.memory_free()
             fixed = self.bytes_per_device() + self.bytes_per_device(slice(1))  # the state and the gradients
             while (needed := devices.memory_needed(step := self._compile(counts[0], length))) > free:
@@ -149,6 +113,7 @@ class Trainer:
             if counts[0] > 1 and not given:
                 log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
             self.compiled[length] = counts[0], step
+            self.flops[length] = flops_per_token(self.abstract, self.shapes.trainable, length)
             self.compile_seconds += time.perf_counter() - began
         return self.compiled[length]
 
@@ -158,32 +123,25 @@ class Trainer:
         tokens: Any = Shape((*rows, length + 1), "int32", sharding=devices.split_along(1))
         weights: Any = Shape((*rows, length), "float32", sharding=devices.split_along(None))
         scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
-        return self.jitted["step"].lower(state, Batch(tokens, weights), *scalars).compile()
+        return self.programs.step.lower(state, Batch(tokens, weights), *scalars).compile()
 
     def advance(self, step: int, rate: float | None = None) -> Metrics:
         """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
         begins, weights = self.batches.at(step)
         count, program = self.compile(length := weights.shape[1])
-        batch = Batch(
-            devices.load_rows(
-                begins.reshape(count, -1), length + 1, lambda own: self.batches.store.tokens(own, length + 1)
-            ),
-            devices.place(weights.reshape(count, -1, length), devices.split_along(None)),  # so each has their sum
-        )
+        read = functools.partial(self.batches.store.tokens, length=length + 1)
+        tokens = devices.load_rows(begins.reshape(count, -1), length + 1, read)
+        batch = Batch(tokens, devices.place(weights.reshape(count, -1, length), devices.split_along(None)))
         scalars = np.int32(step), np.uint32(self.config.seed), np.float32(rate or learning_rate(self.config, step))
         self.state, metrics = program(self.state, batch, *scalars)
         self.tokens += int(weights.sum())
-        self.last_flops = weights.size * self.flops_per_token(length)
+        self.last_flops = weights.size * self.flops[length]
         return metrics
 
     def model(self) -> GPT:
         """The current weights with float32 arithmetic, as `load` would give them."""
         config = replace(self.abstract.config, dtype="float32", remat=False)
         return assemble(config, self.state.trainable | self.state.frozen, type(self.abstract))
-
-
-def _by_name(state: Any) -> Weights:
-    return {name: x for part in state for name, x in named_arrays(part).items()}
 
 
 def require_room(needed: int) -> None:
@@ -193,39 +151,3 @@ def require_room(needed: int) -> None:
         f"Weights, gradients and the optimizer need at least {needed / 1e9:,.1f} GB on each device, which has "
         f"{room / 1e9:,.1f}. Lower --width or --layers, or split them among more devices with --shard fsdp.",
     )
-
-
-def _digest(function: Callable[..., Any], *shapes: Any) -> str:
-    traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*shapes)  # a new function, so it is traced anew
-    constants = [np.asarray(devices.numbers_of(x)).tobytes() for x in traced.consts]
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode() + b"".join(constants)).hexdigest()[:16]
-
-
-_PROGRAMS: dict[object, dict[str, Any]] = {}
-_MODEL_CODE: dict[object, str] = {}
-
-
-def _programs(trainer: Trainer) -> dict[str, Any]:
-    """A sweep compiles its step once: runs share their programs while their code, and what shapes a step, are equal."""
-    config, model, shardings = trainer.config, trainer.abstract, trainer.shardings
-    loss, optimizer, (trainable, frozen, _) = trainer.loss, trainer.optimizer, trainer.shapes
-    if _MODEL_CODE.setdefault(key := (model.config, type(model)), trainer.code[0]) != trainer.code[0]:
-        _MODEL_CODE[key] = trainer.code[0]
-        jax.clear_caches()  # the model was edited in this process, and JAX would go on scoring and decoding the old one
-
-    def initialise(seed: jax.Array, names: tuple[str, ...]) -> Weights:
-        weights = weights_of(construct(type(model), model.config, jax.random.key(seed)))
-        moments = optimizer(1.0).init({name: weights[name] for name in trainable})
-        state = State({name: weights[name] for name in trainable}, {name: weights[name] for name in frozen}, moments)
-        state = jax.lax.with_sharding_constraint(state, shardings)  # each device makes only its own part
-        return {name: x for name, x in _by_name(state).items() if name in names}
-
-    step = jax.jit(
-        functools.partial(train_step, model, loss, optimizer, config.clip),
-        out_shardings=(shardings, devices.split_along(None)),
-        donate_argnums=0,
-        compiler_options=hardware.compiler_options(model.config.remat),
-    )
-    shaping = config.optimizer, config.weight_decay, config.clip, config.shard, config.freeze_trunk
-    programs = {"step": step, "initialise": jax.jit(initialise, static_argnums=1)}
-    return _PROGRAMS.setdefault((key, shaping, trainer.code, id(loss), id(trainer.own_optimizer)), programs)

@@ -1,0 +1,59 @@
+"""How sums are rounded and laid on a device. To read the model, take `matmul` for a @ b and the others for nothing."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from minillm.model.config import ModelConfig
+from minillm.system import hardware
+
+
+def matmul(a: Array, b: Array, dtype: str, transposed: bool = False) -> Array:
+    """a @ b, with the inputs rounded to `dtype`, the sums in float32, and the result in a's type.
+
+    `transposed` says that b lies in memory as b.T, so that (b.T @ a.T).T is at hand where the device prefers it.
+    """
+    if b.ndim > 2:
+        return _product(dtype, a.dtype, a, b)
+    rows = a.reshape(-1, len(b))
+    if not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
+        padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
+        result = _product(dtype, a.dtype, padded, b)[: len(rows)]
+    elif len(rows) == 1 and dtype == "bfloat16":  # as a product, XLA would first widen the whole matrix
+        result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)
+    else:
+        result = jax.lax.optimization_barrier(_product(dtype, a.dtype, b.T, rows.T)).T  # or XLA swaps them back
+    return result.reshape(*a.shape[:-1], -1)
+
+
+def _product(dtype: str, result: np.dtype, a: Array, b: Array) -> Array:
+    if dtype == "bfloat16":
+        return _bfloat16_product(result, a, b)
+    return jnp.matmul(a, b, precision="highest")  # or GPUs round float32 too
+
+
+def _rounded(result: np.dtype, a: Array, b: Array) -> Array:
+    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=result)
+
+
+def _rounded_gradients(_: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """JAX's own would not round a float32 gradient, and so run two products in three at float32's speed."""
+    a, b = inputs
+    return _rounded(a.dtype, grad, b.mT), _rounded(b.dtype, a.mT, grad)
+
+
+_bfloat16_product = jax.custom_vjp(_rounded, nondiff_argnums=(0,))
+_bfloat16_product.defvjp(lambda result, a, b: (_rounded(result, a, b), (a, b)), _rounded_gradients)
+
+
+def recomputed(function: Callable[[Array], Array], x: Array) -> Array:
+    """function(x), in x's type. In bfloat16 the backward pass repeats it, which is quicker than storing its steps."""
+    return function(x) if x.dtype == jnp.float32 else jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
+
+
+def narrow(x: Array, config: ModelConfig) -> Array:
+    """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
+    return x.astype(hardware.activation_dtype(config.dtype))

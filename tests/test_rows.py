@@ -76,9 +76,10 @@ def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, head
         ("id\ttext\n" + "1\ta\n" * 200 + '2\t"b\n3\tc"', ["a"] * 200 + ['"b', 'c"']),
         ('text\n"No," she said.\nYes, he said.', ['"No," she said.', "Yes, he said."]),
         ("type,content\nimage,cat.png\ntext,Hello\nvideo,a.mp4", None),
+        ("Exported,2024,\n,,\nid,text,likes\n1,a,\n2,b,3", ["a", "b"]),
         ("review\ngood\ntext\nbad", None),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_table_is_known_by_its_shape(tmp_path, content, expected):
     (tmp_path / "a.tsv").write_text(content)

@@ -53,9 +53,11 @@ def find_table(path: Path, reading: Reading, wanted: Sequence[str] = ()) -> Tabl
         records = top(delimiter, quoting)
         widths = Counter(len(cells) for _, cells in records)
         usual = max(widths, key=lambda width: (widths[width], width), default=1)
-        past_title = [record for record in records if "".join(record[1][1:]).strip()] or records
         if usual > 1:
-            tables.append((len(records) - widths[usual], Table(delimiter, *past_title[0])))
+            full = next((record for record in records if len(record[1]) == usual and record[1][-1].strip()), None)
+            past_title = next((record for record in records if "".join(record[1][1:]).strip()), records[0])
+            first = full if full and below_gap(full[0]) else past_title
+            tables.append((len(records) - widths[usual], Table(delimiter, *first)))
     table = min(tables, key=lambda scored: scored[0])[1] if tables else None
     # One column has no shape, so only its heading can tell it from a title.
     for heading in column:

@@ -1,12 +1,15 @@
 """Finding users' files, and reading their text a block at a time."""
 
+import bz2
 import codecs
 import io
+import lzma
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import webencodings
 from xopen import xopen
@@ -18,6 +21,7 @@ from minillm.system.progress import log
 BLOCK = 2**18  # bytes read at once
 LONGEST_RUN = 2**24  # characters that must be held at once: a row, or text with no break between words
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_STREAMS = {".xz": lzma.LZMADecompressor, ".bz2": bz2.BZ2Decompressor}
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a]")  # a tenth of compressed data, and next to absent from text
 _SAVE_AS_TEXT = "Save its text first, as .txt or .csv."
 _NOT_TEXT = {  # by their first bytes
@@ -116,10 +120,26 @@ def _bytes(path: Path, reading: Reading) -> Iterator[bytes]:
         try:
             if not file.peek(1):
                 raise EOFError("it has no bytes")
+            if suffix in _STREAMS:
+                yield from filter(None, _every_stream(file, _STREAMS[suffix]))
+                return
             with xopen(file, "rb", threads=0, format=suffix[1:]) as unpacked:  # type: ignore[call-overload]
                 yield from iter(lambda: unpacked.read(BLOCK), b"")
         except Exception as error:  # each format's library has errors of its own
             raise UsageError(f"{path} is cut short or damaged ({error}). Download or compress it again.") from None
+
+
+def _every_stream(file: io.BufferedReader, decompressor: Any) -> Iterator[bytes]:
+    """Python's own readers stop in silence at padding or damage between two streams."""
+    data = b""
+    while data := data or file.read(BLOCK):
+        if data := data.lstrip(b"\0"):
+            yield (stream := decompressor()).decompress(data, BLOCK)
+            while not stream.eof:
+                if stream.needs_input and not file.peek(1):
+                    raise EOFError("it ends early")
+                yield stream.decompress(file.read(BLOCK * stream.needs_input), BLOCK)
+            data = stream.unused_data
 
 
 def _codec(reading: Reading) -> codecs.CodecInfo:

@@ -79,7 +79,7 @@ class Corpus:
 
         corpora = list(map(corpus, groups))
         for flag, field in ("--text-field", reading.text_field), ("--prompt-field", reading.prompt_field):
-            require(not field or any(has_rows.values()), f"{flag} applies to JSON, CSV and Parquet files only.")
+            require(not field or any(has_rows.values()), f"{flag} applies to JSON, CSV, Parquet and Arrow files only.")
         return corpora
 
     @classmethod

@@ -21,6 +21,7 @@ from minillm.system.progress import log
 BLOCK = 2**18  # bytes read at once
 LONGEST_RUN = 2**24  # characters that must be held at once: a row, or text with no break between words
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+JSON_LINES, SHEETS, COLUMNAR = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _STREAMS = {".xz": lzma.LZMADecompressor, ".bz2": bz2.BZ2Decompressor}
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a]")  # a tenth of compressed data, and next to absent from text
 _SAVE_AS_TEXT = "Save its text first, as .txt or .csv."
@@ -48,6 +49,8 @@ class Reading:
 
 def format_of(path: Path) -> str:
     """`.csv` for both a.csv and a.CSV.gz."""
+    if path.name.lower().endswith((".pq", ".parquet.gzip")):  # Parquet is compressed inside
+        return ".parquet"
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
@@ -98,7 +101,7 @@ def _reason_to_skip(path: Path, reading: Reading) -> str | None:
             return "run folder" if (path / "run.json").exists() and (path / "metrics.jsonl").exists() else None
         if not path.is_file():
             return "unreadable"
-        if path.suffix.lower() == ".parquet":
+        if path.suffix.lower() == ".parquet" or (format_of(path) in COLUMNAR and not reading.format_1):
             return None
         if not reading.format_1 and _other_kind(path, reading):
             return "binary"
@@ -114,7 +117,7 @@ def _reason_to_skip(path: Path, reading: Reading) -> str | None:
 def _bytes(path: Path, reading: Reading) -> Iterator[bytes]:
     suffix = path.suffix.lower()
     with path.open("rb") as file:
-        if suffix not in COMPRESSED or reading.format_1:
+        if suffix not in COMPRESSED or reading.format_1 or format_of(path) in COLUMNAR:
             yield from iter(lambda: file.read(BLOCK), b"")
             return
         try:

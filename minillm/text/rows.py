@@ -1,6 +1,7 @@
-"""Files of rows: JSON Lines, JSON arrays, CSV and Parquet. Each gives the same numbered dictionaries."""
+"""Files of rows: JSON Lines, JSON arrays, CSV, Parquet and Arrow. Each gives the same numbered dictionaries."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -8,11 +9,20 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError, import_extra, require
-from minillm.text.files import LONGEST_RUN, Reading, check_length, format_of, read_blocks, read_lines
+from minillm.text.files import (
+    COLUMNAR,
+    JSON_LINES,
+    LONGEST_RUN,
+    SHEETS,
+    Reading,
+    check_length,
+    format_of,
+    read_blocks,
+    read_lines,
+)
 from minillm.text.sheets import Record, find_table, read_table
 
-JSON_LINES, SHEETS = (".jsonl", ".ndjson"), (".csv", ".tsv")
-ALWAYS_ROWS = (*JSON_LINES, ".parquet")
+ALWAYS_ROWS = (*JSON_LINES, *COLUMNAR)
 MAYBE_ROWS = (".json", *SHEETS)  # these may also be a program's settings, or a table of numbers
 LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
 
@@ -31,11 +41,9 @@ class Row(NamedTuple):
 def read_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
     """`wanted` names the fields that matter, in any letter case in a sheet. With none, every column is read."""
     kind = format_of(path)
-    if kind == ".parquet":
-        return _parquet_rows(path, wanted)
-    if kind in SHEETS:
-        return _sheet_rows(path, reading, wanted)
-    return _json_rows(path, reading) if kind == ".json" else _json_lines(path, reading)
+    if kind in COLUMNAR:
+        return _columnar_rows(path, wanted)
+    return _sheet_rows(path, reading, wanted) if kind in SHEETS else _json_rows(path, reading)
 
 
 class NotJSON(UsageError):
@@ -58,6 +66,9 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
 def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     """An array of rows, one row a line, or a single row over several lines."""
     start = next((block.lstrip() for block in read_blocks(path, reading) if block.strip()), "")
+    if format_of(path) in JSON_LINES and not re.match(r"\[\s*\{", start):
+        yield from _json_lines(path, reading)
+        return
     if start.startswith("{"):
         try:
             next(_json_lines(path, reading))
@@ -104,21 +115,25 @@ def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator
 
 
 def pyarrow() -> ModuleType:
-    import_extra("pyarrow.parquet", "parquet", "Parquet files need")
-    return import_extra("pyarrow", "parquet", "Parquet files need")
+    import_extra("pyarrow.parquet", "parquet", "Parquet and Arrow files need")
+    return import_extra("pyarrow", "parquet", "Parquet and Arrow files need")
 
 
-def _parquet_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
-    arrow = pyarrow()
+def _columnar_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+    """A column that is not wanted may hold images, so it is named but not read."""
+    arrow, kind = pyarrow(), format_of(path)[1:].title()
     try:
         with path.open("rb") as stream:
-            file = arrow.parquet.ParquetFile(stream)
-            names = file.schema_arrow.names
-            columns = [name for name in names if name in (*wanted, "id")] if set(names) & set(wanted) else None
-            rows = (row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist())
+            if kind == "Arrow" and stream.peek(6).startswith(b"ARROW1"):  # the file format wraps the stream format
+                stream.seek(8)
+            file = arrow.ipc.open_stream(stream) if kind == "Arrow" else arrow.parquet.ParquetFile(stream)
+            names = (file.schema if kind == "Arrow" else file.schema_arrow).names
+            columns = [name for name in names if name in (*wanted, "id")] if set(names) & set(wanted) else names
+            batches = (x.select(columns) for x in file) if kind == "Arrow" else file.iter_batches(256, columns=columns)
+            rows = (dict.fromkeys(names) | row for batch in batches for row in batch.to_pylist())
             yield from (Row(path, number, "row", fields) for number, fields in enumerate(rows, 1))
     except (arrow.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is not a whole Parquet file ({error}). Download or write it again.") from None
+        raise UsageError(f"{path} is not a whole {kind} file ({error}). Download or write it again.") from None
 
 
 def text_of(row: Row, field: str, flag: str = "") -> str:

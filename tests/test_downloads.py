@@ -7,10 +7,11 @@ import lzma
 import pyarrow.ipc
 import pyarrow.parquet
 import pytest
-from helpers import documents
+from helpers import documents, write_rows
 
-from minillm import Corpus, UsageError
+from minillm import Corpus, TrainConfig, UsageError
 from minillm.text import files
+from minillm.training.data import open_corpora
 
 ROWS = [{"text": "one"}, {"text": "two"}]
 
@@ -40,3 +41,48 @@ def test_rows_are_read_under_the_names_that_people_give_them(tmp_path):
     write_arrow(tmp_path / "e.arrow", ROWS)
     write_arrow(tmp_path / "f.arrow", ROWS, pyarrow.ipc.new_file)
     assert documents(Corpus.from_files(tmp_path)) == ["one", "two"] * 6
+
+
+@pytest.fixture
+def notes(caplog):
+    caplog.set_level("INFO", "minillm")
+    return caplog
+
+
+@pytest.mark.parametrize("layout", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/part.jsonl", "tales.{}.jsonl"])
+@pytest.mark.parametrize("held_out", ["validation", "valid"])
+def test_a_folder_trains_on_train_and_validates_on_validation(tmp_path, notes, layout, held_out):
+    for split in "train", held_out, "test":
+        (file := tmp_path / layout.format(split)).parent.mkdir(exist_ok=True)
+        write_rows(file, [{"text": split}])
+    (tmp_path / "README.md").write_text("A data set")
+    for val_data in (), tmp_path:
+        corpora = open_corpora(TrainConfig(data=tmp_path, val_data=val_data))
+        assert list(map(documents, corpora)) == [["train"], [held_out]]
+    assert f"leaving out {layout.format('test')}" in notes.text and "README.md" in notes.text
+    assert documents(open_corpora(TrainConfig(data=tmp_path, val_data=file))[1]) == ["test"]
+    assert len(documents(Corpus.from_files(tmp_path))) == 3 and "all are read" in notes.text
+
+
+def test_a_folder_of_code_has_no_splits(tmp_path):
+    for name in "README.md", "test.txt", "train.py":
+        (tmp_path / name).write_text(name * 9)
+    assert len(open_corpora(TrainConfig(data=tmp_path))[0].files) == 3
+
+
+def test_a_saved_data_set_gives_its_rows_and_none_of_its_metadata(tmp_path):
+    for name in "data-00000-of-00001.arrow", "cache-0123.arrow":
+        write_arrow(tmp_path / name, ROWS)
+    for name in "state.json", "dataset_info.json", "README.md":
+        (tmp_path / name).write_text('{"citation": ""}')
+    assert documents(Corpus.from_files(tmp_path)) == ["one", "two"]
+
+
+@pytest.mark.compare
+def test_what_datasets_itself_saves_is_read(tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_list([{"text": name}] * 2) for name in ("train", "validation", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
+    assert list(map(documents, open_corpora(TrainConfig(data=tmp_path)))) == [["train"] * 2, ["validation"] * 2]

@@ -14,7 +14,8 @@ from minillm.errors import UsageError, require
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import log
 from minillm.text.documents import WIKITEXT, Document, holds_rows, read_documents, read_wikitext
-from minillm.text.files import BLOCK, LONGEST_RUN, Reading, find_files, garbles_utf8
+from minillm.text.files import BLOCK, LONGEST_RUN, Reading, garbles_utf8
+from minillm.text.splits import Found, find_all
 
 HOLD_OUT = 10**6  # characters at most, so that validation stays quick on a large corpus
 BPE_SAMPLE = 5 * 10**6  # characters
@@ -59,12 +60,12 @@ class Corpus:
         return cls.from_groups([as_paths(data)], Reading(text_field, prompt_field, encoding))[0]
 
     @classmethod
-    def from_groups(cls, groups: list[Sequence[str]], reading: Reading) -> list["Corpus"]:
+    def from_groups(cls, groups: Sequence[Sequence[str] | Found], reading: Reading) -> list["Corpus"]:
         """A corpus for each group of sources. A field that was named must apply to some file, in any of them."""
         has_rows: dict[Path, bool] = {}
 
-        def corpus(sources: Sequence[str]) -> Corpus:
-            entries = _find(sources, reading)
+        def corpus(group: Sequence[str] | Found) -> Corpus:
+            sources, entries = list(group), _find(group, reading)
             files = [entry for entry in entries if isinstance(entry, Path)]
             has_rows.update((file, holds_rows(file, reading)) for file in files if file not in has_rows)
 
@@ -163,12 +164,12 @@ class Corpus:
         yield from () if blank else [digest.digest()]
 
 
-def _find(sources: Sequence[str], reading: Reading) -> list[Path | Document]:
+def _find(sources: Sequence[str] | Found, reading: Reading) -> list[Path | Document]:
     """Each file once, however many names and links lead to it."""
+    files_of = sources if isinstance(sources, dict) else find_all(sources, reading)
     found: list[Path | Document] = []
     for source in sources:
-        named = source.startswith(WIKITEXT)
-        found += [read_wikitext(source.removeprefix(WIKITEXT))] if named else find_files(source, reading)
+        found += [read_wikitext(source.removeprefix(WIKITEXT))] if source.startswith(WIKITEXT) else files_of[source]
     if reading.format_1:
         return found
     unique: dict[object, Path | Document] = {}

@@ -6,6 +6,7 @@ from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
 from minillm.text.files import Reading
+from minillm.text.splits import find_splits
 from minillm.text.tokenizer import Tokenizer, train_bpe
 from minillm.training.config import TrainConfig, vocab_size
 
@@ -13,9 +14,11 @@ from minillm.training.config import TrainConfig, vocab_size
 def open_corpora(config: TrainConfig, format_1: bool = False) -> tuple[Corpus, Corpus]:
     """Training and validation text."""
     reading = Reading(config.text_field, config.prompt_field, config.encoding, format_1)
-    text, val_text = Corpus.from_groups([as_paths(config.data), as_paths(config.val_data)], reading)
+    sources = as_paths(config.data), as_paths(config.val_data)
+    groups = sources if format_1 else find_splits(*sources, reading)
+    text, val_text = Corpus.from_groups(groups, reading)
     text = text if config.data else Corpus.embedded()
-    return (text, val_text) if config.val_data else text.split(config.hold_out)
+    return (text, val_text) if groups[1] else text.split(config.hold_out)
 
 
 def warn_of_leaks(text: Corpus, val_text: Corpus) -> None:

@@ -86,3 +86,18 @@ def test_what_datasets_itself_saves_is_read(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
     assert list(map(documents, open_corpora(TrainConfig(data=tmp_path)))) == [["train"] * 2, ["validation"] * 2]
+
+
+@pytest.mark.parametrize(("aside", "answer"), [("input", "output"), ("context", "response")])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.arrow"])
+def test_alpacas_and_dollys_rows_are_pairs(tmp_path, notes, aside, answer, name):
+    rows = [{"instruction": "Greet.", aside: "", answer: "Hi"}, {"instruction": "Shout.", aside: "no", answer: "NO"}]
+    (write_rows if name == "a.jsonl" else write_arrow)(tmp_path / name, rows)
+
+    def pairs(**fields):
+        return [(x.document.prompt, x.text) for x in Corpus.from_files(tmp_path / name, **fields).pieces()]
+
+    assert pairs() == [("Greet.\n\n", "Hi"), ("Shout.\n\nno\n\n", "NO")]
+    assert f"{{instruction}}\\n\\n{{{aside}}}" in notes.text and "unread" not in notes.text
+    assert pairs(prompt_field="instruction", text_field=answer) == [("Greet.", "Hi"), ("Shout.", "NO")]
+    assert f"{aside!r}, which goes unread" in notes.text

@@ -12,6 +12,8 @@ from minillm.text.files import Reading, format_of, read_blocks, with_lf
 from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Row, pyarrow, read_rows, text_of
 
 WIKITEXT = "wikitext-2:"
+PAIRS = {"completion": "prompt", "output": "instruction", "response": "instruction"}  # ours, Alpaca's and Dolly's
+ASIDES = "input", "context"  # what an instruction is about
 
 
 class Document(NamedTuple):
@@ -22,43 +24,73 @@ class Document(NamedTuple):
 
 
 def _wanted(reading: Reading) -> list[str]:
-    texts = [reading.text_field] if reading.text_field else ["text", "completion"]
-    return [*texts, reading.prompt_field or "prompt"] if reading.prompt_field or not reading.text_field else texts
+    texts = [reading.text_field] if reading.text_field else ["text", *PAIRS]
+    if reading.prompt_field:
+        return [*texts, reading.prompt_field, *ASIDES]
+    return texts if reading.text_field else [*texts, *PAIRS.values(), *ASIDES]
 
 
 def _fields(row: Row, reading: Reading) -> tuple[str | None, str]:
     """The fields of a row's prompt, if it is a pair, and of its text."""
     names = row.fields if isinstance(row.fields, dict) else {}
-    answers = not reading.text_field and "text" not in names and "completion" in names
-    prompt = reading.prompt_field or ("prompt" if answers and "prompt" in names else None)
-    text = reading.text_field or ("completion" if answers and prompt else "text")
-    if not isinstance(names.get(text), str) and any(
+    if not reading.text_field and "text" not in names:
+        for answer, prompt in PAIRS.items():
+            if answer in names and (reading.prompt_field or prompt in names):
+                return reading.prompt_field or prompt, answer
+    if not isinstance(names.get(reading.text_field or "text"), str) and any(
         isinstance(names.get(n), list) for n in ("messages", "conversations")
     ):
         raise UsageError(f'{row.place} is a chat. Write each turn to learn as a row of "prompt" and "completion".')
-    return prompt, text
+    return reading.prompt_field, reading.text_field or "text"
+
+
+def _prompt(row: Row, field: str, reading: Reading) -> str:
+    prompt = text_of(row, field, "--prompt-field")
+    if reading.prompt_field or field != "instruction":
+        return prompt
+    asides = (text_of(row, name) for name in ASIDES if row.fields.get(name))
+    return "".join(f"{part}\n\n" for part in (prompt, *asides))
 
 
 def holds_rows(path: Path, reading: Reading) -> bool:
     """A CSV or JSON file without the text's field is plain text, unless the user named a field."""
     kind = format_of(path)
-    if kind not in MAYBE_ROWS or reading.format_1:
+    if kind not in ALWAYS_ROWS + MAYBE_ROWS or reading.format_1:
         return kind in ALWAYS_ROWS
     named, text = reading.text_field or reading.prompt_field, reading.text_field or "text"
     try:
         top = list(islice(read_rows(path, reading, _wanted(reading)), 100 if kind == ".json" else 1))
     except NotJSON:
-        if named or any(f'"{name}"' in next(read_blocks(path, reading)) for name in _wanted(reading)):
+        start = next(read_blocks(path, reading))
+        if (
+            named
+            or kind in ALWAYS_ROWS
+            or any(f'"{name}"' in start for name in ("text", "completion", *PAIRS.values()))
+        ):
             raise
         log.info(f"{path} is not valid JSON, so it is read as plain text.")
         return False
-    if not top or any(isinstance(row.fields, dict) and _fields(row, reading)[1] in row.fields for row in top):
+    for row in top:
+        if isinstance(row.fields, dict) and _fields(row, reading)[1] in row.fields:
+            _explain_prompt(row, reading)
+            return True
+    if not top or kind in ALWAYS_ROWS:
         return True
     names = list(top[0].fields) if isinstance(top[0].fields, dict) else []
     lacking = f"{path} has no field {text!r}, only {names}" if names else f"{path} has no rows with fields"
     require(not named, f"{lacking}. Change --text-field, or leave that file out.")
     log.info(f"{lacking}, so it is read as plain text. --text-field chooses a field.")
     return False
+
+
+def _explain_prompt(row: Row, reading: Reading) -> None:
+    prompt, answer = _fields(row, reading)
+    asides = [name for name in ASIDES if name in row.fields and name not in (prompt, answer)]
+    if prompt == "instruction" and not reading.prompt_field:
+        form = "".join(f"{{{name}}}\n\n" for name in (prompt, *asides))
+        log.info(f"{row.path} holds pairs: the prompt is {form!r}, less any empty field, and {answer!r} answers it.")
+    elif prompt and asides:
+        log.warning(f"{row.path} has a field {asides[0]!r}, which goes unread: the prompt is {prompt!r} alone.")
 
 
 def read_documents(path: Path, reading: Reading, rows: bool) -> Iterator[Document]:
@@ -68,7 +100,7 @@ def read_documents(path: Path, reading: Reading, rows: bool) -> Iterator[Documen
     for row in read_rows(path, reading, _wanted(reading)):
         prompt_field, text_field = _fields(row, reading)
         text = with_lf(text_of(row, text_field, "--text-field"))
-        prompt = with_lf(text_of(row, prompt_field, "--prompt-field")) if prompt_field else None
+        prompt = with_lf(_prompt(row, prompt_field, reading)) if prompt_field else None
         yield Document([text], f"{path}:{row.number}", row.fields.get("id"), prompt)
 
 

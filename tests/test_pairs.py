@@ -74,3 +74,8 @@ def test_training_learns_no_prompt(cli, tmp_path):
     assert row["loss"] == pytest.approx(
         -np.mean([next_logprobs(model.model, ids[:n])[ids[n]] for n in range(7, 12)]), 1e-5
     )
+
+
+def test_a_completion_that_ends_in_the_end_token_gets_no_second_one(tmp_path):
+    store = TokenStore.cached(corpus_of(tmp_path, [("a", "b<|endoftext|>"), ("c", "")]), BYTES, quiet)
+    assert sorted(sequences(Batches(store, context=32, size=2, seed=0))) == [([97], [98, 256]), ([99], [256])]

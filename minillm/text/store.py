@@ -22,6 +22,8 @@ from minillm.text.corpus import Corpus, Piece
 from minillm.text.files import BLOCK
 from minillm.text.tokenizer import Tokenizer
 
+VERSION = 2  # raise it when the same text and tokenizer would give other files
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
@@ -55,7 +57,7 @@ class TokenStore:
     @classmethod
     def cached(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> "TokenStore":
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
-        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, Extent._fields)).encode()).hexdigest()[:32]
+        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, VERSION)).encode()).hexdigest()[:32]
         store = cls(cache_folder() / "tokens" / key, tokenizer, corpus.survey.pairs)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
@@ -114,8 +116,9 @@ class TokenStore:
             if prompt is None:
                 lead, body = [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, before)
             else:  # apart, so that the prompt has the tokens that `generate` will give it
-                lead = tokenizer.encode_prompt(prompt)
-                body = np.append(tokenizer.encode_array(piece.text, prompt), tokenizer.end_of_text)
+                lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(piece.text, prompt)
+                if not (len(body) and body[-1] in tokenizer.ends):
+                    body = np.append(body, tokenizer.end_of_text)
         except UsageError as error:
             raise UsageError(f"{piece.document.source}: {error}") from None
         return Encoded(piece, lead, body, *tokenizer.measure(piece.text))

@@ -9,6 +9,7 @@ from minillm.system.progress import quiet
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer
+from minillm.training.data import check_batches
 
 
 def corpus_of(folder, pairs):
@@ -32,11 +33,13 @@ def test_a_pair_has_the_tokens_that_generate_would_give_it_and_little_padding(tm
     assert batches.at(0)[1].shape == (2, 32)
 
 
-def test_a_long_pair_loses_its_prompts_beginning_and_then_its_completions_end(tmp_path):
-    store = TokenStore.cached(corpus_of(tmp_path, [("abcdef", "12"), ("xyz", "1234567"), ("a", "123")]), BYTES, quiet)
+def test_a_long_pair_loses_its_prompts_beginning_and_then_its_completions_end(tmp_path, caplog):
+    corpus = corpus_of(tmp_path, [("abcdef", "12"), ("xyz", "1234567"), ("a", "123")])
+    store = TokenStore.cached(corpus, BYTES, quiet)
     batches = Batches(store, context=4, size=3, seed=0)
     assert sorted(sequences(batches)) == [([*b"a"], [*b"123", 256]), ([*b"ef"], [*b"12", 256]), ([*b"z"], [*b"1234"])]
-    assert batches.too_long() == 2
+    check_batches(batches, corpus)
+    assert "2 of 3 pairs exceed the context of 4" in caplog.text and "--context 16 fits" in caplog.text
 
 
 def test_eval_counts_only_completions_and_their_ends(tmp_path):
@@ -55,7 +58,7 @@ def test_a_model_learns_to_answer_and_stop_and_resumes_exactly(cli, tmp_path):
     settings = SMALL | dict(
         data=data, prompt_field="question", text_field="answer", steps=150, dropout=0.0, accumulate=2
     )
-    assert "0 of 27 pairs exceed the context" in cli("train", *flags(**settings, out=tmp_path / "a")).err
+    assert "exceed the context" not in cli("train", *flags(**settings, out=tmp_path / "a")).err
     for more in dict(pause_at=33), {}:
         cli("train", *flags(**settings, **more, out=tmp_path / "b"))
     assert stored_arrays(tmp_path / "a", 150) == stored_arrays(tmp_path / "b", 150)

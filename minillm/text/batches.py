@@ -48,11 +48,6 @@ class Batches:
         targets = begin[:, None] + 1 + np.arange(time)
         return begin, ((body[:, None] <= targets) & (targets < end[:, None])).astype(np.float32)
 
-    def too_long(self) -> int:
-        """How many pairs exceed the context."""
-        extents = self.store.extents
-        return int((extents[:, 2] - extents[:, 0] - 1 > self.context).sum()) if self.store.pairs else 0
-
 
 @functools.lru_cache(64)
 def _shuffle(seed: int, epoch: int, windows: int, spare: int) -> tuple[int, int, int]:

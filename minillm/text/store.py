@@ -153,6 +153,11 @@ class TokenStore:
         """[documents, the fields of an Extent]"""
         return np.asarray(np.memmap(self.folder / "extents", "<i8", mode="r")).reshape(-1, len(Extent._fields))
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The context that each document needs. Its last token is only a target."""
+        return self.extents[:, 2] - self.extents[:, 0] - 1
+
     def documents(self) -> Iterator[Extent]:
         return (Extent(*row.tolist()) for row in self.extents)
 

@@ -1,5 +1,7 @@
 """The text, tokenizer and batches that a config asks for, and what the user should know of them."""
 
+import math
+
 from minillm.errors import require
 from minillm.system.disk import as_paths
 from minillm.system.progress import log
@@ -7,6 +9,7 @@ from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
 from minillm.text.files import Reading
 from minillm.text.splits import find_splits
+from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer, train_bpe
 from minillm.training.config import TrainConfig, vocab_size
 
@@ -47,10 +50,15 @@ def check_batches(batches: Batches, text: Corpus) -> None:
         f"Too little text: {text.name} has {len(store) - 1} tokens, fewer than the context of {context}. "
         "Give more text, or lower --context.",
     )
-    if store.pairs:
-        remedy = ": such a pair loses the beginning of its prompt and, if that is not enough, the end of its completion"
-        count = batches.too_long()
-        log.info(f"{count:,} of {batches.per_epoch:,} pairs exceed the context of {context}{remedy * bool(count)}.")
+    if store.pairs and (count := int((store.lengths > context).sum())):
+        log.warning(
+            f"{count:,} of {batches.per_epoch:,} pairs exceed the context of {context}, and lose the beginning of "
+            f"the prompt, then the end of the answer. --context {fitting_context(store)} fits them all."
+        )
+
+
+def fitting_context(store: TokenStore) -> int:
+    return 8 * math.ceil(store.lengths.max() / 8)
 
 
 def share(fraction: float) -> str:

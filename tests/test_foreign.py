@@ -90,3 +90,8 @@ def test_a_character_that_the_vocabulary_lacks_is_refused_and_not_dropped():
     definition["model"]["vocab"]["zz"] = definition["model"]["vocab"].pop("~")
     with pytest.raises(UsageError, match="cannot spell U.007E"):
         ForeignTokenizer(definition, START, [END], False).encode("a ~ b")
+
+
+def test_a_start_token_that_is_typed_is_not_doubled():
+    tokenizer = ForeignTokenizer(json.loads(library().to_str()), START, [END], True)
+    assert tokenizer.encode_prompt("<s>a") == tokenizer.encode_prompt("a") == [START, 97]

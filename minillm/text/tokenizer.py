@@ -99,7 +99,8 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         tokens = self.encode(text)
-        return tokens if tokens and not self.starts_prompts else [self.start, *tokens]
+        typed = tokens[:1] == [self.start]
+        return tokens if typed or (tokens and not self.starts_prompts) else [self.start, *tokens]
 
     def measure(self, text: str) -> tuple[int, int]:
         """The bytes and words of a text. A marker is no bytes, and parts words."""

@@ -1,5 +1,6 @@
 """Other models' tokenizers, and their start and end tokens."""
 
+import functools
 import json
 
 import pytest
@@ -7,9 +8,10 @@ import tokenizers
 from helpers import PROSE, edit_json, flags, next_logprobs, random_model
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from minillm import Checkpoint, Corpus, Greedy, UsageError, export, generate, load, load_tokenizer, perplexity, stream
-from minillm.storage.huggingface_tokenizer import definition_of
+from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
 from minillm.system.progress import quiet
 from minillm.text import corpus
 from minillm.text.foreign import ForeignTokenizer
@@ -37,21 +39,69 @@ def folder(tmp_path):
     return tmp_path / "hf"
 
 
-@pytest.mark.parametrize("options", [dict(digits=True), dict(prefix=True)], ids=str)
+@functools.cache
+def family(name):
+    """A small tokenizer.json that is built as that family's is."""
+    if name in ("digits", "prefix"):
+        return library(**{name: True})
+    if name == "llama 3":
+        made = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
+        split = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3_WORDS), "isolated")
+        made.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        made.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+        made.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet))
+    elif name == "unigram":
+        pieces = ["<unk>", *"▁theca12é.", "▁the", "▁cat"]
+        made = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+        made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+        made.decoder = decoders.Metaspace()
+    else:
+        merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("a", "t"), ("▁", "c")]
+        pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theca.", *map("".join, merges)]
+        vocabulary = {piece: token for token, piece in enumerate(pieces)}
+        made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+        if name == "llama 2":
+            made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        else:
+            made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
+        made.decoder = decoders.Sequence(list(steps))
+    made.add_special_tokens(["<s>", "</s>"])
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", made.token_to_id("<s>"))])
+    return made
+
+
+@functools.cache
+def foreign(name):
+    start, end = map(family(name).token_to_id, ("<s>", "</s>"))
+    return ForeignTokenizer(json.loads(family(name).to_str()), start, [end], name not in ("digits", "prefix"))
+
+
+@pytest.mark.parametrize("name", ["digits", "prefix", "llama 2", "metaspace", "unigram"])
 @given(
     st.lists(st.sampled_from([*" \n\t12é.", "the", " cat", "</s>"]), min_size=1, max_size=30).map("".join),
     st.integers(1, 9),
 )
-def test_a_corpus_in_pieces_has_the_librarys_tokens(options, text, block):
-    theirs = library(**options)
-    ours = ForeignTokenizer(json.loads(theirs.to_str()), START, [END], False)
+def test_a_corpus_in_pieces_has_the_librarys_tokens(name, text, block):
+    if name == "unigram":  # a run of unknown characters is one token
+        text = text.replace("\n", " ").replace("\t", " ")
+    ours, ids = foreign(name), family(name).encode(text, add_special_tokens=False).ids
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "BLOCK", block)
         with TokenStore.temporary(Corpus.from_texts([text, "a"]), ours, quiet) as store:
             first, _ = store.documents()
-            assert store.tokens(0, first.end + 2).tolist() == [START, *theirs.encode(text).ids, END, START]
+            assert store.tokens(0, first.end + 2).tolist() == [ours.start, *ids, ours.end_of_text, ours.start]
     assert first.bytes == len(text.replace("</s>", "").encode())
-    assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text).ids, skip_special_tokens=False)
+    anchor = ours.encode("a")  # the library strips the space that begins a text
+    expected = family(name).decode(anchor + ids, skip_special_tokens=False)
+    assert ours.decode(anchor + ids).lstrip() == expected.lstrip()
+
+
+def test_a_token_that_spans_a_line_break_is_not_cut(monkeypatch):
+    monkeypatch.setattr(corpus, "BLOCK", 30)
+    assert b".\n" in foreign("llama 3").pieces
+    with TokenStore.temporary(Corpus.from_texts([PROSE]), foreign("llama 3"), quiet) as store:
+        assert store.tokens(0, len(store)).tolist() == family("llama 3").encode(PROSE).ids
 
 
 def test_a_models_own_start_and_end_tokens_are_honoured_and_kept(cli, folder, prose, tmp_path):
@@ -71,17 +121,14 @@ def test_a_models_own_start_and_end_tokens_are_honoured_and_kept(cli, folder, pr
         assert (kept.encode_prompt("the cat"), kept.ends) == (ids, (END, likeliest))
 
 
-@pytest.mark.parametrize(
-    ("file", "change", "message"),
-    [
-        ("tokenizer.json", dict(normalizer={"type": "Lowercase"}), "normalizer .Lowercase"),
-        ("tokenizer.json", dict(pre_tokenizer={"type": "Metaspace"}), "Metaspace"),
-        ("tokenizer_config.json", dict(add_eos_token=True), "add_eos_token"),
-    ],
-)
-def test_a_tokenizer_that_would_give_wrong_figures_is_refused(folder, file, change, message):
-    edit_json(folder / file, **change)
-    with pytest.raises(UsageError, match=message):
+def test_a_tokenizer_that_is_not_one_or_that_appends_a_token_is_refused(folder):
+    theirs = library()
+    theirs.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", END)])
+    theirs.save(str(folder / "tokenizer.json"))
+    with pytest.raises(UsageError, match="only one start token"):
+        load(folder)
+    edit_json(folder / "tokenizer.json", model={})
+    with pytest.raises(UsageError, match="tokenizer cannot be read"):
         load(folder)
 
 

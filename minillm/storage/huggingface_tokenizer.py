@@ -11,10 +11,13 @@ import tokenizers
 from minillm.errors import UsageError, require
 from minillm.system import disk
 from minillm.system.progress import log
-from minillm.text.foreign import ForeignTokenizer, splitters, unsupported
+from minillm.text.foreign import Definition, ForeignTokenizer, splitters
 from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, recover_merges, spell
 
-Definition = dict[str, Any]  # the content of a tokenizer.json
+LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclass(frozen=True)
@@ -68,18 +71,31 @@ def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
+def _ids(definition: Definition) -> dict[str, int]:
+    vocabulary = definition["model"]["vocab"]
+    ids = vocabulary if isinstance(vocabulary, dict) else {piece: id for id, (piece, _) in enumerate(vocabulary)}
+    return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
+
+
 def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
+    try:
+        return _read_tokenizer(files, vocab_size)
+    except (UsageError, OSError):
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(f"{files.source}: its tokenizer cannot be read ({error!r}). Download it again.") from None
+
+
+def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     source, settings = files.source, files.json("tokenizer_config.json")
     definition = _read_definition(files, settings, vocab_size)
     if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
         splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
-    if reason := unsupported(definition):
-        raise UsageError(f"{source}: tokenizer.json has {reason}. Only byte-level BPE without that is implemented.")
     added = definition.get("added_tokens", [])
     if unknown := [token["content"] for token in added if token["id"] >= vocab_size]:
         log.info(f"The model of {source} has no row for the added tokens {unknown[:3]}, so they are read as text.")
         definition["added_tokens"] = added = [token for token in added if token["id"] < vocab_size]
-    ids = definition["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    ids = _ids(definition)
 
     def candidates(*values: Any) -> list[int]:
         """The first that names tokens. A config often keeps GPT-2's 50256 beside a smaller vocabulary."""
@@ -101,10 +117,7 @@ def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
 
     if not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition):
         return Tokenizer.from_vocabulary(ids)
-    try:
-        return ForeignTokenizer(definition, start, ends, starts_prompts)
-    except Exception as error:  # the library raises nothing narrower
-        raise UsageError(f"{source}: tokenizer.json cannot be used. {error}") from None
+    return ForeignTokenizer(definition, start, ends, starts_prompts)
 
 
 def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | None], list[int | None]]:
@@ -119,13 +132,24 @@ def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | N
     return [], []
 
 
+def word_splitting(definition: Definition) -> str | None:
+    """llama.cpp's name for how a plain byte-level BPE cuts text into words, or None for any other tokenizer."""
+    model, (*first, last) = definition["model"], splitters(definition)
+    changes = [definition.get("normalizer"), model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")]
+    changes += [x.get(flag) for x in definition.get("added_tokens", []) for flag in ("lstrip", "rstrip", "single_word")]
+    if any(changes) or "merges" not in model or last.get("type") != "ByteLevel" or last.get("add_prefix_space"):
+        return None
+    if not last.get("use_regex", True):
+        return "llama-bpe" if [step.get("pattern") for step in first] == [{"Regex": LLAMA_3_WORDS}] else None
+    return "gpt-2" if not first else "smollm" if first == [{"type": "Digits", "individual_digits": True}] else None
+
+
 def _like_gpt2s(definition: Definition) -> bool:
     """Then tiktoken can run it, which has no list of merges: it merges in the order of the ids."""
-    vocabulary, steps = definition["model"]["vocab"], splitters(definition)
-    by_id = [piece for piece in sorted(vocabulary, key=vocabulary.get) if len(piece) > 1 and piece != END_OF_TEXT]
+    vocabulary = _ids(definition)
+    by_id = [x for x in sorted(vocabulary, key=vocabulary.__getitem__) if len(x) > 1 and x != END_OF_TEXT]
     return (
-        len(steps) == 1
-        and not steps[0].get("add_prefix_space")
+        word_splitting(definition) == "gpt-2"
         and all(token["content"] == END_OF_TEXT for token in definition.get("added_tokens", []))
         and all(spell(bytes([byte])) in vocabulary for byte in range(256))
         and [pair.replace(" ", "") for pair in merges_of(definition)] == by_id

@@ -9,10 +9,9 @@ from minillm.errors import import_extra, require
 from minillm.model.config import ModelConfig
 from minillm.storage import layouts
 from minillm.storage.checkpoint import Checkpoint
-from minillm.storage.huggingface_tokenizer import definition_of, merges_of
+from minillm.storage.huggingface_tokenizer import definition_of, merges_of, word_splitting
 from minillm.system import disk
 from minillm.system.progress import log
-from minillm.text.foreign import splitters
 from minillm.text.tokenizer import Tokenizer
 
 BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
@@ -69,21 +68,20 @@ def _describe_model(writer: Any, config: ModelConfig, kind: str) -> None:
 
 def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     definition = definition_of(tokenizer)
-    *digits, words = splitters(definition)
-    require(not words.get("add_prefix_space"), "GGUF cannot hold a tokenizer with add_prefix_space.")
+    splitting = word_splitting(definition)
     require(
-        all(step["individual_digits"] for step in digits), "GGUF cannot hold a tokenizer that keeps runs of digits."
+        splitting, "Only tokenizers of GPT-2's, SmolLM's and Llama 3's kinds go into GGUF. Export a folder instead."
     )
-    require(len(tokenizer.ends) <= 2, "GGUF cannot hold more than two end tokens.")
+    require(len(tokenizer.ends) <= 3, "GGUF cannot hold more than three end tokens.")
     added = {x["id"]: types.CONTROL if x["special"] else types.USER_DEFINED for x in definition["added_tokens"]}
     vocabulary = tokenizer.vocabulary
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm" if digits else "gpt-2")
+    writer.add_tokenizer_pre(splitting)
     writer.add_token_list(sorted(vocabulary, key=vocabulary.__getitem__))
     writer.add_token_types([int(added.get(token, types.NORMAL)) for token in range(len(vocabulary))])
     writer.add_token_merges(merges_of(definition) or ["no merge"])  # the list may not be empty; this never applies
     writer.add_bos_token_id(tokenizer.start)
-    writer.add_eos_token_id(tokenizer.end_of_text)
-    if tokenizer.ends[1:]:
-        writer.add_eot_token_id(tokenizer.ends[1])
+    ends = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(ends, tokenizer.ends, strict=False):
+        add(token)
     writer.add_add_bos_token(tokenizer.starts_prompts)

@@ -19,7 +19,9 @@ from minillm.text.splits import Found, find_all
 
 HOLD_OUT = 10**6  # characters at most, so that validation stays quick on a large corpus
 BPE_SAMPLE = 5 * 10**6  # characters
-# No token and no word spans the place where white space begins, so pieces cut there tokenize as the whole does.
+# No token spans the place where a space begins, so pieces cut there tokenize as the whole does. Nor does one of ours
+# span the start of other white space, but Llama 3 has one for ".\n".
+_UP_TO_LAST_SPACE = re.compile(r".*\S(?= )", re.DOTALL)
 _UP_TO_LAST_BREAK = re.compile(r".*\S(?=[ \n\t])", re.DOTALL)
 
 
@@ -194,7 +196,9 @@ def _cut(document: Document) -> Iterator[Piece]:
         for begin in range(0, len(block), BLOCK):
             searched = max(0, len(held) - 1)
             held += block[begin : begin + BLOCK]
-            if len(held) >= BLOCK and (found := _UP_TO_LAST_BREAK.match(held, searched)):
+            if len(held) < BLOCK:
+                continue
+            if found := _UP_TO_LAST_SPACE.match(held, searched) or _UP_TO_LAST_BREAK.match(held, searched):
                 yield Piece(held[: found.end()], first, document)
                 held, first = held[found.end() :], False
             if len(held) > LONGEST_RUN:

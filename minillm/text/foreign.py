@@ -1,8 +1,4 @@
-"""Another model's tokenizer.json, run by the `tokenizers` library.
-
-Streaming, stop texts, bits per byte and tokenizing in pieces all need tokens that are plain bytes of the text and never
-span the start of white space. Byte-level BPE gives that. A tokenizer that does not is refused.
-"""
+"""Another model's tokenizer.json, run by the `tokenizers` library."""
 
 import json
 import re
@@ -15,56 +11,63 @@ import tokenizers
 from minillm.errors import UsageError, require
 from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, unspell
 
+Definition = dict[str, Any]  # the content of a tokenizer.json
+_NO_PREFIX = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
 
-def splitters(definition: dict[str, Any]) -> list[dict[str, Any]]:
+
+def splitters(definition: Definition) -> list[dict[str, Any]]:
     """The steps that cut text into words."""
     splitter = definition.get("pre_tokenizer") or {}
     return splitter.get("pretokenizers", [splitter])
 
 
-def unsupported(definition: dict[str, Any]) -> str | None:
-    model, steps = definition.get("model", {}), splitters(definition)
-    kinds = [step.get("type") for step in steps]
-    if model.get("type", "BPE") != "BPE":
-        return f"a {model['type']} model"
-    if definition.get("normalizer"):
-        return f"a normalizer ({definition['normalizer'].get('type')}), which changes the text"
-    if kinds not in (["ByteLevel"], ["Digits", "ByteLevel"]) or not steps[-1].get("use_regex", True):
-        return f"the pre_tokenizer {kinds}"
-    if steps[-1].get("add_prefix_space") and len(steps) > 1:
-        return "add_prefix_space after splitting digits"
-    for option in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
-        if model.get(option):
-            return f"the option {option}"
-    for token in definition.get("added_tokens", []):
-        if any(map(token.get, ("lstrip", "rstrip", "single_word"))) or re.search(r"\s", token["content"]):
-            return f"the added token {token['content']!r}, which holds or depends on white space"
-    return None
+def _without_prefix(step: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space before a text."""
+    if isinstance(step, dict):
+        return {name: _NO_PREFIX.get(name, _without_prefix(value)) for name, value in step.items()}
+    return list(map(_without_prefix, step)) if isinstance(step, list) else step
+
+
+def _library(definition: Definition) -> tokenizers.Tokenizer:
+    model = definition["model"]
+    if "merges" in model:  # BPE drops what it cannot spell, but fails if it is told of an unknown token that it lacks
+        model = model | {"dropout": None, "unk_token": model.get("unk_token") or "no such token"}
+    return tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model}))
 
 
 class ForeignTokenizer(Tokenizer):
-    def __init__(self, definition: dict[str, Any], start: int, ends: Sequence[int], starts_prompts: bool):
+    def __init__(self, definition: Definition, start: int, ends: Sequence[int], starts_prompts: bool):
         self.definition = definition | {"truncation": None, "padding": None}
         self.start, self.ends, self.end_of_text, self.starts_prompts = start, tuple(ends), ends[0], starts_prompts
-        self._library = tokenizers.Tokenizer.from_str(json.dumps(self.definition))
-        self._unprefixed = self._library
-        if splitters(definition)[-1].get("add_prefix_space"):
-            self._unprefixed = tokenizers.Tokenizer.from_str(json.dumps(self.definition))
-            self._unprefixed.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self._library = _library(self.definition)
+        steps = {
+            name: _without_prefix(definition[name]) for name in ("normalizer", "pre_tokenizer") if name in definition
+        }
+        self._unprefixed = None if definition | steps == definition else _library(self.definition | steps)
 
         spellings = {token: spelling for spelling, token in self._library.get_vocab().items()}
         require(sorted(spellings) == list(range(len(spellings))), "A vocabulary's ids must have no gaps.")
         require(all(token in spellings for token in (start, *ends)), "The start or end token is not in the vocabulary.")
         self.added = self._library.get_added_tokens_decoder()
+        self._byte_fallback = definition["model"].get("byte_fallback")
+        self._byte_level = any(step.get("type") == "ByteLevel" for step in splitters(definition))
         self.pieces = tuple(
-            self.added[token].content.encode() if token in self.added else unspell(spellings[token])
+            self.added[token].content.encode() if token in self.added else self._bytes_of(spellings[token])
             for token in range(len(spellings))
         )
         self.markers = {END_OF_TEXT: self.end_of_text} | {t.content: i for i, t in self.added.items() if t.special}
-        self._cutters = END_OF_TEXT, *(token.content for token in self.added.values())
-        self._cuts = re.compile("|".join(map(re.escape, self._cutters)))
-        self._has_marker = any(token.content == END_OF_TEXT for token in self.added.values())
-        self._lacking = {bytes([byte]) for byte in range(256)} - set(self.pieces)
+        self._cutters = [token.content for token in self.added.values()]
+        self._cuts = re.compile("|".join([*map(re.escape, self._cutters), r"\Z"]))
+        self._marker = END_OF_TEXT if END_OF_TEXT in self._cutters else self.piece(self.end_of_text)
+
+    def _bytes_of(self, spelling: str) -> bytes:
+        """What a token adds in the middle of a text. Streaming, stop texts and bits per byte all work on bytes."""
+        if self._byte_level:
+            return unspell(spelling)
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        decode = self._library.decoder.decode if self._library.decoder else " ".join
+        return decode(["a", spelling, "a"])[1:].removesuffix(decode(["a", "a"])[1:]).encode()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -79,15 +82,23 @@ class ForeignTokenizer(Tokenizer):
         return self._library.get_vocab()
 
     def encode_array(self, text: str, before: str = "") -> np.ndarray:
-        encoded = text.encode()
-        if lacking := next((byte for byte in self._lacking if byte in encoded), None):  # the library would drop it
-            character = next(character for character in text if lacking in character.encode())
-            raise UsageError(f"This model's tokenizer cannot spell U+{ord(character):04X}. Remove it from the text.")
-        if not self._has_marker:
-            text = text.replace(END_OF_TEXT, self.piece(self.end_of_text))
-        # A prefix space belongs at the beginning and after an added token, not where a text carries on.
-        first = not before or before.endswith(self._cutters)
-        cut = 0 if first else found.start() if (found := self._cuts.search(text)) else len(text)
-        parts = (self._unprefixed, text[:cut]), (self._library, text[cut:])
-        ids = [library.encode_batch_fast([part], add_special_tokens=False)[0].ids for library, part in parts if part]
-        return np.array(sum(ids, []), np.uint32)
+        """A prefix space belongs at the beginning, perhaps after an added token, and not where a text carries on."""
+        text, before = (part.replace(END_OF_TEXT, self._marker) for part in (text, before))
+        if added := next(filter(before.endswith, self._cutters), ""):
+            ids = _encode(self._library, added + text)[1:]
+        elif before and self._unprefixed:
+            cut = next(self._cuts.finditer(text)).start()
+            ids = _encode(self._unprefixed, text[:cut]) + _encode(self._library, text[cut:])
+        else:
+            ids = _encode(self._library, text)
+        return np.array(ids, np.uint32)
+
+
+def _encode(library: tokenizers.Tokenizer, text: str) -> list[int]:
+    try:
+        return library.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
+    except Exception:  # the library raises nothing narrower
+        for character in sorted(set(text) - {text}):
+            _encode(library, character)
+        lacking = f"U+{ord(text[0]):04X}"
+        raise UsageError(f"This model's tokenizer cannot spell {lacking}. Remove it from the text.") from None

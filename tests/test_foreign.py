@@ -106,6 +106,9 @@ def test_a_token_that_spans_a_line_break_is_not_cut(monkeypatch):
 
 def test_a_models_own_start_and_end_tokens_are_honoured_and_kept(cli, folder, prose, tmp_path):
     edit_json(folder / "tokenizer_config.json", add_bos_token=True, add_prefix_space=True, bos_token="<s>")
+    assert not load_tokenizer(folder).starts_prompts  # as in transformers, tokenizer.json decides where there is one
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", eos_token="</s>")
     ids = [START, *OURS.encode(" the cat")]
     likeliest = int(next_logprobs(load(folder).model, ids).argmax())
     assert generate(load(folder), "the cat", strategy=Greedy(), max_new_tokens=1)[0].tokens == [likeliest]
@@ -142,3 +145,35 @@ def test_a_character_that_the_vocabulary_lacks_is_refused_and_not_dropped():
 def test_a_start_token_that_is_typed_is_not_doubled():
     tokenizer = ForeignTokenizer(json.loads(library().to_str()), START, [END], True)
     assert tokenizer.encode_prompt("<s>a") == tokenizer.encode_prompt("a") == [START, 97]
+
+
+NAMING = {
+    "role": ("tokenizer_config.json", {"eos_token": "<|im_end|>"}),
+    "list": ("tokenizer_config.json", {"additional_special_tokens": ["<|im_end|>"]}),
+    "own role": ("tokenizer_config.json", {"extra_special_tokens": {"turn_token": "<|im_end|>"}}),
+    "by id": ("tokenizer_config.json", {"added_tokens_decoder": {"298": {"content": "<|im_end|>", "special": True}}}),
+    "map": ("special_tokens_map.json", {"eos_token": {"content": "<|im_end|>", "lstrip": False}}),
+}
+
+
+def name_a_token(folder, how):
+    (folder / "tokenizer.json").write_text(json.dumps(definition_of(OURS)))
+    (folder / "special_tokens_map.json").write_text("{}")
+    edit_json(folder / NAMING[how][0], **NAMING[how][1])
+
+
+@pytest.mark.parametrize("how", NAMING)
+def test_a_special_token_that_only_the_settings_name_is_one_token(folder, how):
+    name_a_token(folder, how)
+    assert load_tokenizer(folder).encode("a<|im_end|>") == [97, 298]
+
+
+@pytest.mark.compare
+@pytest.mark.parametrize("how", NAMING)
+def test_transformers_reads_the_settings_alike(folder, how):
+    from transformers import AutoTokenizer
+
+    name_a_token(folder, how)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
+    expected = AutoTokenizer.from_pretrained(folder).encode("a<|im_end|>")
+    assert load_tokenizer(folder).encode_prompt("a<|im_end|>") == expected

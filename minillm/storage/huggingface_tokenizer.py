@@ -14,6 +14,8 @@ from minillm.system.progress import log
 from minillm.text.foreign import Definition, ForeignTokenizer, splitters
 from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, recover_merges, spell
 
+ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # in the order that they get new ids
+_SPECIAL = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -37,8 +39,7 @@ class Files:
 
 def _byte_level(vocabulary: dict[str, int], merges: list[Any], special: dict[str, int]) -> Definition:
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
-    added = [{"id": token, "content": content, **options} for content, token in special.items()]
+    added = [{"id": token, "content": content, **_SPECIAL} for content, token in special.items()]
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
     return {"version": "1.0", "added_tokens": added, "pre_tokenizer": step, "decoder": dict(step), "model": model}
 
@@ -54,14 +55,37 @@ def merges_of(definition: Definition) -> list[str]:
     return [pair if isinstance(pair, str) else " ".join(pair) for pair in definition["model"]["merges"]]
 
 
-def _read_definition(files: Files, settings: dict[str, Any], vocab_size: int) -> Definition:
+def _read_settings(files: Files) -> dict[str, Any]:
+    """As transformers 5 reads them."""
+    settings = files.json("tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # as older releases saved it
+        added = {id: content for content, id in files.json("added_tokens.json").items()}
+        settings |= files.json("special_tokens_map.json") | {"added_tokens_decoder": added}
+    if files.find("tokenizer.json"):  # which says itself what it adds to a text
+        settings |= {"add_bos_token": None, "add_eos_token": None}
+    return settings
+
+
+def _add_named_tokens(definition: Definition, settings: dict[str, Any]) -> None:
+    """A token that the settings name is never cut up, even if tokenizer.json does not list it."""
+    named = [token for _, token in sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))]
+    named += [settings.get(role) for role in ROLES] + [x for name, x in settings.items() if name.endswith("_token")]
+    more = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    ids, added = _ids(definition), definition.setdefault("added_tokens", [])
+    listed = {token["content"] for token in added}
+    for token in [*named, *(more.values() if isinstance(more, dict) else more)]:
+        if isinstance(content := _content(token), str) and content and content not in listed:
+            options = {name: token.get(name, x) if isinstance(token, dict) else x for name, x in _SPECIAL.items()}
+            added.append({"id": ids.setdefault(content, len(ids)), "content": content, **options})
+            listed.add(content)
+
+
+def _read_definition(files: Files, vocab_size: int) -> Definition:
     if definition := files.json("tokenizer.json"):
         return definition
     if (vocabulary := files.json("vocab.json")) and (file := files.find("merges.txt")):
         merges = [line for line in file.read_text("utf-8").splitlines() if line and not line.startswith("#version")]
-        named = [END_OF_TEXT, *(_content(settings.get(f"{role}_token")) for role in ("bos", "eos", "pad", "unk"))]
-        special = {name: vocabulary[name] for name in named if name in vocabulary} | files.json("added_tokens.json")
-        return _byte_level(vocabulary, merges, special)
+        return _byte_level(vocabulary, merges, {name: vocabulary[name] for name in [END_OF_TEXT] if name in vocabulary})
     require(vocab_size == 50257, f"{files.source} has no tokenizer. Add tokenizer.json, or vocab.json and merges.txt.")
     log.info(f"{files.source} has no tokenizer files, so GPT-2's tokenizer is used.")
     return definition_of(Tokenizer.gpt2())
@@ -87,14 +111,15 @@ def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
 
 
 def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
-    source, settings = files.source, files.json("tokenizer_config.json")
-    definition = _read_definition(files, settings, vocab_size)
+    source, settings = files.source, _read_settings(files)
+    definition = _read_definition(files, vocab_size)
+    _add_named_tokens(definition, settings)
     if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
         splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
-    added = definition.get("added_tokens", [])
+    added = definition["added_tokens"]
     if unknown := [token["content"] for token in added if token["id"] >= vocab_size]:
         log.info(f"The model of {source} has no row for the added tokens {unknown[:3]}, so they are read as text.")
-        definition["added_tokens"] = added = [token for token in added if token["id"] < vocab_size]
+        definition["added_tokens"] = [token for token in added if token["id"] < vocab_size]
     ids = _ids(definition)
 
     def candidates(*values: Any) -> list[int]:

@@ -138,6 +138,8 @@ def test_half_precision_shards_with_masks_open(exported, dtype):
         ({"n_inner": 7}, "weight h.0.mlp"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "scaled RoPE"),
         ({"head_dim": 5}, "head_dim"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_hidden_layers": 1}, "weight h.1"),
         ({"n_layer": 1}, "weight h.1"),
         ({"tie_word_embeddings": False}, "lm_head.weight is absent"),
     ],
@@ -173,3 +175,8 @@ def test_params_and_tokenize_read_no_weights(cli, exported, tmp_path_factory):
         (folder / name).write_bytes(b"")
         assert cli("params", folder, "--json").json["total"] == 11_216
         assert cli("tokenize", "a", "--tokenizer", folder, "--json").json["tokens"] == [97]
+
+
+def test_gpt2s_alias_for_its_heads_wins_as_in_transformers(exported):
+    edit_json(exported / "config.json", num_attention_heads=4)
+    assert load(exported).model.config.heads == 4

@@ -80,6 +80,8 @@ ARCHITECTURES = {
     ),
 }
 OLDER_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}  # GPT-NeoX's, in transformers 4
+GPT2_ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}  # these win over GPT-2's own names
+GPT2_ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")  # stored beside the weights, but no parameters
 
 
@@ -90,6 +92,7 @@ def read_config(files: Files) -> ModelConfig:
     require(kind in ARCHITECTURES, f"{source} is a {kind!r} model. Only {', '.join(ARCHITECTURES)} can be opened.")
     theirs = ARCHITECTURES[str(kind)]
     settings = {OLDER_NAMES.get(name, name): value for name, value in settings.items()} | settings
+    settings |= {name: settings[alias] for alias, name in GPT2_ALIASES.items() if alias in settings and kind == "gpt2"}
     for name in "rope_parameters", "rope_scaling":
         rope = settings.get(name) or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))
@@ -102,7 +105,7 @@ def read_config(files: Files) -> ModelConfig:
         config = ModelConfig(**sizes | theirs.fixed, untied=not settings.get("tie_word_embeddings", theirs.tied))
     except UsageError as error:
         raise UsageError(f"{source} has a shape that minillm cannot build: {error}") from None
-    common = {"quantization_config": (None, None), "head_dim": (None, config.head_size, None)}
+    common = {"quantization_config": (None, None), "head_dim": (None, config.head_size, None), "is_causal": _YES}
     for option, (default, *implemented) in (theirs.options | common).items():
         value = settings.get(option, default)
         require(

@@ -180,3 +180,14 @@ def test_params_and_tokenize_read_no_weights(cli, exported, tmp_path_factory):
 def test_gpt2s_alias_for_its_heads_wins_as_in_transformers(exported):
     edit_json(exported / "config.json", num_attention_heads=4)
     assert load(exported).model.config.heads == 4
+
+
+def test_a_downloaded_snapshot_opens_offline_at_any_of_its_revisions(tmp_path, monkeypatch):
+    repo = tmp_path / "models--someone--model"
+    (repo / "refs").mkdir(parents=True)
+    for revision, commit, layers in ("main", "a" * 40, 2), ("v1", "b" * 40, 1):
+        export(random_checkpoint(positions="learned", layers=layers), repo / "snapshots" / commit)
+        (repo / "refs" / revision).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert [load(f"someone/model{at}").model.config.layers for at in ("", "@v1", "@" + "b" * 40)] == [2, 1, 1]

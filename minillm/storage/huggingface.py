@@ -120,8 +120,8 @@ def _read_weights(files: Files, config: ModelConfig) -> Weights:
         names = sorted(set(files.json("model.safetensors.index.json").get("weight_map", {}).values()))
     require(
         names,
-        f"{source} has no model.safetensors. Pickled weights (pytorch_model.bin) can run code and are never opened: "
-        "convert them with transformers' save_pretrained.",
+        f"{source} has no model.safetensors, or offline, none in the cache. Pickled weights (pytorch_model.bin) can "
+        "run code and are never opened: convert them with transformers' save_pretrained.",
     )
     prefix = ARCHITECTURES[layouts.architecture(config)].prefix
     weights: Weights = {}

@@ -77,14 +77,19 @@ def _files(source: Place) -> Files:
     if path.is_dir():
         return Files(name, lambda file: path / file if (path / file).is_file() else None)
     require(not path.exists(), f"{name} is a file. Give the folder of a run, a checkpoint or a Hugging Face model.")
-    like_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(path.parts[0]).exists()
+    repo, _, revision = name.partition("@")
+    like_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo) and not Path(path.parts[0]).exists()
     require(like_hub_name, f"{name} does not exist. Give a model's folder, or a hub name like openai-community/gpt2.")
-    files = Files(name, functools.cache(functools.partial(fetch, name)))
+
+    @functools.cache
+    def find(file: str) -> Path | None:
+        return fetch(repo, file, revision=revision or None, optional=file != "config.json")
+
     try:
-        files.find("config.json")
+        find("config.json")
     except UsageError as error:
         raise UsageError(f"There is no folder {name}. {error}") from None
-    return files
+    return Files(name, find)
 
 
 def save(checkpoint: Checkpoint, path: Place) -> None:

@@ -3,15 +3,21 @@
 from pathlib import Path
 
 from minillm.errors import UsageError
+from minillm.system.progress import log
 
 
-def fetch(repo: str, name: str, *, repo_type: str = "model", revision: str | None = None) -> Path | None:
-    """The current copy of a file, or None if the repository has no such file. Offline, the cache answers."""
+def fetch(
+    repo: str, name: str, *, repo_type: str = "model", revision: str | None = None, optional: bool = False
+) -> Path | None:
+    """The current copy of a file, or None if the repository has no such file.
+
+    Offline, the cache answers, and an optional file that it lacks is taken to be absent, as transformers takes it.
+    """
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import, and often unneeded
 
     try:
         cached = try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision)
-        if cached and not isinstance(cached, str) and _still_absent(repo, name, repo_type, revision):
+        if optional and not isinstance(cached, str) and not _is_served(repo, name, repo_type, revision):
             return None
         return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
     except errors.RemoteEntryNotFoundError:
@@ -25,12 +31,14 @@ def fetch(repo: str, name: str, *, repo_type: str = "model", revision: str | Non
         ) from error
 
 
-def _still_absent(repo: str, name: str, repo_type: str, revision: str | None) -> bool:
+def _is_served(repo: str, name: str, repo_type: str, revision: str | None) -> bool:
     """Ask once. Offline, a download would retry for many seconds before it gave up on a file that is not cached."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     try:
         get_hf_file_metadata(hf_hub_url(repo, name, repo_type=repo_type, revision=revision))
-    except Exception:  # absent, or out of reach
-        return True
-    return False
+    except Exception as error:  # absent, or out of reach
+        if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) != 404:
+            log.warning(f"The hub answered {status} for {name} of {repo}, so the model opens without it.")
+        return False
+    return True

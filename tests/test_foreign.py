@@ -3,6 +3,7 @@
 import functools
 import json
 
+import gguf
 import pytest
 import tokenizers
 from helpers import PROSE, edit_json, flags, next_logprobs, random_model
@@ -10,7 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from minillm import Checkpoint, Corpus, Greedy, UsageError, export, generate, load, load_tokenizer, perplexity, stream
+from minillm import (
+    Checkpoint,
+    Corpus,
+    Greedy,
+    UsageError,
+    export,
+    generate,
+    load,
+    load_tokenizer,
+    perplexity,
+    save,
+    stream,
+)
 from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
 from minillm.system.progress import quiet
 from minillm.text import corpus
@@ -177,3 +190,13 @@ def test_transformers_reads_the_settings_alike(folder, how):
     edit_json(folder / "tokenizer_config.json", add_bos_token=True)
     expected = AutoTokenizer.from_pretrained(folder).encode("a<|im_end|>")
     assert load_tokenizer(folder).encode_prompt("a<|im_end|>") == expected
+
+
+def test_the_pad_token_outlasts_saving_and_both_exports(folder, tmp_path):
+    edit_json(folder / "tokenizer_config.json", pad_token="<s>")
+    save(load(folder), tmp_path / "saved")
+    for name in "again", "a.gguf":
+        export(load(tmp_path / "saved"), tmp_path / name)
+    assert json.loads((tmp_path / "again/tokenizer_config.json").read_text())["pad_token"] == "<s>"
+    assert json.loads((tmp_path / "again/config.json").read_text())["pad_token_id"] == START
+    assert gguf.GGUFReader(tmp_path / "a.gguf").get_field("tokenizer.ggml.padding_token_id").contents() == START

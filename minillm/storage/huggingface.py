@@ -157,6 +157,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         "tie_word_embeddings": not config.untied,
         "bos_token_id": tokenizer.start,
         "eos_token_id": list(tokenizer.ends) if tokenizer.ends[1:] else tokenizer.end_of_text,
+        "pad_token_id": tokenizer.pad,
         **{name: getattr(config, ours) for ours, (name, _) in theirs.sizes.items()},
         **{name: values[1] for name, values in theirs.options.items()},
     }

@@ -140,9 +140,10 @@ def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     starts_prompts = bool(before or settings.get("add_bos_token"))
     start = candidates(before, bos if starts_prompts else None, config.get("bos_token_id"), bos, ends)[0]
 
-    if not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition):
-        return Tokenizer.from_vocabulary(ids)
-    return ForeignTokenizer(definition, start, ends, starts_prompts)
+    ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition)
+    tokenizer = Tokenizer.from_vocabulary(ids) if ours else ForeignTokenizer(definition, start, ends, starts_prompts)
+    tokenizer.roles = {role: content for role in ROLES if (content := _content(settings.get(role))) in ids}
+    return tokenizer
 
 
 def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | None], list[int | None]]:
@@ -197,4 +198,4 @@ def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
     else:
         disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
         (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges_of(definition), ""]).encode())
-    disk.write_json(folder / "tokenizer_config.json", {**settings, "model_max_length": context})
+    disk.write_json(folder / "tokenizer_config.json", {**settings, **tokenizer.roles, "model_max_length": context})

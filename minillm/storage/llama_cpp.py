@@ -84,4 +84,6 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     ends = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, token in zip(ends, tokenizer.ends, strict=False):
         add(token)
+    if tokenizer.pad is not None:
+        writer.add_pad_token_id(tokenizer.pad)
     writer.add_add_bos_token(tokenizer.starts_prompts)

@@ -37,6 +37,7 @@ def write_checkpoint(
             disk.write_json(folder / runs.VOCABULARY, tokenizer.vocabulary)
         described = {"model": stored_config(model.config), "class": class_name(type(model))}
         settings = {"tokenizer": getattr(tokenizer, "settings", None), "training": training}
+        settings |= {"token_roles": tokenizer.roles, "chat_template": tokenizer.chat_template}
         disk.write_json(folder / runs.HEADER, {**header, **described, **settings})
         write_arrays(folder / runs.WEIGHTS, weights_of(model))
         if optimizer is not None:
@@ -57,9 +58,12 @@ def require_class(path: Path, kind: type[GPT]) -> None:
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    if settings := runs.read_header(path).get("tokenizer"):
-        return ForeignTokenizer(json.loads(runs.verified(path / runs.TOKENIZER).read_bytes()), **settings)
-    return Tokenizer.from_vocabulary(json.loads(runs.verified(path / runs.VOCABULARY).read_bytes()))
+    header = runs.read_header(path)
+    settings = header.get("tokenizer")
+    stored = json.loads(runs.verified(path / (runs.TOKENIZER if settings else runs.VOCABULARY)).read_bytes())
+    tokenizer = ForeignTokenizer(stored, **settings) if settings else Tokenizer.from_vocabulary(stored)
+    tokenizer.roles, tokenizer.chat_template = header.get("token_roles", {}), header.get("chat_template")
+    return tokenizer
 
 
 def read_optimizer(path: Path) -> Weights:

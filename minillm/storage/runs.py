@@ -14,7 +14,7 @@ from minillm.errors import UsageError, require
 from minillm.system import disk
 from minillm.system.progress import log
 
-FORMAT = 2
+FORMAT = 3
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
 SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder

@@ -38,6 +38,10 @@ def unspell(spelling: str) -> bytes:
 class Tokenizer:
     """`pieces[id]` holds a token's bytes. Lower ids merge first, and one piece is the end-of-text marker."""
 
+    # Another model's settings bring these. They change no text's tokens.
+    roles: Mapping[str, str] = {}  # such as {"pad_token": "<pad>"}
+    chat_template: str | None = None
+
     def __init__(self, pieces: Iterable[bytes]):
         self.pieces = tuple(pieces)
         ranks = {piece: token for token, piece in enumerate(self.pieces)}
@@ -82,6 +86,11 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return len(self.pieces)
+
+    @property
+    def pad(self) -> int | None:
+        """Only other programs pad with a token."""
+        return self.vocabulary[self.roles["pad_token"]] if "pad_token" in self.roles else None
 
     @property
     def identity(self) -> object:

@@ -6,7 +6,7 @@ import json
 import gguf
 import pytest
 import tokenizers
-from helpers import PROSE, edit_json, flags, next_logprobs, random_model
+from helpers import LLAMA, PROSE, edit_json, flags, next_logprobs, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -200,3 +200,37 @@ def test_the_pad_token_outlasts_saving_and_both_exports(folder, tmp_path):
     assert json.loads((tmp_path / "again/tokenizer_config.json").read_text())["pad_token"] == "<s>"
     assert json.loads((tmp_path / "again/config.json").read_text())["pad_token_id"] == START
     assert gguf.GGUFReader(tmp_path / "a.gguf").get_field("tokenizer.ggml.padding_token_id").contents() == START
+
+
+def test_positions_past_the_limit_are_cut_with_a_note(cli, tmp_path):
+    export(Checkpoint(random_model(**LLAMA, vocab_size=300), OURS), tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=131072)
+    assert "uses the first 65,536" in cli("params", tmp_path).err
+
+
+@pytest.mark.compare
+@pytest.mark.parametrize("name", ["llama 2", "metaspace", "llama 3"])
+def test_a_tiny_llama_of_each_generation_scores_and_decodes_as_in_transformers(tmp_path, name):
+    import torch
+    import transformers as hf
+
+    theirs = hf.PreTrainedTokenizerFast(tokenizer_object=family(name), bos_token="<s>", eos_token="</s>")
+    shape = dict(hidden_size=32, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
+    shape |= dict(vocab_size=len(theirs), bos_token_id=theirs.bos_token_id, eos_token_id=theirs.eos_token_id)
+    if name == "llama 3":
+        rope = dict(factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+        shape |= dict(rope_parameters=rope | dict(rope_type="llama3", rope_theta=5e5), max_position_embeddings=131072)
+    torch.manual_seed(0)
+    hf.LlamaForCausalLM(hf.LlamaConfig(**shape, initializer_range=0.3)).save_pretrained(tmp_path / "theirs")
+    theirs.save_pretrained(tmp_path / "theirs")
+    save(load(tmp_path / "theirs"), tmp_path / "saved")
+    export(ours := load(tmp_path / "saved"), tmp_path / "ours")
+    text = "In 1492, the cat's 🙂 café.\n\n" + PROSE[:90]
+    [result] = generate(ours, text, strategy=Greedy(), max_new_tokens=8)
+    for folder in tmp_path / "theirs", tmp_path / "ours":
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        ids = hf.AutoTokenizer.from_pretrained(folder).encode(text, return_tensors="pt")
+        assert ours.tokenizer.encode_prompt(text) == ids[0].tolist()
+        assert perplexity(ours, text, window=256).loss == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+        expected = model.generate(ids, max_new_tokens=8)[0]
+        assert expected[-8:].tolist() == result.tokens

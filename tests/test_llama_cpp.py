@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from helpers import LLAMA, PROSE, random_model
+from test_foreign import foreign
 
 from minillm import Checkpoint, Greedy, export, generate, load
 from minillm.text.tokenizer import Tokenizer, train_bpe
@@ -32,11 +33,12 @@ def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None, penalty=1
         ("bpe", dict(positions="sinusoidal")),
         ("gpt2", dict(positions="learned", untied=True)),
         ("bpe", LLAMA),
+        ("llama 3", LLAMA | dict(rope_scaling=(8.0, 1.0, 4.0, 16))),
         ("bytes", LLAMA | dict(untied=True)),
     ],
 )
 def test_our_models_give_the_same_greedy_tokens(tmp_path, name, shape):
-    tokenizer = Tokenizer.named(name) or train_bpe([PROSE], 300)
+    tokenizer = foreign(name) if name == "llama 3" else Tokenizer.named(name) or train_bpe([PROSE], 300)
     model = random_model(**shape, width=32, context=256, vocab_size=tokenizer.vocab_size)
     assert_same_tokens(Checkpoint(model, tokenizer), tmp_path / "a.gguf", penalty=3.0)  # or it repeats one token
 

@@ -75,6 +75,7 @@ SHAPES = [
     dict(positions="sinusoidal", untied=True, kv_heads=1),
     dict(positions="rope", untied=True, kv_heads=1, rope_base=50.0),
     LLAMA,
+    LLAMA | dict(rope_scaling=(8.0, 1.0, 4.0, 16)),
 ]
 
 

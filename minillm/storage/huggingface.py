@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from minillm.errors import UsageError, require
-from minillm.model.config import ModelConfig
+from minillm.model.config import MAX_CONTEXT, ModelConfig
 from minillm.model.weights import Weights, assemble
 from minillm.storage import layouts
 from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer, write_tokenizer
 from minillm.system import disk
+from minillm.system.progress import log
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ ARCHITECTURES = {
 OLDER_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}  # GPT-NeoX's, in transformers 4
 GPT2_ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}  # these win over GPT-2's own names
 GPT2_ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+LLAMA_3_SCALING = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")  # stored beside the weights, but no parameters
 
 
@@ -96,9 +98,16 @@ def read_config(files: Files) -> ModelConfig:
     for name in "rope_parameters", "rope_scaling":
         rope = settings.get(name) or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))
-        require(scaling == "default", f"{source} sets {name} to {scaling!r}, and minillm implements no scaled RoPE.")
-        settings |= rope
+        known = scaling == "default" or (scaling, kind) == ("llama3", "llama")
+        require(known, f"{source} sets {name} to {scaling!r}, and the only scaled RoPE in minillm is Llama 3's.")
+        settings |= rope | {"rope_type": scaling} if rope else {}
     sizes = {ours: settings.get(name, default) for ours, (name, default) in theirs.sizes.items()}
+    if settings.get("rope_type") == "llama3":
+        sizes["rope_scaling"] = tuple(map(settings.get, LLAMA_3_SCALING))
+        require(None not in sizes["rope_scaling"], f"{source}: Llama 3's RoPE needs {', '.join(LLAMA_3_SCALING)}.")
+    if kind != "gpt2" and type(sizes["context"]) is int and sizes["context"] > MAX_CONTEXT:
+        log.info(f"{source} has {sizes['context']:,} positions, and minillm uses the first {MAX_CONTEXT:,}.")
+        sizes["context"] = MAX_CONTEXT
     if type(sizes.get("rope_base")) is int:
         sizes["rope_base"] = float(sizes["rope_base"])
     try:
@@ -165,6 +174,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         settings |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], config.dropout)
     else:
         settings["intermediate_size"] = config.inner_width
+    if config.rope_scaling:
+        settings["rope_scaling"] = dict(zip(LLAMA_3_SCALING, config.rope_scaling, strict=True), rope_type="llama3")
     if kind == "gpt_neox":
         settings |= {old: settings[new] for old, new in OLDER_NAMES.items()}
     named = {

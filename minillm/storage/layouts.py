@@ -102,6 +102,7 @@ def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Weights]:
     require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"
     require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")
+    require(config.block == "llama" or not config.rope_scaling, "No other format scales RoPE in GPT-2's block.")
     if config.positions == "sinusoidal":
         # GPT-2 does not scale its embeddings, so the table takes the factor. If the output shares that table,
         # the last norm gives the factor back.

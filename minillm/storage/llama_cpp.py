@@ -7,6 +7,7 @@ import numpy as np
 
 from minillm.errors import import_extra, require
 from minillm.model.config import ModelConfig
+from minillm.model.layers import frequencies
 from minillm.storage import layouts
 from minillm.storage.checkpoint import Checkpoint
 from minillm.storage.huggingface_tokenizer import definition_of, merges_of, word_splitting
@@ -25,6 +26,9 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
     kind = layouts.architecture(config).replace("_", "")
     if kind == "gptneox":  # it cannot share the table
         weights.setdefault("output.weight", weights["token_embd.weight"])
+    if config.rope_scaling:  # llama.cpp divides each frequency by one of these
+        plain, scaled = (frequencies(config.head_size, config.rope_base, x) for x in (None, config.rope_scaling))
+        weights["rope_freqs.weight"] = plain / scaled
     with disk.new_file(out) as aside:
         writer = gguf.GGUFWriter(aside, kind)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)

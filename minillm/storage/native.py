@@ -48,6 +48,7 @@ def write_checkpoint(
 def read_config(path: Path) -> ModelConfig:
     """Format 1 lacks the later settings, whose defaults describe its models."""
     stored = runs.read_header(path)["model"]
+    stored["rope_scaling"] = tuple(stored.get("rope_scaling") or ()) or None
     return ModelConfig(**stored | {"future": stored["future"] and FutureConfig(**stored["future"])})
 
 

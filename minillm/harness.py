@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minillm.decoding.generation import generate
-from minillm.decoding.strategies import Greedy, Sample, Strategy
+from minillm.decoding.decoder import Decoder, Options
+from minillm.decoding.strategies import Beam, Greedy, Sample, Strategy
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
-from minillm.evaluation.tasks import score
+from minillm.evaluation.tasks import Score, score
 from minillm.storage.sources import load
 
 try:
@@ -20,32 +20,39 @@ except UsageError as error:
         sys.exit(f"Error: {error}")
     raise
 
+import lm_eval.models  # noqa: F401  (the harness registers its own models only while it has none)
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
 
 PROMPTS_AT_ONCE = 8
 
 
 @register_model("minillm")
 class MiniLLM(LM):
-    """`pretrained` is a MODEL or a Checkpoint. The harness always passes a device and a batch size, unused here."""
+    """`pretrained` is a MODEL or a Checkpoint. What else the harness passes by itself has no use here."""
 
     def __init__(self, pretrained: Any, dtype: str = "float32", plain: bool = False, **chosen_by_us: object):
         super().__init__()
-        unknown = set(chosen_by_us) - {"device", "batch_size", "max_batch_size"}
+        unknown = set(chosen_by_us) - {"device", "batch_size", "max_batch_size", "trust_remote_code"}
         require(not unknown, f"--model_args takes pretrained, dtype and plain, not {', '.join(sorted(unknown))}.")
         self.checkpoint = pretrained if hasattr(pretrained, "tokenizer") else load(pretrained, dtype=dtype, plain=plain)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        scores = score(self.checkpoint, [request.args for request in requests], progress=True)
-        return [(result.logprob, result.greedy) for result in scores]
+        """An empty continuation is certain."""
+        pairs = [request.args for request in requests]
+        scores = iter(score(self.checkpoint, [pair for pair in pairs if pair[1]], progress=True))
+        results = (next(scores) if continuation else Score(0.0, 0, True) for _, continuation in pairs)
+        return [(result.logprob, result.greedy) for result in results]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         """The harness's windows do not overlap, but for the last, which reaches back for a full context."""
         tokenizer, context = self.checkpoint.tokenizer, self.checkpoint.model.config.context
         spans, owners = [], []
         for number, request in enumerate(requests):
-            tokens = np.array([tokenizer.start, *tokenizer.encode(request.args[0])])
+            # The harness puts a start token first even where the tokenizer has added one, and scores the second.
+            encode = tokenizer.encode_prompt if tokenizer.starts_prompts else tokenizer.encode
+            tokens = np.array([tokenizer.start, *encode(request.args[0])])
             for begin in range(1, len(tokens), context):
                 end = min(begin + context, len(tokens))
                 spans.append(Span(tokens[max(0, end - context - 1) : end], end - begin))
@@ -68,17 +75,33 @@ class MiniLLM(LM):
                 )
         return [texts[number] for number in range(len(requests))]
 
-    def _continue(self, prompts: list[str], options: dict[str, Any], seed: int) -> list[str]:
-        until = options.pop("until", None) or []
-        limits = [options.pop(name) for name in ("max_gen_toks", "max_new_tokens", "max_tokens") if name in options]
-        filters = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "min_p") if name in options}
-        strategy: Strategy = Sample(**filters) if options.pop("do_sample", filters.get("temperature")) else Greedy()
-        require(not options, f"The task asks for {', '.join(options)}, which the adapter does not implement.")
-        stop = [until] if isinstance(until, str) else list(filter(None, until))
-        results = generate(
-            self.checkpoint, prompts, strategy=strategy, max_new_tokens=(limits or [256])[0], stop=stop, seed=seed
-        )
-        return [result.text for result in results]
+    def _continue(self, prompts: list[str], asked: dict[str, Any], seed: int) -> list[str]:
+        tokenizer, options = self.checkpoint.tokenizer, _options(asked, seed)
+        # As in the harness, a prompt leaves room for its answer. Where none could, the window slides instead.
+        room = max(0, self.checkpoint.model.config.context - (options.max_new_tokens or 0))
+        encoded = [tokenizer.encode_prompt(prompt)[-room:] for prompt in prompts]
+        results = Decoder(self.checkpoint, encoded, options).completions(prompts)
+        return [result.text.removeprefix(tokenizer.prefix) for result in results]
+
+
+def _options(asked: dict[str, Any], seed: int) -> Options:
+    """From the names of transformers' `generate`."""
+    left: dict[str, Any] = dict(normalize_gen_kwargs(asked))
+    filters: dict[str, Any] = {name: left.pop(name) for name in ("temperature", "top_p", "min_p") if name in left}
+    filters["top_k"] = left.pop("top_k", None) or None
+    sample, beams, penalty = left.pop("do_sample"), left.pop("num_beams", 1), left.pop("length_penalty", 1.0)
+    require(beams == 1 or not sample, "The task asks for both do_sample and num_beams, and beams here do not sample.")
+    strategy: Strategy = Beam(width=beams, length_penalty=penalty) if beams > 1 else Greedy()
+    options = Options(
+        strategy=Sample(**filters) if sample else strategy,
+        max_new_tokens=left.pop("max_gen_toks"),
+        seed=seed,
+        no_repeat_ngram=left.pop("no_repeat_ngram_size", 0),
+        repetition_penalty=left.pop("repetition_penalty", 1.0),
+        stop=list(filter(None, left.pop("until"))),
+    )
+    require(not left, f"The task asks for {', '.join(left)}, which the adapter does not implement.")
+    return options
 
 
 if __name__ == "__main__":

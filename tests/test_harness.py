@@ -3,9 +3,11 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-from helpers import PROSE, SENTENCES, random_model, write_rows
+from helpers import LLAMA, PROSE, SENTENCES, random_model, write_rows
+from test_foreign import foreign
 
 from minillm import Checkpoint, evaluate_task, export, load
 from minillm.text.tokenizer import train_bpe
@@ -41,7 +43,16 @@ def test_every_kind_of_request_gets_the_answer_that_transformers_gives(folder, m
 
     def answers(name, *program):
         common = f"--model_args pretrained=model --tasks {','.join(TASKS)} --include_path tasks --device cpu"
-        command = [sys.executable, "-m", *program, *common.split(), "--log_samples", "--output_path", name]
+        command = [
+            sys.executable,
+            "-m",
+            *program,
+            *common.split(),
+            "--log_samples",
+            "--trust_remote_code",
+            "--output_path",
+            name,
+        ]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]
         files = {task: next((folder / name).rglob(f"samples_{task}_*")) for task in TASKS}
@@ -57,3 +68,42 @@ def test_every_kind_of_request_gets_the_answer_that_transformers_gives(folder, m
     result = evaluate_task(load(folder / "model"), folder / "rows.jsonl")
     assert result.accuracy == sum(row["acc"] for row in rows["choose"]) / len(ROWS)
     assert result.accuracy_normalized == sum(row["acc_norm"] for row in rows["choose"]) / len(ROWS)
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=args) for args in arguments]
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """Our adapter and the harness's own, on a model that adds a start token."""
+    from minillm.harness import MiniLLM
+
+    from lm_eval.api.registry import get_model  # isort: skip
+
+    folder, tokenizer = tmp_path_factory.mktemp("starts"), foreign("llama 3")
+    export(Checkpoint(random_model(**LLAMA, vocab_size=tokenizer.vocab_size), tokenizer), folder)
+    return MiniLLM(folder, trust_remote_code=True), get_model("hf")(str(folder), device="cpu")
+
+
+def test_a_start_token_is_scored_as_the_harness_scores_it(both):
+    ours, theirs = (model.loglikelihood_rolling(requests(["the cat"], ["<s>the cat"], [PROSE[:400]])) for model in both)
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(num_beams=3), dict(repetition_penalty=1.5, top_k=0), dict(do_sample=True, top_k=1, temperature=1.0)],
+)
+def test_a_long_prompt_is_cut_and_continued_as_in_the_harness(both, options):
+    asked = requests(*((prompt, options | dict(until=[], max_gen_toks=8)) for prompt in (PROSE[:400], "the cat")))
+    ours, theirs = (model.generate_until(asked) for model in both)
+    assert ours == theirs and all(ours)
+
+
+def test_an_empty_continuation_and_a_top_k_of_0_are_accepted(both):
+    first, empty, last = both[0].loglikelihood(requests(("a", " cat"), ("a", ""), ("a", " cat")))
+    assert first == last != empty == (0, True)
+    sampling = dict(do_sample=True, temperature=1.0, max_gen_toks=8)
+    unset, zero = (both[0].generate_until(requests(*[("a", sampling | more)] * 4)) for more in ({}, dict(top_k=0)))
+    assert unset == zero and len(set(zero)) > 2

@@ -93,6 +93,11 @@ class Tokenizer:
         return self.vocabulary[self.roles["pad_token"]] if "pad_token" in self.roles else None
 
     @property
+    def prefix(self) -> str:
+        """The space that some tokenizers put before a text."""
+        return self.decode(self.encode("a")).removesuffix("a")
+
+    @property
     def identity(self) -> object:
         """Equal for tokenizers that cut every text alike."""
         return self.pieces

@@ -113,7 +113,7 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
     elif base:  # at least a hundred steps, of at least 256 tokens
         tokens = work / (6 * (24 * base.layers * base.width**2 + base.vocab_size * base.width)) / 100
         context = request.context or min(base.context, _power_of_two(tokens / 4, 64, 1024))
-        chosen = {"context": context, "batch_size": 4 if base.width >= 512 else 16}
+        chosen = {"context": None if text.survey.pairs else context, "batch_size": 4 if base.width >= 512 else 16}
         chosen["learning_rate"] = float(f"{min(1e-3, 1e-4 * (768 / base.width) ** 1.5):.1g}")
         chosen |= {"val_tokens": 2**9 if base.width >= 512 and work < 1e15 else 2**12}
     elif request.preset:

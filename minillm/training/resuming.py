@@ -100,7 +100,19 @@ def find_run(config: TrainConfig, known: Settings, suffix: str) -> tuple[Path, T
         if earlier := as_format_1():
             return earlier
         raise
-    return (not found and as_format_1()) or (path, texts)
+    if not found and (earlier := as_format_1()):
+        return earlier
+    _refuse_if_read_anew(config, deciding_settings(config, texts, known), path, texts)
+    return path, texts
+
+
+def _refuse_if_read_anew(config: TrainConfig, settings: Settings, path: Path, texts: Texts) -> None:
+    """Other text means another default folder, so an unfinished run would be started again in silence."""
+    for run in [path] if config.out or runs.saved_steps(path) else sorted(path.parent.glob("*")):
+        if data.is_older(run) and (config.out or not runs.read_result(run)) and (stored := stored_settings(run)):
+            then = settings | {name: stored[1][name] for name in ("data", "val_data")}
+            if config.out or default_folder(config, then) == run:
+                data.refuse_if_read_anew(config, stored[0], texts, same_text=then == settings)
 
 
 def _folders(run: Path) -> list[Path]:

@@ -143,7 +143,15 @@ def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition)
     tokenizer = Tokenizer.from_vocabulary(ids) if ours else ForeignTokenizer(definition, start, ends, starts_prompts)
     tokenizer.roles = {role: content for role in ROLES if (content := _content(settings.get(role))) in ids}
+    tokenizer.chat_template = _read_chat_template(files, settings)
     return tokenizer
+
+
+def _read_chat_template(files: Files, settings: dict[str, Any]) -> str | None:
+    if file := files.find("chat_template.jinja"):
+        return file.read_text("utf-8")
+    template = settings.get("chat_template")
+    return {x["name"]: x["template"] for x in template}.get("default") if isinstance(template, list) else template
 
 
 def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | None], list[int | None]]:
@@ -198,4 +206,6 @@ def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
     else:
         disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
         (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges_of(definition), ""]).encode())
+    if tokenizer.chat_template:
+        (folder / "chat_template.jinja").write_bytes(tokenizer.chat_template.encode())
     disk.write_json(folder / "tokenizer_config.json", {**settings, **tokenizer.roles, "model_max_length": context})

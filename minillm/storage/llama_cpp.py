@@ -90,4 +90,6 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
         add(token)
     if tokenizer.pad is not None:
         writer.add_pad_token_id(tokenizer.pad)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
     writer.add_add_bos_token(tokenizer.starts_prompts)

@@ -137,7 +137,10 @@ def office_file():
         ("a.csv", b"Text,TEXT\na,b", "several columns"),
         ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", b'[{"text": "a"}, {"body": "b"}]', "row 2: no field 'text'"),
-        ("a.jsonl", b'{"messages": [{"role": "user"}]}', 'a chat.*"prompt" and "completion"'),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: no field 'content'"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no turn of the assistant"),
+        ("a.jsonl", b'{"messages": [{"role": "bot", "content": "a"}]}', "role 'bot' is unknown"),
+        ("a.jsonl", b'{"messages": ["a", "b"]}', "must list turns"),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "2 is a pair"),
     ],
 )

@@ -40,13 +40,13 @@ class Batches:
         return np.array(offsets) + np.array(chosen) * self.context, np.ones((self.size, self.context), np.float32)
 
     def _pairs(self, chosen: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Only completions count. A pair that is too long loses its prompt's beginning, then its completion's end."""
+        """Only answers count. A pair or chat that is too long loses its first prompt's beginning, then its end."""
         begin, body, end = self.store.extents[chosen, :3].T
         begin = np.clip(end - 1 - self.context, begin, body - 1)
         longest = int((end - 1 - begin).max())
         time = min(self.context, max(32, 1 << (longest - 1).bit_length()))  # powers of two, so few shapes compile
         targets = begin[:, None] + 1 + np.arange(time)
-        return begin, ((body[:, None] <= targets) & (targets < end[:, None])).astype(np.float32)
+        return begin, (self.store.mask(begin + 1, time) & (targets < end[:, None])).astype(np.float32)
 
 
 @functools.lru_cache(64)

@@ -1,6 +1,7 @@
 """A corpus is documents that can be read again and again, in pieces small enough to hold."""
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +37,7 @@ class Piece(NamedTuple):
 
     def encoded(self) -> bytes:
         """For digests. UTF-8 never holds the bytes that mark the boundaries."""
-        prompt = self.document.prompt
+        prompt = json.dumps(self.document.turns) if self.document.turns else self.document.prompt
         return b"\xff" * self.first + (b"" if prompt is None else prompt.encode() + b"\xfe") + self.text.encode()
 
 
@@ -44,7 +45,8 @@ class Piece(NamedTuple):
 class Survey:
     characters: int
     documents: int
-    pairs: bool
+    pairs: bool  # or chats
+    chats: bool
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
 
 
@@ -105,11 +107,12 @@ class Corpus:
         for piece in self._pieces():
             digest.update(piece.encoded())
             characters, documents = characters + piece.size, documents + piece.first
-            kinds[piece.document.prompt is not None] = piece.document.source
+            kinds[piece.document.kind] = piece.document.source
             if len(kinds) > 1:
-                raise UsageError(f"{kinds[True]} is a pair, and {kinds[False]} is plain text. Give only one kind.")
+                found = ", and ".join(f"{source} is {kind}" for kind, source in sorted(kinds.items()))
+                raise UsageError(f"{found}. Give only one kind.")
         require(characters, f"{self.name} is empty. Give data that holds text.")
-        return Survey(characters, documents, True in kinds, digest.hexdigest())
+        return Survey(characters, documents, "plain text" not in kinds, "a chat" in kinds, digest.hexdigest())
 
     def pieces(self) -> Iterator[Piece]:
         """Runs and cached tokens are known by the survey's digest, so a pass that reads anything else must fail."""

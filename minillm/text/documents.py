@@ -1,4 +1,4 @@
-"""What a file's documents are: its whole text, one field of each row, or a prompt and its completion."""
+"""What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -8,11 +8,13 @@ from typing import NamedTuple
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
 from minillm.system.progress import log
+from minillm.text.chat import Turn, read_turns
 from minillm.text.files import Reading, format_of, read_blocks, with_lf
 from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Row, pyarrow, read_rows, text_of
 
 WIKITEXT = "wikitext-2:"
 PAIRS = {"completion": "prompt", "output": "instruction", "response": "instruction"}  # ours, Alpaca's and Dolly's
+CHATS = "messages", "conversation", "conversations"
 ASIDES = "input", "context"  # what an instruction is about
 
 
@@ -21,13 +23,18 @@ class Document(NamedTuple):
     source: str = ""  # file:line
     id: object = None
     prompt: str | None = None  # of a pair, whose blocks are its completion
+    turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
+
+    @property
+    def kind(self) -> str:
+        return "a chat" if self.turns else "plain text" if self.prompt is None else "a pair"
 
 
 def _wanted(reading: Reading) -> list[str]:
     texts = [reading.text_field] if reading.text_field else ["text", *PAIRS]
     if reading.prompt_field:
         return [*texts, reading.prompt_field, *ASIDES]
-    return texts if reading.text_field else [*texts, *PAIRS.values(), *ASIDES]
+    return texts if reading.text_field else [*texts, *PAIRS.values(), *ASIDES, *CHATS]
 
 
 def _fields(row: Row, reading: Reading) -> tuple[str | None, str]:
@@ -37,10 +44,8 @@ def _fields(row: Row, reading: Reading) -> tuple[str | None, str]:
         for answer, prompt in PAIRS.items():
             if answer in names and (reading.prompt_field or prompt in names):
                 return reading.prompt_field or prompt, answer
-    if not isinstance(names.get(reading.text_field or "text"), str) and any(
-        isinstance(names.get(n), list) for n in ("messages", "conversations")
-    ):
-        raise UsageError(f'{row.place} is a chat. Write each turn to learn as a row of "prompt" and "completion".')
+    if not (reading.text_field or reading.prompt_field or isinstance(names.get("text"), str)):
+        return None, next((name for name in CHATS if isinstance(names.get(name), list)), "text")
     return reading.prompt_field, reading.text_field or "text"
 
 
@@ -65,7 +70,7 @@ def holds_rows(path: Path, reading: Reading) -> bool:
         if (
             named
             or kind in ALWAYS_ROWS
-            or any(f'"{name}"' in start for name in ("text", "completion", *PAIRS.values()))
+            or any(f'"{name}"' in start for name in ("text", "completion", *PAIRS.values(), *CHATS))
         ):
             raise
         log.info(f"{path} is not valid JSON, so it is read as plain text.")
@@ -93,12 +98,23 @@ def _explain_prompt(row: Row, reading: Reading) -> None:
         log.warning(f"{row.path} has a field {asides[0]!r}, which goes unread: the prompt is {prompt!r} alone.")
 
 
+def _chat(row: Row, fields: list[str]) -> Document:
+    turns = [turn for field in fields for turn in read_turns(row, field)]
+    answers = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+    require(answers, f"{row.place}: the chat has no turn of the assistant, so nothing in it counts. Remove it.")
+    asked = "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
+    return Document(["\n".join(answers)], f"{row.path}:{row.number}", row.fields.get("id"), asked, turns)
+
+
 def read_documents(path: Path, reading: Reading, rows: bool) -> Iterator[Document]:
     if not rows:
         yield Document(read_blocks(path, reading), f"{path}:1")
         return
     for row in read_rows(path, reading, _wanted(reading)):
         prompt_field, text_field = _fields(row, reading)
+        if isinstance(row.fields, dict) and isinstance(row.fields.get(text_field), list):
+            yield _chat(row, [prompt_field, text_field] if prompt_field else [text_field])
+            continue
         text = with_lf(text_of(row, text_field, "--text-field"))
         prompt = with_lf(_prompt(row, prompt_field, reading)) if prompt_field else None
         yield Document([text], f"{path}:{row.number}", row.fields.get("id"), prompt)

@@ -5,24 +5,26 @@ import hashlib
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import platformdirs
 from filelock import FileLock
+from numpy.typing import DTypeLike
 
 from minillm.errors import UsageError
 from minillm.system import disk, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.text.corpus import Corpus, Piece
+from minillm.text.chat import Template, with_template
+from minillm.text.corpus import Corpus, Piece, Survey
 from minillm.text.files import BLOCK
 from minillm.text.tokenizer import Tokenizer
 
-VERSION = 2  # raise it when the same text and tokenizer would give other files
+FILES = "tokens", "extents", "mask"
+VERSION = 3  # raise it when the same text and tokenizer would give other files
 
 
 def cache_folder() -> Path:
@@ -45,20 +47,23 @@ class Encoded(NamedTuple):
     body: np.ndarray
     bytes: int
     words: int
+    mask: Sequence[bool] = ()  # which tokens of a pair or a chat count
 
 
 class TokenStore:
-    """Two flat files: `tokens`, and `extents` with a row for each document."""
+    """Flat files: `tokens`, `extents` with a row for each document, and for pairs and chats a loss `mask`."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, pairs: bool):
-        self.folder, self.tokenizer, self.pairs = folder, tokenizer, pairs
+    def __init__(self, folder: Path, tokenizer: Tokenizer, survey: Survey):
+        self.folder, self.tokenizer, self.pairs = folder, tokenizer, survey.pairs
+        self.template = Template(with_template(tokenizer)) if survey.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
     def cached(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> "TokenStore":
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
-        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, VERSION)).encode()).hexdigest()[:32]
-        store = cls(cache_folder() / "tokens" / key, tokenizer, corpus.survey.pairs)
+        chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.survey.chats else None
+        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, chatting, VERSION)).encode()).hexdigest()
+        store = cls(cache_folder() / "tokens" / key[:32], tokenizer, corpus.survey)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -76,12 +81,12 @@ class TokenStore:
     def temporary(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> Iterator["TokenStore"]:
         # After an error the files may still be mapped, and Windows then refuses to remove them.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            store = cls(Path(folder), tokenizer, corpus.survey.pairs)
+            store = cls(Path(folder), tokenizer, corpus.survey)
             store._build(corpus, progress)
             yield store
 
     def _checksums(self) -> bytes:
-        return " ".join(disk.sha256(self.folder / name) for name in ("tokens", "extents")).encode()
+        return " ".join(disk.sha256(self.folder / name) for name in FILES).encode()
 
     def _whole(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -94,9 +99,10 @@ class TokenStore:
         # Unless the next document's start token is also an end, a model must be shown one.
         closing = [] if self.pairs or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
         extents: list[Extent] = []
-        with open(self.folder / "tokens", "wb") as tokens_file, open(self.folder / "extents", "wb") as extents_file:
+        with contextlib.ExitStack() as stack:
+            tokens_file, extents_file, mask_file = (stack.enter_context(open(self.folder / x, "wb")) for x in FILES)
             for group in self._encode(corpus):
-                for piece, lead, body, size, words in group:
+                for piece, lead, body, size, words, mask in group:
                     before = closing * bool(extents and piece.first) + lead
                     length += len(before)
                     if piece.first:
@@ -104,6 +110,7 @@ class TokenStore:
                     length, last = length + len(body), extents[-1]
                     extents[-1] = Extent(last.begin, last.body, length, last.bytes + size, last.words + words)
                     tokens_file.write(np.array(before, self.dtype).tobytes() + body.astype(self.dtype).tobytes())
+                    mask_file.write(bytes(mask))
                     characters += piece.size
                 extents_file.write(np.array(extents[:-1], "<i8").tobytes())  # the last may yet grow
                 del extents[:-1]
@@ -111,23 +118,31 @@ class TokenStore:
             extents_file.write(np.array(extents, "<i8").tobytes())
 
     def _encode_piece(self, piece: Piece, before: str) -> Encoded:
-        tokenizer, prompt = self.tokenizer, piece.document.prompt
-        try:
-            if prompt is None:
-                lead, body = [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, before)
-            else:  # apart, so that the prompt has the tokens that `generate` will give it
-                lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(piece.text, prompt)
-                if not (len(body) and body[-1] in tokenizer.ends):
-                    body = np.append(body, tokenizer.end_of_text)
-        except UsageError as error:
-            raise UsageError(f"{piece.document.source}: {error}") from None
-        return Encoded(piece, lead, body, *tokenizer.measure(piece.text))
+        tokenizer, prompt, size = self.tokenizer, piece.document.prompt, self.tokenizer.measure(piece.text)
+        if self.template and (turns := piece.document.turns):
+            tokens, mask = self.template.encode_chat(turns)
+            answers, first = [turn["content"] for turn in turns if turn["role"] == "assistant"], mask.index(True)
+            size = len("".join(answers).encode()), len(piece.text.split())
+            return Encoded(piece, tokens[:first], np.array(tokens[first:]), *size, mask)
+        if prompt is None:
+            return Encoded(piece, [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, before), *size)
+        # Apart, so that the prompt has the tokens that `generate` will give it.
+        lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(piece.text, prompt)
+        if not (len(body) and body[-1] in tokenizer.ends):
+            body = np.append(body, tokenizer.end_of_text)
+        return Encoded(piece, lead, body, *size, [False] * len(lead) + [True] * len(body))
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
 
         def encode(group: list[tuple[Piece, str]]) -> list[Encoded]:
-            return list(starmap(self._encode_piece, group))
+            encoded = []
+            for piece, before in group:
+                try:
+                    encoded.append(self._encode_piece(piece, before))
+                except UsageError as error:
+                    raise UsageError(f"{piece.document.source}: {error}") from None
+            return encoded
 
         workers = hardware.cores()
         pending: deque[Future[list[Encoded]]] = deque()
@@ -163,6 +178,12 @@ class TokenStore:
 
     def tokens(self, begins: np.ndarray | int, length: int) -> np.ndarray:
         """`length` tokens from each of `begins`. Past the end, the last token repeats."""
-        tokens = np.memmap(self.folder / "tokens", self.dtype, mode="r")  # mapped anew, so read pages do not pile up
-        places = np.asarray(begins)[..., None] + np.arange(length)
-        return np.asarray(tokens).take(places, mode="clip").astype(np.int32)
+        return self._read("tokens", self.dtype, begins, length).astype(np.int32)
+
+    def mask(self, begins: np.ndarray | int, length: int) -> np.ndarray:
+        """Which of those tokens count as targets. In plain text all do."""
+        return self._read("mask", bool, begins, length) if self.pairs else np.ones((*np.shape(begins), length), bool)
+
+    def _read(self, name: str, dtype: DTypeLike, begins: np.ndarray | int, length: int) -> np.ndarray:
+        values = np.memmap(self.folder / name, dtype, mode="r")  # mapped anew, so read pages do not pile up
+        return np.asarray(values).take(np.asarray(begins)[..., None] + np.arange(length), mode="clip")

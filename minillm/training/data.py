@@ -77,9 +77,10 @@ def check_batches(batches: Batches, text: Corpus) -> None:
         "Give more text, or lower --context.",
     )
     if store.pairs and (count := int((store.lengths > context).sum())):
+        examples = f"{count:,} of {batches.per_epoch:,} {'chats' if store.template else 'pairs'}"
         log.warning(
-            f"{count:,} of {batches.per_epoch:,} pairs exceed the context of {context}, and lose the beginning of "
-            f"the prompt, then the end of the answer. --context {fitting_context(store)} fits them all."
+            f"{examples} exceed the context of {context}. They lose the beginning of the prompt, and then the end of "
+            f"the answer, so the model may not learn to stop. --context {fitting_context(store)} fits them all."
         )
 
 
@@ -89,7 +90,7 @@ def lengths_that_fit(config: TrainConfig, model: ModelConfig, store: TokenStore,
     fitting = min(fitting_context(store), model.context) if store.pairs else 0
     if fitting <= context or config.context or config.drafts_only or is_older(run):
         return context, window
-    log.info(f"The context is {fitting}, for the longest pair. A lower --context takes less memory.")
+    log.info(f"The context is {fitting}, for the longest example. A lower --context takes less memory.")
     return fitting, max(window, fitting)
 
 

@@ -5,7 +5,7 @@ import sys
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -129,7 +129,7 @@ class Protocol:
             scored, begin = max(scored, end), begin + self.stride
 
     def score(self, model: GPT, store: TokenStore, progress: Reporter, every: int = 1) -> Iterator[Scored]:
-        """All the store's windows in order, or one in `every`."""
+        """All the store's windows in order, or one in `every`. Of a chat, only the answers' targets are given."""
 
         def windows() -> Iterator[Window]:
             return islice(
@@ -144,13 +144,15 @@ class Protocol:
 
         total = sum(1 for _ in windows())
         require(total, "There is nothing to score: without a start token, a document needs two tokens or more.")
-        return score_spans(
+        scored = score_spans(
             model,
             spans(),
             self.window,
             lambda done: progress(Progress("Scoring", done, total)),
             batch_size=self.batch_size,
         )
+        masks = (store.mask(window.end - window.targets, window.targets) for window in windows())
+        return (x._replace(logprobs=x.logprobs[mask]) for x, mask in zip(scored, masks, strict=True))
 
 
 def exp_per(nats: float, units: int) -> float | None:
@@ -178,15 +180,17 @@ def evaluate(
         nats, targets = np.zeros(blocks), np.zeros(blocks)
         for window in protocol.windows(document):
             logprobs, first = next(scored).logprobs, window.end - window.targets
-            ids = store.tokens(first, window.targets) if on_token or blocks > 1 else np.zeros(window.targets, int)
+            counted = np.flatnonzero(store.mask(first, window.targets))
+            if not len(counted):
+                continue
+            ids = store.tokens(first, window.targets)[counted] if on_token or blocks > 1 else np.zeros_like(counted)
             ends = offset + piece_bytes[ids].cumsum()
             block, offset = np.minimum(ends * blocks // max(1, document.bytes), blocks - 1), ends[-1]
             nats -= np.bincount(block, logprobs, blocks)
             targets += np.bincount(block, minlength=blocks)
             if on_token:
-                for position, token, logprob in zip(
-                    count(first - document.body), ids.tolist(), logprobs.tolist(), strict=False
-                ):
+                positions = (first - document.body + counted).tolist()
+                for position, token, logprob in zip(positions, ids.tolist(), logprobs.tolist(), strict=True):
                     on_token(TokenScore(number, position, token, tokenizer.piece(token), logprob))
         units.extend(np.column_stack([nats, targets, np.full(blocks, document.bytes / blocks)]).ravel())
         if on_document:

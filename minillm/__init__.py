@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to the table below
+    from minillm.decoding.chat import chat
     from minillm.decoding.generation import Completion, generate, stream
     from minillm.decoding.prediction import Candidate, Prediction, Tokenization, predict, tokenize
     from minillm.decoding.strategies import Beam, Greedy, Sample
@@ -25,6 +26,7 @@ else:
     _PUBLIC = {
         "storage.checkpoint": ["Checkpoint", "intervene"],
         "evaluation.comparison": ["Comparison", "compare"],
+        "decoding.chat": ["chat"],
         "decoding.generation": ["Completion", "generate", "stream"],
         "decoding.strategies": ["Beam", "Greedy", "Sample"],
         "errors": ["RunError", "UsageError"],
@@ -60,6 +62,6 @@ __all__ = [
     "evaluate_task", "score", "Candidate", "Prediction", "Tokenization", "predict", "tokenize", "Attention",
     "FutureConfig", "ModelConfig", "ParameterCount", "count_parameters", "GPT", "Activations", "MLP", "Block",
     "Progress", "export", "load", "load_tokenizer", "save", "Corpus", "TrainConfig", "Drafts", "TrainResult", "train",
-    "intervene",
+    "intervene", "chat",
 ]
 # fmt: on

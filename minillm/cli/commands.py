@@ -128,15 +128,43 @@ def strategy(args: Namespace) -> Any:
     return minillm.Greedy() if args.greedy else minillm.Sample(**given(args, FILTERS))
 
 
-def generate(args: Namespace) -> None:
+def _decoding_options(args: Namespace) -> dict[str, Any]:
     names = ["max_new_tokens", "seed", "no_repeat_ngram", "repetition_penalty", "stop", "speculative"]
-    options, prompts = given(args, names) | {"strategy": strategy(args)}, args.prompt or [""]
+    return given(args, names) | {"strategy": strategy(args)}
+
+
+def _print_completions(results: Iterable["minillm.Completion"]) -> None:
+    print(json.dumps({"completions": [{k: v for k, v in asdict(x).items() if v is not None} for x in results]}))
+
+
+def chat(args: Namespace) -> None:
+    from minillm.cli.chat import answer, converse
+    from minillm.decoding.decoder import Options
+
+    prompts = args.prompt or []
+    require(len(prompts) < 2, "chat answers one --prompt. For several turns, pipe them in, one a line.")
+    require(prompts or not args.json, "--json prints one answer. Add --prompt.")
+    options = Options(**_decoding_options(args))
     checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
+    turns = [] if args.system is None else [{"role": "system", "content": args.system}]
+    turns += [{"role": "user", "content": prompt} for prompt in prompts]
+    if args.json:
+        _print_completions([minillm.chat(checkpoint, turns, **vars(options))])
+    elif prompts:
+        answer(checkpoint, turns, options)
+    else:
+        converse(checkpoint, turns, options)
+
+
+def generate(args: Namespace) -> None:
+    options, prompts = _decoding_options(args), args.prompt or [""]
+    checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
+    if checkpoint.tokenizer.chat_template:
+        log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
     if args.dtype == "bfloat16" and hardware.platform() == "cpu" and len(prompts) == 1:
         log.info("On a CPU, one prompt usually decodes faster in float32. For speed, drop --dtype bfloat16.")
     if args.json:
-        completions = map(asdict, minillm.generate(checkpoint, prompts, **options))
-        print(json.dumps({"completions": [{k: v for k, v in c.items() if v is not None} for c in completions]}))
+        _print_completions(minillm.generate(checkpoint, prompts, **options))
     elif len(prompts) > 1:
         views.completions(minillm.generate(checkpoint, prompts, **options))
     else:
@@ -201,7 +229,7 @@ def plot(args: Namespace) -> None:
 
 
 COMMANDS = {"eval": evaluate} | {
-    f.__name__: f for f in (train, task, generate, predict, params, tokenize, compare, export, plot)
+    f.__name__: f for f in (train, task, generate, chat, predict, params, tokenize, compare, export, plot)
 }
 
 

@@ -93,6 +93,20 @@ def add_filters(parser: Parser) -> None:
     group.add_argument("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
 
 
+def add_decoding(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or fewer if beams would pass the context")
+    add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
+    add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
+    add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
+    add("--seed", type=int, metavar="N", help="repeat a sample (default: a new one each time)")
+    add("--no-repeat-ngram", type=int, metavar="N", help="never repeat N tokens in a row")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
+    add("--stop", type=text, action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--speculative", action="store_true", help="draft with the look-ahead heads: the same text in fewer passes")
+    add_filters(parser)
+
+
 def add_hosts(parser: Parser) -> None:
     group = parser.add_argument_group("several hosts")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address, on a private network")
@@ -157,18 +171,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_settings(task, ["encoding"])
 
     generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")
-    add = generate.add_argument
-    add("--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or fewer if beams would pass the context")
-    add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
-    add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
-    add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
-    add("--seed", type=int, metavar="N", help="repeat a sample (default: a new one each time)")
-    add("--no-repeat-ngram", type=int, metavar="N", help="never repeat N tokens in a row")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
-    add("--stop", type=text, action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--speculative", action="store_true", help="draft with the look-ahead heads: the same text in fewer passes")
-    add_filters(generate)
+    generate.add_argument(
+        "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)"
+    )
+    add_decoding(generate)
+
+    chat = command("chat", "talk to a model that has a chat template", "model", "--json", "--dtype", "--plain")
+    chat.add_argument("--system", type=text, metavar="TEXT", help="a system turn, before the conversation")
+    chat.add_argument("--prompt", type=text, action="append", metavar="TEXT", help="answer this alone, and leave")
+    add_decoding(chat)
 
     predict = command("predict", "show the likeliest next tokens", "model", "--prompt", "--json", "--dtype", "--plain")
     predict.add_argument("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")

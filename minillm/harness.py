@@ -1,5 +1,6 @@
 """Any checkpoint under lm-evaluation-harness: `python -m minillm.harness --model_args pretrained=MODEL --tasks ...`"""
 
+import hashlib
 import sys
 from collections import defaultdict
 from typing import Any
@@ -12,6 +13,7 @@ from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
 from minillm.evaluation.tasks import Score, score
 from minillm.storage.sources import load
+from minillm.text.chat import Template, Turn
 
 try:
     import_extra("lm_eval", "harness", "lm-evaluation-harness needs")
@@ -37,6 +39,23 @@ class MiniLLM(LM):
         unknown = set(chosen_by_us) - {"device", "batch_size", "max_batch_size", "trust_remote_code"}
         require(not unknown, f"--model_args takes pretrained, dtype and plain, not {', '.join(sorted(unknown))}.")
         self.checkpoint = pretrained if hasattr(pretrained, "tokenizer") else load(pretrained, dtype=dtype, plain=plain)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness caches its prompts under this."""
+        return hashlib.sha256(self.chat_template().encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        require(chat_template in (True, False, "default"), "Only a model's default chat template is kept.")
+        return self.checkpoint.tokenizer.chat_template or ""
+
+    def apply_chat_template(self, chat_history: list[Turn], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, the last turn is left open for the model to continue."""
+        text = Template(self.checkpoint.tokenizer).render(chat_history, add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"]
+        return "".join(text.rpartition(last if last in text else last.strip())[:2]) if last else text
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         """An empty continuation is certain."""
@@ -108,4 +127,7 @@ if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
     sys.argv[1:] = ["run", "--model", "minillm", *sys.argv[1:]]
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except UsageError as error:
+        sys.exit(f"Error: {error}")

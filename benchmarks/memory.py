@@ -40,13 +40,6 @@ def state() -> None:
     )
 
 
-def gpt2() -> None:
-    """For 8 sequences, on this device."""
-    settings = dict(preset="gpt2", optimizer="adamw", batch_size=8)
-    rows = [[dtype, step(**settings, dtype=dtype)[1]] for dtype in ("float32", "bfloat16")]
-    table(["The gpt2 step", "Scratch MB"], rows)
-
-
 def corpora(source: Path, scratch: Path) -> None:
     files = sorted(source.glob("*.txt"))
     with (scratch / "ten.txt").open("wb") as whole, (scratch / "rows.jsonl").open("w") as rows:
@@ -76,11 +69,8 @@ def corpora(source: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, help="a folder of .txt files: measure corpora instead of the state")
-    parser.add_argument("--gpt2", action="store_true", help="measure the gpt2 preset's step instead")
     args = parser.parse_args()
-    if args.gpt2:
-        gpt2()
-    elif corpus := args.corpus:
+    if corpus := args.corpus:
         with tempfile.TemporaryDirectory() as scratch:
             corpora(corpus, Path(scratch))
     else:

@@ -25,7 +25,7 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
         path, _, anchor = target.partition("#")
         file = page.parent / (path or page.name)
         assert file.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text("utf-8").lower(), target
+        assert not anchor or f"# {anchor}\n" in re.sub(r"(?<=\w),? ", "-", file.read_text("utf-8").lower()), target
         if file.suffix == ".py" and (name := re.fullmatch(r"`(\w+)`", label)):
             assert re.search(rf"(def|class) {name[1]}\b", file.read_text("utf-8")), label
     for words in commands(page):
@@ -34,7 +34,7 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
 
 
 def test_every_public_name_is_documented():
-    page = (ROOT / "docs/python.md").read_text("utf-8")
+    page = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("python.md", "experiments.md"))
     assert [name for name in minillm.__all__ if not re.search(rf"\b{name}\b", page)] == []
 
 
@@ -49,3 +49,5 @@ def test_the_guide_and_the_python_example_run(cli, tmp_path, monkeypatch):
     [example], names = blocks(ROOT / "docs/python.md", "python"), {}
     exec(example, names)
     assert names["logits"].shape[-1] == 1024 and names["completion"].text
+    exec(blocks(ROOT / "docs/experiments.md", "python")[0], {})
+    assert any('"z":' in file.read_text() for file in Path("checkpoints").glob("*/metrics.jsonl"))

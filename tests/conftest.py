@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 # Set before JAX loads. Workers and subprocesses inherit these, and so share what one of them has compiled.
@@ -53,11 +54,15 @@ def prose(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, prose):
+def trained(prose):
     """A finished run that has learned PROSE's few sentences, with a future encoder and look-ahead heads."""
     from helpers import SMALL
 
     from minillm import TrainConfig, train
 
     settings = SMALL | dict(width=32, steps=300, dropout=0.0, future_layers=1, lookahead=3, learning_rate=0.01)
-    return Path(train(TrainConfig(data=prose, out=tmp_path_factory.mktemp("trained"), **settings)).run)
+    run = Path(os.environ["MINILLM_TEST_CACHE"], "trained")  # the first worker to ask trains it for all
+    with FileLock(run.with_suffix(".lock")):
+        if not (run / "result.json").exists():
+            train(TrainConfig(data=prose, out=run, **settings))
+    return run

@@ -22,6 +22,7 @@ from minillm import (
     TrainConfig,
     UsageError,
     generate,
+    load,
     perplexity,
     score,
     train,
@@ -75,13 +76,15 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype):
+def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, caplog):
     config, slope = replace(config, optimizer="adamw", dtype=dtype, pause_at=10), [0.0]
     model = with_attention(score_mod=lambda self, scores, queries, keys: scores - slope[0] * (queries - keys))
     train(config, model=model)
+    assert load(config.out, model=model) and not caplog.text
     slope[0] = 0.1
     with pytest.raises(UsageError, match="other code"):
         train(replace(config, pause_at=None), model=model)
+    assert load(config.out, model=model) and "this Variant is other code" in caplog.text
     slope[0] = 0.0
     assert train(replace(config, pause_at=None), model=model).resumed_from == 10
 

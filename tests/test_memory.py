@@ -52,7 +52,8 @@ def scratch(model, **settings):
 
 
 def test_fsdp_takes_no_more_scratch_than_copies_do():
-    code = "from test_memory import *; model = random_model(layers=1, width=32, context=128, vocab_size=2001)\n"
+    code = "from helpers import *; from test_memory import *\n"
+    code += "model = random_model(layers=1, width=32, context=128, vocab_size=2001)\n"
     code += "print([scratch(model, batch_size=32, optimizer='muon', shard=x) for x in ('data', 'fsdp')])"
     eight = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     data, fsdp = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, env=eight))

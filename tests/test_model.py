@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
-from minillm.model.layers import rope, sinusoids
+from minillm.model.layers import rope, sinusoids, token_ids
 from minillm.model.weights import assemble, weights_of
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 32))
@@ -141,6 +141,8 @@ def test_the_llama_block_matches_plain_numpy_and_has_a_smaller_cache():
 def test_ids_outside_the_vocabulary_are_refused():
     with pytest.raises(UsageError, match="0 to 256"):
         random_model()(np.array([[257]]))
+    with pytest.raises(UsageError, match=r"as \[batch, time\]"):
+        token_ids(np.array([1, 2]), 257)
 
 
 def test_shape_annotations_are_checked():

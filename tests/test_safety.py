@@ -250,9 +250,9 @@ def test_hub_files_refresh_appear_and_stay_when_it_is_out_of_reach(hub):
     assert (fetch("me/model", "a.json").read_bytes(), fetch("me/model", "b.json")) == (b"1", None)
     hub |= {"a.json": b"2", "b.json": b"3"}
     assert [json.loads(fetch("me/model", name).read_bytes()) for name in ("b.json", "a.json")] == [3, 2]
-    assert fetch("me/model", "c.json") is None
+    assert fetch("me/model", "c.json", optional=True) is None
     hub["down"] = True
-    assert (fetch("me/model", "a.json").read_bytes(), fetch("me/model", "c.json")) == (b"2", None)
+    assert (fetch("me/model", "a.json").read_bytes(), fetch("me/model", "c.json", optional=True)) == (b"2", None)
 
 
 def test_a_gated_model_says_how_to_log_in(hub):

@@ -46,7 +46,8 @@ def train(args: Namespace) -> None:
         runtime.reuse_memory()
     context = contextvars.copy_context()
     context.run(budget.COMMAND_BEGAN.set, args.began)
-    present(args, context.run(minillm.train, config, progress=True), views.training)
+    result = context.run(minillm.train, config, progress=True)
+    present(args, result, lambda _: views.training(result, bool(minillm.load_tokenizer(result.run).chat_template)))
 
 
 def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts: bool = False) -> "minillm.Checkpoint":

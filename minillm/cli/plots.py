@@ -18,10 +18,10 @@ from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
 from minillm.model.layers import rope, sinusoids
 from minillm.storage.checkpoint import Checkpoint
-from minillm.storage.runs import check_output, progress_along, read_metrics
-from minillm.storage.sources import load
+from minillm.storage.runs import check_output, progress_along, read_metrics, saved_steps
+from minillm.storage.sources import load, load_tokenizer
 from minillm.system import disk
-from minillm.system.progress import printable, quoted
+from minillm.system.progress import log, printable, quoted
 
 MOST_TOKENS = 256  # that `layers` can label
 
@@ -119,6 +119,11 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
         lines += left.plot(*means.T)
         validated = [row for row in rows if "val_loss" in row]
         right.plot([float(places[row["step"]]) for row in validated], [row["val_loss"] for row in validated], "o-")
+    saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
+    if len({load_tokenizer(folder).identity for folder in saved}) > 1:
+        log.warning(
+            "These runs have different tokenizers, so their losses do not compare. `compare` uses bits per byte."
+        )
     left.set(xlabel=x or "steps", ylabel="loss (nats per token)", title="Training")
     right.set(xlabel=x or "steps", title="Validation")
     right.legend(lines, map(printable, folders))

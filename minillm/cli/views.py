@@ -81,7 +81,7 @@ def task(result: "TaskResult") -> None:
     _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
-def training(result: "TrainResult") -> None:
+def training(result: "TrainResult", chats: bool) -> None:
     from minillm.training.data import coverage
 
     run, steps = printable(shlex.quote(result.run)), int(result.flags[result.flags.index("--steps") + 1])
@@ -97,7 +97,10 @@ def training(result: "TrainResult") -> None:
         evaluation(result.validation, "float32")
     if result.best_step != result.step:
         print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
-    print(f'\nNext: minillm generate {run} --prompt "The"{" --greedy --speculative" if drafts else ""}')
+    command = f"chat {run}" if chats else f'generate {run} --prompt "The"'
+    print(f"\nNext: minillm {command}{' --greedy --speculative' if drafts else ''}")
+    if result.step < steps:
+        print("Or carry on, by the same command without --pause-at.")
 
 
 def streamed(prompt: str, pieces: Iterable[str]) -> None:
@@ -209,7 +212,16 @@ def comparison(result: "Comparison") -> None:
     rows = ([name, *(column.get(name, "-") for column in columns)] for name in columns[0])
     names = [entry.model.replace(os.sep, "/").rstrip("/") for entry in result.models]
     folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
-    _table(["", *(name[folder:] for name in names)], rows)
+    if len(columns) <= 4:
+        _table(["", *(name[folder:] for name in names)], rows)
+    else:  # a row for each, with the figures that rank; --json has the rest
+        ranked = str(result.ranked_by).replace("_", " ")
+        kept = [*result.models[0].settings, "step", ranked, "task accuracy", *_difference(None)]
+        kept = [name for name in dict.fromkeys(kept) if name in columns[0]]
+        _table(
+            ["", *kept],
+            ([name[folder:], *(column.get(x, "-") for x in kept)] for name, column in zip(names, columns, strict=True)),
+        )
     if result.groups:
         print(f"\nRuns that differ only in their seed, by {str(result.ranked_by).replace('_', ' ')}")
         seeds = [

@@ -176,6 +176,7 @@ def _measure(
         parameters, result = stored["parameters"], Evaluation(**stored["validation"])
     else:
         checkpoint = sources.on_device(sources.read_checkpoint(folder or name, model_class), plain=plain)
+        native.warn_of_other_code(folder, checkpoint.model)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
         parameters, result = count_parameters(checkpoint.model).total, None
         if run_task:
@@ -246,7 +247,8 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
         if behind_it := [name for name, behind in measured.items() if behind.within_noise == within]:
             reason += f" The lead of {groups[0].models[0]} over {', '.join(behind_it)} {verdict}."
     if measured:
-        reason += f" The intervals cover {' or '.join(dict.fromkeys(NOISES[x.noise] for x in measured.values()))}."
+        noises = dict.fromkeys(NOISES[behind.noise] for behind in measured.values())
+        reason += f" The intervals cover {' for some, and for others '.join(noises)}."
     elif groups[1:]:
         reason += " No noise was measured: give --data of some length, or several seeds of each."
     elif others := groups[0].models[1:]:

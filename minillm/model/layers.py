@@ -19,6 +19,7 @@ Positions = Int[Array, "#batch time"]
 Mask = Bool[Array, "#batch queries keys"]  # True where a query may attend to a key
 DropoutRng = Key[Array, "batch"] | None  # one a row, so that splitting a batch changes nothing; None is no dropout
 INIT_STD = 0.02
+# A parameter's `role` tells the optimizer how to treat it: only matrices get Muon, and no norm or bias decays.
 
 
 class LayerNorm(nnx.Module):
@@ -96,6 +97,9 @@ def token_ids(tokens: ArrayLike, vocab_size: int) -> Array:
     """JAX would accept an id outside the embedding. Under `jit` there are no values to check."""
     if not isinstance(tokens, jax.core.Tracer):
         ids = np.asarray(tokens)
+        require(
+            ids.ndim == 2 and ids.dtype.kind in "iu", "Give ids as [batch, time], such as [tokenizer.encode(text)]."
+        )
         require(((ids >= 0) & (ids < vocab_size)).all(), f"Token ids must be from 0 to {vocab_size - 1}.")
     return jnp.asarray(tokens)
 
@@ -143,6 +147,12 @@ class KVCache:
         k = self.k.at[where].set(k.astype(self.k.dtype), mode="drop")
         v = self.v.at[where].set(v.astype(self.v.dtype), mode="drop")
         return replace(self, k=k, v=v), mask
+
+
+def positions_in(mask: Mask) -> tuple[Int[Array, "#batch 1 queries 1"], Int[Array, "#batch 1 queries keys"]]:
+    """Of the queries and the keys. A token sees all up to itself, wherever they are stored, so it can count them."""
+    keys = mask[:, None].cumsum(-1) - 1
+    return keys[..., -1:], keys
 
 
 def run_blocks(

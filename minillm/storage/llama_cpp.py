@@ -22,7 +22,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
     gguf = import_extra("gguf", "gguf", "GGUF files need")
     require(not out.exists(), f"{out} already exists and would be overwritten. Choose a new name.")
     (config, weights), tokenizer = layouts.to_theirs(checkpoint.model, gguf=True), checkpoint.tokenizer
-    require(not quantize or config.width % BLOCK == 0, f"--quantize needs a --width that is a multiple of {BLOCK}.")
+    uneven = f"This model's width, {config.width}, is no multiple of {BLOCK}. Drop --quantize."
+    require(not quantize or config.width % BLOCK == 0, uneven)
     kind = layouts.architecture(config).replace("_", "")
     if kind == "gptneox":  # it cannot share the table
         weights.setdefault("output.weight", weights["token_embd.weight"])

@@ -5,20 +5,27 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from minillm.errors import require
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, abstract_model, assemble, weights_of
 from minillm.storage import runs
 from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
-from minillm.system import disk
+from minillm.system import devices, disk
+from minillm.system.progress import log
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import Tokenizer
 
+PREDICTIONS_AGREE = 5e-5  # to this share of their size, on any device
 
-def class_name(kind: type[GPT]) -> str | None:
+
+def class_name(model_class: type[GPT]) -> str | None:
     """Only ever compared and shown: a checkpoint names no code to import."""
-    return None if kind is GPT else kind.__name__
+    return None if model_class is GPT else model_class.__name__
 
 
 def stored_config(config: ModelConfig) -> dict[str, Any]:
@@ -52,10 +59,10 @@ def read_config(path: Path) -> ModelConfig:
     return ModelConfig(**stored | {"future": stored["future"] and FutureConfig(**stored["future"])})
 
 
-def require_class(path: Path, kind: type[GPT]) -> None:
+def require_class(path: Path, model_class: type[GPT]) -> None:
     name = runs.read_header(path).get("class")
     remedy = f"Its code is not stored, so open it from Python, with model={name}."
-    require(name in (None, class_name(kind)), f"{path} holds a {name}, not a {kind.__name__}. {remedy}")
+    require(name in (None, class_name(model_class)), f"{path} holds a {name}, not a {model_class.__name__}. {remedy}")
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -71,15 +78,42 @@ def read_optimizer(path: Path) -> Weights:
     return read_arrays(runs.verified(path / runs.OPTIMIZER))
 
 
-def as_kind(source: object, config: ModelConfig, weights: Weights, kind: type[GPT]) -> GPT:
-    shapes = {name: x.shape for name, x in weights_of(abstract_model(config, kind)).items()}
-    require_shapes(source, weights, shapes, kind.__name__)
-    return assemble(config, weights, kind)
+def as_class(source: object, config: ModelConfig, weights: Weights, model_class: type[GPT]) -> GPT:
+    shapes = {name: x.shape for name, x in weights_of(abstract_model(config, model_class)).items()}
+    require_shapes(source, weights, shapes, model_class.__name__)
+    return assemble(config, weights, model_class)
 
 
-def read_checkpoint(path: Path, kind: type[GPT] = GPT) -> Checkpoint:
-    """A stock model stays a GPT, whatever `kind` is."""
-    require_class(path, kind)
+def read_checkpoint(path: Path, model_class: type[GPT] = GPT) -> Checkpoint:
+    """A stock model stays a GPT, whatever `model_class` is."""
+    require_class(path, model_class)
     header, weights = runs.read_header(path), read_arrays(runs.verified(path / runs.WEIGHTS))
-    model = as_kind(path, read_config(path), weights, kind if header.get("class") else GPT)
+    model = as_class(path, read_config(path), weights, model_class if header.get("class") else GPT)
     return Checkpoint(model, read_tokenizer(path), header["step"], header["tokens_trained"])
+
+
+def predictions(model: GPT, length: int) -> dict[str, float]:
+    """A few log-probabilities on a made-up text, by position. A small change to a model would cancel in their mean."""
+    tokens, places = (
+        np.arange(length + 1) ** 2 * 31 // 7 % model.config.vocab_size,
+        np.linspace(0, length - 1, 16, dtype=int),
+    )
+    logprobs = devices.to_host(_logprobs(model, tokens[None], places)).tolist()
+    return {f"predictions:{place}": logprob for place, logprob in zip(places.tolist(), logprobs, strict=True)}
+
+
+@jax.jit
+def _logprobs(model: GPT, tokens: jax.Array, places: jax.Array) -> jax.Array:
+    logits = model.logits(model.forward(tokens[:, :-1])[0].features[:, places])[0]
+    return jax.nn.log_softmax(logits)[jnp.arange(len(places)), tokens[0, places + 1]]
+
+
+def warn_of_other_code(path: Path | None, model: GPT) -> None:
+    """A checkpoint names its class, but not what that class did."""
+    behaviour = (path and runs.read_header(path)["training"] or {}).get("behaviour", {})
+    if places := [int(name.partition(":")[2]) for name in behaviour if name.startswith("predictions:")]:
+        now = predictions(model, max(places) + 1)
+        if any(abs(now[name] - behaviour[name]) > PREDICTIONS_AGREE * max(1, -behaviour[name]) for name in now):
+            log.warning(
+                f"{path} predicts otherwise than when it was trained: this {type(model).__name__} is other code."
+            )

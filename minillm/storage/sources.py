@@ -25,7 +25,9 @@ def load(source: Place, *, model: type[GPT] = GPT, dtype: str = "float32", plain
     check_choice("dtype", dtype, DTYPES)
     require_model_class(model)
     checkpoint = read_checkpoint(source, model)
-    built = native.as_kind(source, checkpoint.model.config, weights_of(checkpoint.model), model)
+    built = native.as_class(source, checkpoint.model.config, weights_of(checkpoint.model), model)
+    if type(checkpoint.model) is not GPT:
+        native.warn_of_other_code(locate(source, weights=False), built)
     return on_device(replace(checkpoint, model=built), dtype, plain)
 
 
@@ -56,10 +58,10 @@ def read_config(source: Place) -> ModelConfig:
     return huggingface.read_config(_files(source))
 
 
-def read_checkpoint(source: Place, kind: type[GPT] = GPT) -> Checkpoint:
+def read_checkpoint(source: Place, model_class: type[GPT] = GPT) -> Checkpoint:
     """As `load`, but the weights stay in host memory, and a stock model stays a GPT."""
     folder = locate(source)
-    return native.read_checkpoint(folder, kind) if folder else huggingface.read_checkpoint(_files(source))
+    return native.read_checkpoint(folder, model_class) if folder else huggingface.read_checkpoint(_files(source))
 
 
 def locate(source: Place, weights: bool = True) -> Path | None:

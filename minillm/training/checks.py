@@ -13,9 +13,9 @@ import numpy as np
 import optax
 
 from minillm.errors import UsageError
-from minillm.evaluation.spans import Span, score_spans
 from minillm.model.gpt import GPT
 from minillm.model.weights import Weights, assemble, weights_of
+from minillm.storage import native
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.training.run import Figures, Run
@@ -25,7 +25,7 @@ TOLERANCES = {  # for another device's rounding, in float32 and in bfloat16; rel
     "initial weights": (1e-5, 1e-5),
     "optimizer": (2e-3, 2e-3),
     "loss": (2e-5, 1e-2),
-    "predictions": (2e-4, 2e-4),
+    "predictions": (native.PREDICTIONS_AGREE,) * 2,  # they are always computed in float32
     "gradient": (1e-3, 0.1),
     "update": (5e-3, 0.1),
 }
@@ -42,7 +42,7 @@ def require_same_behaviour(run: Run, now: Figures) -> None:
     for name, before in run.behaviour.items():
         what = name.partition(":")[0]
         tolerance = TOLERANCES[what][run.settings["dtype"] == "bfloat16"]
-        if abs(now.get(name, before) - before) > tolerance * max(1, abs(run.behaviour.get(what, 0))):
+        if abs(now.get(name, before) - before) > tolerance * max(1, abs(run.behaviour.get(what, before))):
             raise OtherCode(run, f"a check of its {what} gave {before:.6g}, and now gives {now[name]:.6g}")
 
 
@@ -85,14 +85,7 @@ def _three_updates(trainer: Trainer) -> jax.Array:
 
 def next_step(trainer: Trainer, step: int, before: Weights) -> Figures:
     """Of one more real step, which is then undone. `before` is the trainer's snapshot."""
-    tokens, store, length = (
-        trainer.tokens,
-        trainer.batches.store,
-        min(trainer.batches.context, len(trainer.batches.store) - 1),
-    )
-    # A small change to the model cancels in a mean, and drowns in bfloat16. These are single tokens, in float32.
-    [scored] = score_spans(trainer.model(), [Span(store.tokens(0, length + 1), length)], trainer.batches.context)
-    figures = {f"predictions:{n}": float(scored.logprobs[n]) for n in np.linspace(0, length - 1, 16, dtype=int)}
+    tokens, figures = trainer.tokens, native.predictions(trainer.model(), trainer.batches.context)
     metrics = trainer.advance(step, trainer.config.learning_rate)
     after = trainer.snapshot(slice(1))
     trainer.start(trainer.batches, before, tokens)

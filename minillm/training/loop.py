@@ -139,10 +139,7 @@ def _save(run: Run, trainer: Trainer, step: int, kinds: list[str]) -> None:
     arrays, abstract = trainer.snapshot(), trainer.abstract
     if not all(np.isfinite(x).all() for x in arrays.values()):
         raise _not_finite(run, "Weights are", step)
-    try:
-        run.behaviour |= checks.next_step(trainer, step, arrays)
-    except NotFinite:
-        raise _not_finite(run, "The loss is", step) from None
+    run.behaviour |= checks.next_step(trainer, step, arrays)
     model = assemble(abstract.config, arrays, type(abstract))
     moments = {name: arrays[name] for name in named_arrays(trainer.shapes.optimizer)}
     for kind in kinds:

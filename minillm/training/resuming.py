@@ -51,6 +51,9 @@ def changes(before: Settings, now: Settings) -> list[str]:
     before, content = LATER | before, {"data": "text", "val_data": "text", "init": "model"}
     labels = {"model_class": "the model's class", "loss": "the loss"}
 
+    if "()" in f"{before.get('optimizer')}{now['optimizer']}":  # a user's, which no flag can give
+        labels["optimizer"] = "train's optimizer="
+
     def shown(value: object) -> str:
         return "not set" if value is None else str(value)
 

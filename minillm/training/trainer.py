@@ -49,13 +49,15 @@ class Trainer:
         self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
         self.compile_seconds = 0.0
         self.flops: dict[int, int] = {}  # for each token, by the length of a sequence
+        self.own_metrics: Metrics = {}
         self._check()
         self.programs = programs_for(self)
 
     def _check(self) -> None:
         config, count = self.config, self.config.accumulate or 1
         rows = config.batch_size // count
-        devices.check_divides(rows, f"--batch-size {config.batch_size} / --accumulate {count} = {rows} rows")
+        split = f" / --accumulate {count} = {rows} rows" if count > 1 else ""
+        devices.check_divides(rows, f"--batch-size {config.batch_size}{split}")
         require_room(self.bytes_per_device() + self.bytes_per_device(slice(1)))
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
         if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
@@ -63,7 +65,8 @@ class Trainer:
         if self.loss:
             require(not config.drafts_only, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
             logits, targets = Shape((2, 3, self.abstract.config.vocab_size), "float32"), Shape((2, 3), "int32")
-            for name, value in named_values(jax.eval_shape(self.loss, logits, targets)).items():
+            self.own_metrics = named_values(jax.eval_shape(self.loss, logits, targets))
+            for name, value in self.own_metrics.items():
                 shape = getattr(value, "shape", None)
                 require(
                     shape == (2, 3),

@@ -139,9 +139,10 @@ def test_attention_in_spans(monkeypatch, time):
     )
 
 
-@pytest.mark.parametrize("at_once", [10**9, 4000, 600], ids=["whole", "unrolled", "in a loop"])
+@pytest.mark.parametrize("at_once", [10**9, 4000, 600], ids=["whole", "in chunks", "recomputed"])
 def test_the_loss_is_optaxs(monkeypatch, at_once):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
+    monkeypatch.setattr(loss, "MOST_KEPT", 2 * at_once)
     table, hidden, config = normal(16, 257), normal(2, 12, 16), minillm.ModelConfig(width=16)
     targets = jnp.array(np.where(np.arange(12) % 2, (hidden @ table).argmax(-1), np.arange(24).reshape(2, 12)))
 

@@ -11,6 +11,7 @@ from minillm.system import hardware
 
 Targets = Int[Array, "batch time"]
 Losses = Float[Array, "batch time"]
+MOST_KEPT = 2**27  # of logits in chunks. Past that, the backward pass computes each chunk again.
 
 
 def cross_entropy(logits: Float[Array, "batch time vocab"], targets: Targets) -> Losses:
@@ -34,12 +35,9 @@ def token_losses(
     if config.plain or size <= hardware.logits_at_once():
         return score((hidden, targets))
     count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)
-    if count <= 8:
-        scored = map(score, zip(jnp.split(hidden, count, axis=1), jnp.split(targets, count, axis=1), strict=True))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *scored)
-    # In this loop only one chunk's logits exist at a time. The backward pass computes them again.
     chunks = jax.tree.map(lambda x: x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1), (hidden, targets))
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, time), jax.lax.map(jax.checkpoint(score), chunks))
+    scored = jax.lax.map(jax.checkpoint(score) if size > MOST_KEPT else score, chunks)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, time), scored)
 
 
 # The logits are the largest array of a training step. JAX's own gradients of these two would each store one more like

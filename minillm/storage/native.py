@@ -92,20 +92,21 @@ def read_checkpoint(path: Path, model_class: type[GPT] = GPT) -> Checkpoint:
     return Checkpoint(model, read_tokenizer(path), header["step"], header["tokens_trained"])
 
 
-def predictions(model: GPT, length: int) -> dict[str, float]:
-    """A few log-probabilities on a made-up text, by position. A small change to a model would cancel in their mean."""
-    tokens, places = (
-        np.arange(length + 1) ** 2 * 31 // 7 % model.config.vocab_size,
-        np.linspace(0, length - 1, 16, dtype=int),
-    )
-    logprobs = devices.to_host(_logprobs(model, tokens[None], places)).tolist()
-    return {f"predictions:{place}": logprob for place, logprob in zip(places.tolist(), logprobs, strict=True)}
+def predictions(model: GPT, length: int, changed_from: int | None = None) -> dict[str, float]:
+    """A few log-probabilities on a made-up text, by position. A small change to a model would cancel in their mean.
+
+    With `changed_from`, the model is fed other tokens from that position on.
+    """
+    text, places = np.arange(length + 1) ** 2 * 31 // 7, np.linspace(0, length - 1, 16, dtype=int)
+    fed = text[:-1] + (np.arange(length) >= (changed_from or length))
+    logprobs = _logprobs(model, fed[None] % model.config.vocab_size, places, text[places + 1] % model.config.vocab_size)
+    return {f"predictions:{place}": x for place, x in zip(places, devices.to_host(logprobs).tolist(), strict=True)}
 
 
 @jax.jit
-def _logprobs(model: GPT, tokens: jax.Array, places: jax.Array) -> jax.Array:
-    logits = model.logits(model.forward(tokens[:, :-1])[0].features[:, places])[0]
-    return jax.nn.log_softmax(logits)[jnp.arange(len(places)), tokens[0, places + 1]]
+def _logprobs(model: GPT, tokens: jax.Array, places: jax.Array, targets: jax.Array) -> jax.Array:
+    logits = model.logits(model.forward(tokens)[0].features[:, places])[0]
+    return jax.nn.log_softmax(logits)[jnp.arange(len(places)), targets]
 
 
 def warn_of_other_code(path: Path | None, model: GPT) -> None:

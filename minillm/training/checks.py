@@ -13,8 +13,7 @@ import numpy as np
 import optax
 
 from minillm.errors import UsageError
-from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, assemble, weights_of
+from minillm.model.weights import Weights
 from minillm.storage import native
 from minillm.system.progress import log
 from minillm.text.batches import Batches
@@ -54,13 +53,8 @@ def before_training(trainer: Trainer, batches: Batches) -> Figures:
         figures = {"optimizer": size} | {f"optimizer:{number}": x for number, x in enumerate(projections)}
     if not trainer.config.init:
         trainer.start(batches, {})
-        figures["initial weights"] = float(_sum_of_sizes(trainer.state.trainable))
+        figures["initial weights"] = float(sum(np.abs(x).sum(dtype=float) for x in trainer.snapshot(slice(1)).values()))
     return figures
-
-
-@jax.jit
-def _sum_of_sizes(weights: Weights) -> jax.Array:
-    return optax.tree.norm(weights, ord=1)
 
 
 def _three_updates(trainer: Trainer) -> jax.Array:
@@ -94,22 +88,20 @@ def next_step(trainer: Trainer, step: int, before: Weights) -> Figures:
 
 
 def warn_unless_causal(trainer: Trainer) -> None:
-    config, name = trainer.abstract.config, type(trainer.abstract).__name__
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(trainer.batches.context, 128)))
-    if tokens.shape[1] > 1 and _sees_ahead(trainer.model(), tuple(trainer.state.trainable), tokens) > 1e-4:
+    """Changing a text's end must leave every prediction before it as it was."""
+    state, batches, rng = trainer.snapshot(), trainer.batches, np.random.default_rng(0)
+    shut = (name for name in trainer.shapes.trainable if not state[name].any())  # a gate or a matrix may begin at zero
+    trainer.start(batches, state | {name: rng.normal(0, 0.02, state[name].shape) for name in shut})
+    model = trainer.model()
+    before = native.predictions(model, batches.context)
+    places, leaks = {name: int(name.partition(":")[2]) for name in before}, False
+    for last in list(places.values())[:-1:5]:
+        after = native.predictions(model, batches.context, changed_from=last + 1)
+        leaks |= any(abs(after[name] - before[name]) > 1e-5 for name, place in places.items() if place <= last)
+    del model
+    trainer.start(batches, state)
+    if leaks:
         log.warning(
-            f"{name} is not causal: a later token changes an earlier one's logits. It can copy the answer, so its loss "
-            "will mean nothing. Check the attention mask, and anything else that mixes positions."
+            f"{type(trainer.abstract).__name__} is not causal: a later token changes an earlier one's logits. It can "
+            "copy the answer, so its loss will mean nothing. Check the mask, and all else that mixes positions."
         )
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _sees_ahead(model: GPT, trainable: tuple[str, ...], tokens: jax.Array) -> jax.Array:
-    """The most that replacing a text's end changes the logits before it."""
-    weights, place = weights_of(model), jnp.arange(tokens.shape[1])
-    noise = {name: jnp.sin(jnp.arange(1.0, weights[name].size + 1)).reshape(weights[name].shape) for name in trainable}
-    stirred = {name: weights[name] + 0.02 * noise[name] for name in trainable}  # a gate or a matrix may begin at zero
-    model, rng = assemble(model.config, weights | stirred, type(model)), jax.random.key(0)
-    cuts = jnp.array([len(place), len(place) - 1, len(place) // 2 | 1])[:, None]
-    logits = jax.lax.map(lambda text: model(text[None], key=rng)[0], jnp.where(place < cuts, *tokens))
-    return (jnp.abs(logits - logits[0]).max(-1) * (place < cuts)).max() / jnp.abs(logits[0]).max()

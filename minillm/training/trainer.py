@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +48,7 @@ class Trainer:
         self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
         self.shardings = devices.state_sharding(self.shapes, config.shard)
         self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
+        self.futures: dict[tuple[int, int], Future[jax.stages.Compiled]] = {}
         self.compile_seconds = 0.0
         self.flops: dict[int, int] = {}  # for each token, by the length of a sequence
         self.own_metrics: Metrics = {}
@@ -106,7 +108,7 @@ class Trainer:
             rows = self.config.batch_size // jax.device_count()
             counts, free = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0], devices.memory_free()
             fixed = self.bytes_per_device() + self.bytes_per_device(slice(1))  # the state and the gradients
-            while (needed := devices.memory_needed(step := self._compile(counts[0], length))) > free:
+            while (needed := devices.memory_needed(step := self._compiling(counts[0], length).result())) > free:
                 what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
                 remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
                 sizes = f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
@@ -120,13 +122,23 @@ class Trainer:
             self.compile_seconds += time.perf_counter() - began
         return self.compiled[length]
 
-    def _compile(self, count: int, length: int) -> jax.stages.Compiled:
+    def begin_compiling(self, length: int) -> None:
+        """Beside the other programs of a run's start. Not on a GPU, whose compiler times its kernels."""
+        if hardware.platform() == "cpu":
+            self._compiling(self.config.accumulate or 1, length)
+
+    def _compiling(self, count: int, length: int) -> Future[jax.stages.Compiled]:
+        if (count, length) not in self.futures:
+            self.futures[count, length] = ThreadPoolExecutor(1).submit(self._lower(count, length).compile)
+        return self.futures[count, length]
+
+    def _lower(self, count: int, length: int) -> jax.stages.Lowered:
         state = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
         rows = count, self.config.batch_size // count
         tokens: Any = Shape((*rows, length + 1), "int32", sharding=devices.split_along(1))
         weights: Any = Shape((*rows, length), "float32", sharding=devices.split_along(None))
         scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
-        return self.programs.step.lower(state, Batch(tokens, weights), *scalars).compile()
+        return self.programs.step.lower(state, Batch(tokens, weights), *scalars)
 
     def advance(self, step: int, rate: float | None = None) -> Metrics:
         """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""

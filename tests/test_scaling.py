@@ -209,3 +209,12 @@ def test_on_slurm_a_hosts_only_process_takes_all_its_gpus(monkeypatch, tasks, gp
     with pytest.raises(StopIteration) as asked:
         runtime.join_hosts(parse(["train", "--distributed"]))
     assert asked.value.value == gpus
+
+
+@pytest.mark.parametrize(("width", "split"), [(16, True), (512, False)])
+def test_tuning_splits_the_cpu_for_a_narrow_model_only(cli, tmp_path, monkeypatch, width, split):
+    asked = []
+    save(random_checkpoint(layers=1, width=width), tmp_path / "base")
+    monkeypatch.setattr(runtime, "split_cpu", lambda rows, _: asked.append(rows))
+    cli("train", "--init", tmp_path / "base", "--data", tmp_path / "absent", status=2)
+    assert asked == [4] * split

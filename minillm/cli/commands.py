@@ -38,16 +38,22 @@ def train(args: Namespace) -> None:
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     sizes = config if config.minutes and not config.preset else resolve(config)  # --minutes has yet to choose
-    # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
-    narrow = (sizes.width or (512 if config.init else 0)) < 512
-    if not runtime.join_hosts(args) and (config.shard == "fsdp" or config.drafts_only or narrow):
-        rows = sizes.batch_size and sizes.batch_size // (sizes.accumulate or 1)
-        runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
+    if not runtime.join_hosts(args):
+        # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
+        if config.shard == "fsdp" or config.drafts_only or _width(sizes) < 512:
+            rows = sizes.batch_size and sizes.batch_size // (sizes.accumulate or 1)
+            runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
         runtime.reuse_memory()
     context = contextvars.copy_context()
     context.run(budget.COMMAND_BEGAN.set, args.began)
     result = context.run(minillm.train, config, progress=True)
     present(args, result, lambda _: views.training(result, bool(minillm.load_tokenizer(result.run).chat_template)))
+
+
+def _width(config: TrainConfig) -> int:
+    with contextlib.suppress(minillm.UsageError):  # `train` will explain, or go on from its own checkpoint
+        return read_config(config.init).width if config.init else config.width or 0
+    return 512
 
 
 def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts: bool = False) -> "minillm.Checkpoint":

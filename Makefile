@@ -14,7 +14,7 @@ demo: .venv/.core
 	@echo "Then read docs/guide.md."
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow

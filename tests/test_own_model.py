@@ -81,11 +81,15 @@ def test_an_own_model_and_loss_train_resume_score_and_decode(cli, prose, tmp_pat
 
 
 @pytest.mark.slow
-def test_an_own_model_and_loss_train_alike_when_sharded(prose, tmp_path):
-    whole = train(TrainConfig(data=prose, out=tmp_path / "a", **SMALL), model=OddGPT, loss=doubled)
+@pytest.mark.parametrize("optimizer", ["None", "optax.adam"])
+def test_an_own_model_loss_and_optimizer_train_alike_when_sharded(prose, tmp_path, optimizer):
+    config = TrainConfig(data=prose, out=tmp_path / "a", **SMALL)
+    whole = train(config, model=OddGPT, loss=doubled, optimizer=eval(optimizer))
+    train(replace(config, out=tmp_path / "c", pause_at=7), model=OddGPT, loss=doubled, optimizer=eval(optimizer))
     settings = SMALL | dict(data=str(prose), out=str(tmp_path / "c"), shard="fsdp", remat=True)
     script = "import jax; jax.config.update('jax_num_cpu_devices', 2); from test_own_model import *\n"
-    script += f"print(train(TrainConfig(**{settings!r}), model=OddGPT, loss=doubled).validation.loss)"
+    script += f"own = dict(model=OddGPT, loss=doubled, optimizer={optimizer})\n"
+    script += f"print(train(TrainConfig(**{settings!r}), **own).validation.loss)"
     sharded = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=True)
     assert json.loads(sharded.stdout) == pytest.approx(whole.validation.loss, abs=2e-3)
 

@@ -74,6 +74,7 @@ class _Notes(logging.Handler):
 
 @contextlib.contextmanager
 def notes() -> Iterator[None]:
+    level = log.level
     log.setLevel(logging.INFO)
     log.addHandler(handler := _Notes())
     log.propagate = False
@@ -81,6 +82,7 @@ def notes() -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
         log.propagate = True
 
 

@@ -125,7 +125,7 @@ def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool, free: flo
         losses, correct = map(devices.to_host, head(model, trunk(model, tokens, *tree), picks, targets))
         return list(zip(losses, correct, strict=True))[: len(batch)]
     count = jax.device_count()
-    sizes = f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+    sizes = devices.shortfall(needed, free)
     require(may_split, f"--batch-size {size} {sizes}. Lower it, or drop it.")
     require(size > count, f"Scoring one text of {length:,} tokens {sizes}. Lower --window, or use --dtype bfloat16.")
     half = (size // count + 1) // 2 * count

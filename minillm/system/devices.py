@@ -96,6 +96,10 @@ def memory_free() -> float:
     return from_first_host(0.9 * hardware.memory_per_device())
 
 
+def shortfall(needed: int, free: float) -> str:
+    return f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+
+
 @contextlib.contextmanager
 def explain_memory(remedy: str) -> Iterator[None]:
     try:

@@ -60,7 +60,7 @@ class Trainer:
         rows = config.batch_size // count
         split = f" / --accumulate {count} = {rows} rows" if count > 1 else ""
         devices.check_divides(rows, f"--batch-size {config.batch_size}{split}")
-        require_room(self.bytes_per_device() + self.bytes_per_device(slice(1)))
+        require_room(self._state_and_gradient_bytes())
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
         if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
             log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
@@ -78,6 +78,9 @@ class Trainer:
     def bytes_per_device(self, parts: slice = slice(None)) -> int:
         placed = zip(jax.tree.leaves(self.shapes[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
         return sum(math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x, sharding in placed)
+
+    def _state_and_gradient_bytes(self) -> int:
+        return self.bytes_per_device() + self.bytes_per_device(slice(1))
 
     def start(self, batches: Batches, given: Weights, tokens: int = 0) -> None:
         """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
@@ -107,11 +110,11 @@ class Trainer:
             began, given = time.perf_counter(), self.config.accumulate
             rows = self.config.batch_size // jax.device_count()
             counts, free = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0], devices.memory_free()
-            fixed = self.bytes_per_device() + self.bytes_per_device(slice(1))  # the state and the gradients
+            fixed = self._state_and_gradient_bytes()
             while (needed := devices.memory_needed(step := self._compiling(counts[0], length).result())) > free:
                 what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
                 remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
-                sizes = f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+                sizes = devices.shortfall(needed, free)
                 require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
                 likely = counts[0] * (needed - fixed) / max(1, free - fixed)  # the rest shrinks with the rows
                 counts = [n for n in counts[1:] if n >= likely] or counts[-1:]

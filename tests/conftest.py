@@ -14,6 +14,7 @@ from hypothesis import settings
 if "MINILLM_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ["MINILLM_TEST_CACHE"] = _cache.name
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [Path(__file__).parents[1], Path(__file__).parent]))
 os.environ["MINILLM_CACHE"] = os.environ["MINILLM_TEST_CACHE"]
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(os.environ["MINILLM_CACHE"], "compiled"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -8,11 +8,23 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import tokenizers
+from flax import nnx
+from helpers import BYTES, FUTURE, LLAMA, PROSE, SMALL, edit_json, flags, next_logprobs, random_model, stored_arrays
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from minillm import GPT, Checkpoint, FutureConfig, ModelConfig
+from minillm import (
+    GPT,
+    Attention,
+    Checkpoint,
+    FutureConfig,
+    ModelConfig,
+)
 from minillm.model.weights import abstract_model, assemble, weights_of
 from minillm.storage import runs
-from minillm.text.tokenizer import Tokenizer
+from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
+from minillm.text.foreign import ForeignTokenizer
+from minillm.text.tokenizer import Tokenizer, train_bpe
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
 PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
@@ -116,3 +128,66 @@ def first_step(model, rows, **settings):
     batches = SimpleNamespace(store=store, at=lambda step: (np.arange(len(rows)), np.ones_like(rows[:, 1:], "f")))
     trainer.start(batches, {name: np.array(x) for name, x in weights_of(model).items()})
     return jax.tree.map(float, trainer.advance(0))
+
+
+def with_attention(**methods):
+    attention = type("Variant", (Attention,), methods)
+
+    class Variant(GPT):
+        def __init__(self, config, *, key):
+            super().__init__(config, key=key)
+            for block in self.h:
+                block.attn = attention(config, nnx.Rngs(key))
+
+    return Variant
+
+
+OURS = train_bpe([PROSE, "12 12 12 \n\n\n"], 298)
+
+
+def library(digits=False, prefix=False):
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition_of(OURS)))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    steps = [tokenizers.pre_tokenizers.Digits(True)] * digits + [
+        tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    ]
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    return tokenizer
+
+
+@functools.cache
+def family(name):
+    """A small tokenizer.json that is built as that family's is."""
+    if name in ("digits", "prefix"):
+        return library(**{name: True})
+    if name == "llama 3":
+        made = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
+        split = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3_WORDS), "isolated")
+        made.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        made.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+        made.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet))
+    elif name == "unigram":
+        pieces = ["<unk>", *"▁theca12é.", "▁the", "▁cat"]
+        made = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+        made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+        made.decoder = decoders.Metaspace()
+    else:
+        merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("a", "t"), ("▁", "c")]
+        pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theca.", *map("".join, merges)]
+        vocabulary = {piece: token for token, piece in enumerate(pieces)}
+        made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+        if name == "llama 2":
+            made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        else:
+            made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
+        made.decoder = decoders.Sequence(list(steps))
+    made.add_special_tokens(["<s>", "</s>"])
+    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", made.token_to_id("<s>"))])
+    return made
+
+
+@functools.cache
+def foreign(name):
+    start, end = map(family(name).token_to_id, ("<s>", "</s>"))
+    return ForeignTokenizer(json.loads(family(name).to_str()), start, [end], name not in ("digits", "prefix"))

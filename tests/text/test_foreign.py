@@ -1,15 +1,13 @@
 """Other models' tokenizers, and their start and end tokens."""
 
-import functools
 import json
 
 import gguf
 import pytest
-import tokenizers
-from helpers import LLAMA, PROSE, edit_json, flags, next_logprobs, random_model
+from helpers import LLAMA, OURS, PROSE, edit_json, family, flags, foreign, library, next_logprobs, random_model
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import processors
 
 from minillm import (
     Checkpoint,
@@ -24,25 +22,13 @@ from minillm import (
     save,
     stream,
 )
-from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
+from minillm.storage.huggingface_tokenizer import definition_of
 from minillm.system.progress import quiet
 from minillm.text import corpus
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.store import TokenStore
-from minillm.text.tokenizer import train_bpe
 
-OURS = train_bpe([PROSE, "12 12 12 \n\n\n"], 298)
 START, END = 298, 299
-
-
-def library(digits=False, prefix=False):
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition_of(OURS)))
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    steps = [tokenizers.pre_tokenizers.Digits(True)] * digits + [
-        tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-    ]
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
-    return tokenizer
 
 
 @pytest.fixture
@@ -50,44 +36,6 @@ def folder(tmp_path):
     export(Checkpoint(random_model(vocab_size=300, positions="learned", layers=1), OURS), tmp_path / "hf")
     library().save(str(tmp_path / "hf/tokenizer.json"))
     return tmp_path / "hf"
-
-
-@functools.cache
-def family(name):
-    """A small tokenizer.json that is built as that family's is."""
-    if name in ("digits", "prefix"):
-        return library(**{name: True})
-    if name == "llama 3":
-        made = tokenizers.Tokenizer(models.BPE(ignore_merges=True))
-        split = pre_tokenizers.Split(tokenizers.Regex(LLAMA_3_WORDS), "isolated")
-        made.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
-        made.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
-        made.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=320, initial_alphabet=alphabet))
-    elif name == "unigram":
-        pieces = ["<unk>", *"▁theca12é.", "▁the", "▁cat"]
-        made = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
-        made.normalizer, made.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
-        made.decoder = decoders.Metaspace()
-    else:
-        merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("a", "t"), ("▁", "c")]
-        pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theca.", *map("".join, merges)]
-        vocabulary = {piece: token for token, piece in enumerate(pieces)}
-        made = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-        if name == "llama 2":
-            made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        else:
-            made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
-        made.decoder = decoders.Sequence(list(steps))
-    made.add_special_tokens(["<s>", "</s>"])
-    made.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", made.token_to_id("<s>"))])
-    return made
-
-
-@functools.cache
-def foreign(name):
-    start, end = map(family(name).token_to_id, ("<s>", "</s>"))
-    return ForeignTokenizer(json.loads(family(name).to_str()), start, [end], name not in ("digits", "prefix"))
 
 
 @pytest.mark.parametrize("name", ["digits", "prefix", "llama 2", "metaspace", "unigram"])

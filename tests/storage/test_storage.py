@@ -1,7 +1,5 @@
 import json
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import gguf
 import jax
@@ -12,24 +10,12 @@ import safetensors.numpy
 from flax import nnx
 from helpers import FUTURE, LLAMA, PROSE, edit_json, forward, random_checkpoint
 
-from minillm import Checkpoint, Greedy, UsageError, export, generate, load, perplexity, save
+from minillm import Checkpoint, Greedy, UsageError, export, generate, load, save
 from minillm.model.weights import assemble, weights_of
 from minillm.storage import runs
 from minillm.text.tokenizer import train_bpe
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 TOKENS = np.arange(32)[None]
-
-
-def test_a_format_1_run_opens_and_resumes(cli, tmp_path):
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    checkpoint = load(FIXTURE / "run")
-    assert perplexity(checkpoint, expected["text"]).loss == pytest.approx(expected["loss"], abs=1e-4)
-    assert generate(checkpoint, "the", strategy=Greedy(), max_new_tokens=8)[0].tokens == expected["tokens"]
-    run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
-    result = cli("train", "--data", FIXTURE / "text.txt", "--out", run, *expected["flags"], "--json").json
-    assert result["resumed_from"] == checkpoint.step
-    assert result["validation"]["loss"] == pytest.approx(expected["final_loss"], abs=1e-2)
 
 
 def test_a_saved_checkpoint_survives_moving_and_is_never_overwritten(tmp_path):

@@ -7,7 +7,7 @@ import lzma
 import pyarrow.ipc
 import pyarrow.parquet
 import pytest
-from helpers import SMALL, documents, flags, write_rows
+from helpers import documents, write_rows
 
 from minillm import Corpus, TrainConfig, UsageError
 from minillm.text import files
@@ -101,19 +101,3 @@ def test_alpacas_and_dollys_rows_are_pairs(tmp_path, notes, aside, answer, name)
     assert f"{{instruction}}\\n\\n{{{aside}}}" in notes.text and "unread" not in notes.text
     assert pairs(prompt_field="instruction", text_field=answer) == [("Greet.", "Hi"), ("Shout.", "NO")]
     assert f"{aside!r}, which goes unread" in notes.text
-
-
-@pytest.mark.parametrize("out", [{}, {"out": "run"}], ids=["default folder", "--out"])
-@pytest.mark.parametrize(("completion", "cause"), [("b", "a folder's splits"), ("b<|endoftext|>", "second end token")])
-def test_an_older_run_whose_data_reads_differently_is_refused(cli, tmp_path, monkeypatch, out, completion, cause):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "data").mkdir()
-    for name in ["train", "test"] if completion == "b" else ["pairs"]:
-        write_rows(tmp_path / f"data/{name}.jsonl", [{"prompt": name, "completion": completion}] * 9)
-    command = ["train", *flags(data="data", **SMALL, **out)]
-    with monkeypatch.context() as older:
-        older.setattr("minillm.storage.runs.FORMAT", 2)
-        older.setattr("minillm.text.splits.SPLITS", {})
-        run = cli(*command, "--pause-at", 1, "--json").json["run"]
-    message = cli(*command, status=2).err
-    assert f"{run} holds a run of an earlier release" in message and cause in message

@@ -4,8 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import LLAMA, PROSE, random_model
-from test_foreign import foreign
+from helpers import LLAMA, PROSE, foreign, random_model
 
 from minillm import Checkpoint, Greedy, export, generate, load
 from minillm.text.tokenizer import Tokenizer, train_bpe

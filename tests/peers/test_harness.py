@@ -6,8 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from helpers import LLAMA, PROSE, SENTENCES, random_model, write_rows
-from test_foreign import foreign
+from helpers import LLAMA, PROSE, SENTENCES, foreign, random_model, write_rows
 
 from minillm import Checkpoint, evaluate_task, export, load
 from minillm.text.tokenizer import train_bpe

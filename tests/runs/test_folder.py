@@ -1,15 +1,19 @@
-"""Training longer, and the usual controls."""
+"""What a run keeps, and training longer."""
 
 import shutil
 from dataclasses import replace
 
 import pytest
-from helpers import PROSE, SMALL, flags, stored_arrays
+from helpers import SMALL, flags, stored_arrays
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from minillm import TrainConfig, UsageError, load, train
+from minillm import (
+    TrainConfig,
+    UsageError,
+    load,
+    train,
+)
 from minillm.storage import runs
-from minillm.text.batches import Batches
 
 
 @pytest.fixture
@@ -56,37 +60,6 @@ def test_a_run_with_no_checkpoint_before_its_decay_goes_on_from_its_last(config,
     assert "had already decayed" in caplog.text
 
 
-def test_tuning_on_the_same_text_meets_new_batches(config, tmp_path, monkeypatch):
-    seen, at = [], Batches.at
-    monkeypatch.setattr(Batches, "at", lambda self, step: seen.append(self) or at(self, step))
-    train(replace(config, steps=1))
-    first = set(at(seen[-1], 0)[0])
-    settings = {name: SMALL[name] for name in ("batch_size", "dropout")}
-    train(TrainConfig(data=config.data, init=config.out, out=tmp_path / "tuned", steps=1, optimizer="muon", **settings))
-    second = set(at(seen[-1], 0)[0])
-    assert len(first) == len(second) == 8 and not first & second
-
-
-def test_epochs_become_steps_and_the_reported_flags_repeat_the_run(cli, config, tmp_path):
-    result, per_epoch = train(replace(config, steps=None, epochs=0.5)), len(PROSE[: -(len(PROSE) // 10)].encode()) // 32
-    assert abs(result.step - per_epoch / 2 / 8) <= 1 and 0.5 <= result.epochs < 0.54
-    cli("train", *result.flags, "--out", tmp_path / "again")
-    assert stored_arrays(tmp_path / "again", result.step) == stored_arrays(config.out, result.step)
-    assert train(replace(config, steps=None, epochs=1)).resumed_from > 0
-
-
-def test_each_control_acts_and_is_recorded(config, tmp_path):
-    heard = []
-    usual = train(config, progress=heard.append).validation.loss
-    assert [dict(now.metrics) for now in heard if now.task == "Training"] == runs.read_metrics(config.out)
-    for name, value in dict(weight_decay=5.0, clip=0.0, decay=0.25).items():
-        assert train(replace(config, out=tmp_path / name, **{name: value})).validation.loss != usual
-        assert runs.read_header(runs.step_folder(tmp_path / name, 20))["training"]["settings"][name] == value
-    rows = runs.read_metrics(tmp_path / "decay")
-    assert [row["learning_rate"] for row in rows[14:]] == pytest.approx([0.01, 0.01, 0.008, 0.006, 0.004, 0.002])
-    assert rows[-1]["tokens"] == 20 * 8 * 32 and all(0.01 < row["gradient_norm"] < 100 for row in rows)
-
-
 def test_kept_checkpoints_drop_their_optimizer_and_events_hold_each_step_once(cli, prose, tmp_path):
     command = "train", *flags(data=prose, out=tmp_path, **SMALL), "--tensorboard"
     cli(*command, "--keep", "all", "--pause-at", 14)
@@ -109,3 +82,37 @@ def test_a_kill_before_the_checkpoint_ahead_of_the_decay_does_not_lose_it(config
 def test_training_on_calls_no_pruned_checkpoint_damaged(config, caplog):
     train(replace(config, keep="all"))
     assert train(replace(config, steps=30)).resumed_from == 8 and "damaged" not in caplog.text
+
+
+def test_the_best_checkpoint_that_survives_takes_a_lost_ones_place(cli, tmp_path):
+    text, run = tmp_path / "a.txt", tmp_path / "run"
+    text.write_text("abc cab " * 450 + bytes(range(48, 88)).decode() * 10)  # learning the start harms the end
+    command = "train", *flags(data=text, out=run, learning_rate=0.1, **SMALL), "--json"
+    best = cli(*command, "--pause-at", 16).json["best_step"]
+    assert best < 16
+    shutil.rmtree(runs.step_folder(run, best))
+    assert "The best that survives is step" in cli("generate", run, "--max-new-tokens", 1).err
+    result = cli(*command)
+    assert "The best that survives" in result.err and load(run).step == result.json["best_step"] != best
+
+
+def test_strays_in_a_run_are_passed_over_and_left_alone(cli, prose, tmp_path):
+    command = "train", *flags(data=prose, out=tmp_path, **SMALL), "--json"
+    cli(*command, "--pause-at", 7)
+    (tmp_path / "step-30").mkdir()
+    foreign = '{"note": "mine"}\n[1]\n{"step": "last", "loss": 1}\n{"step": 2}\n'
+    with (tmp_path / runs.METRICS).open("a") as file:
+        file.write(foreign)
+    assert cli(*command).json["resumed_from"] == 7
+    cli("plot", "runs", tmp_path, "--out", tmp_path / "curves.png")
+    assert [row["step"] for row in runs.read_metrics(tmp_path)] == list(range(1, 21))
+    assert foreign in (tmp_path / runs.METRICS).read_text() and (tmp_path / "step-30").is_dir()
+
+
+def test_flops_and_seconds_add_up_across_a_pause(config):
+    train(replace(config, pause_at=7))
+    train(config)
+    per_token = 6 * (12 * 16**2 + 257 * 16 + 32 * 16)
+    assert [row["flops"] for row in runs.read_metrics(config.out)] == [n * 8 * 32 * per_token for n in range(1, 21)]
+    seconds = runs.progress_along(config.out, "seconds")
+    assert list(seconds) == list(range(1, 21)) and list(seconds.values()) == sorted(seconds.values())

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import BYTES, LLAMA, SMALL, flags, next_logprobs, random_checkpoint, read_rows, stored_arrays, write_rows
+from helpers import BYTES, SMALL, flags, next_logprobs, random_checkpoint, read_rows, stored_arrays, write_rows
 
 from minillm import Corpus, Greedy, generate, load, perplexity, save
 from minillm.system.progress import quiet
@@ -82,11 +82,3 @@ def test_training_learns_no_prompt(cli, tmp_path):
 def test_a_completion_that_ends_in_the_end_token_gets_no_second_one(tmp_path):
     store = TokenStore.cached(corpus_of(tmp_path, [("a", "b<|endoftext|>"), ("c", "")]), BYTES, quiet)
     assert sorted(sequences(Batches(store, context=32, size=2, seed=0))) == [([97], [98, 256]), ([99], [256])]
-
-
-def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
-    save(random_checkpoint(**LLAMA, layers=1, context=8192), tmp_path / "base")
-    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "a" * 100, "completion": "b" * 50}] * 2)
-    result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
-    assert "The context is 152" in result.err and "exceed" not in result.err
-    assert result.json["validation"]["window"] == 152

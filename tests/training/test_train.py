@@ -1,15 +1,13 @@
 import functools
-import re
 import shutil
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import FUTURE, PROSE, SMALL, flags, next_logprobs, random_checkpoint, random_model
+from helpers import FUTURE, PROSE, SMALL, next_logprobs, random_checkpoint, random_model
 
 from minillm import TrainConfig, UsageError, load, perplexity, save, train
 from minillm.future.losses import shifted
@@ -18,7 +16,6 @@ from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
 from minillm.training.config import resolve
 from minillm.training.optimizer import learning_rate, muon_or_adamw
-from minillm.training.resuming import deciding_settings, default_folder
 from minillm.training.step import Batch, State, objective, train_step
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
@@ -83,18 +80,6 @@ def test_the_loss_is_a_weighted_mean():
     assert loss == pytest.approx((third + 3 * fourth) / 4, rel=1e-5)
 
 
-def test_muon_takes_any_matrix_and_treats_each_on_its_own():
-    rng, shapes = np.random.default_rng(0), dict(square=(12, 12), odd=(12, 32), narrow=(12, 2), stack=(2, 9, 4))
-    grads = {name: np.float32(rng.standard_normal(shape)) for name, shape in shapes.items()}
-    zeros, config = jax.tree.map(np.zeros_like, grads), resolve(TrainConfig(weight_decay=0))
-    optimizer = muon_or_adamw(config, dict.fromkeys(grads, "matrix"), 12, 1.0)
-    moved, _ = jax.jit(optimizer.update)(grads, optimizer.init(zeros), zeros, step=0)
-    for name, grad in grads.items():
-        u, _, v = np.linalg.svd(grad, full_matrices=False)
-        expected = -0.2 * max(grad.shape) ** 0.5 * u @ v
-        assert np.linalg.norm(moved[name] - expected) < 0.35 * np.linalg.norm(expected), name
-
-
 def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
     model, batch = random_model(layers=1), Batch(jnp.array(BATCH[None]), jnp.ones((1, 8, 16)))
     weights, ours = weights_of(model), optimizer_for(model, "adamw")
@@ -122,18 +107,6 @@ def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases
         np.testing.assert_allclose(states[0].optimizer[f"momentum.{name}"], states[2][1][0].mu[name], atol=1e-7)
 
 
-def test_muon_orthogonalizes_the_blocks_matrices_only():
-    grads, optimizer = weights_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")(1.0)
-    zeros = jax.tree.map(np.zeros_like, grads)
-    moved, state = jax.jit(optimizer.update)(grads, optimizer.init(zeros), zeros, step=0)
-    assert {name for name in grads if f"variance.{name}" not in state} == {
-        f"h.0.{part}.weight" for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-    }
-    for name, square in ("h.0.attn.c_attn.weight", np.s_[:, 16:32]), ("h.0.mlp.c_proj.weight", np.s_[32:48]):
-        u, _, v = np.linalg.svd(grads[name][square])
-        assert np.linalg.norm(-moved[name][square] / 0.8 - u @ v) < 0.35 * np.linalg.norm(u @ v)
-
-
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
     config = resolve(TrainConfig(steps=steps, learning_rate=2.0))
@@ -157,70 +130,6 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose,
         np.testing.assert_array_equal(tuned[name], before)
     assert all(".future." in name for name in native.read_optimizer(runs.step_folder(tmp_path / "run", 30)))
     assert result.validation.loss < perplexity(base, PROSE[-800:]).loss - 1
-
-
-def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
-    (tmp_path / "a.txt").write_text("abc cab " * 450 + "zq" * 200)
-    settings = SMALL | dict(tokenizer="bpe:300", learning_rate=0.03, out=tmp_path / "run", data=tmp_path / "a.txt")
-    result = cli("train", *flags(**settings), "--json")
-    merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
-    assert b" cab" in merged and not any(b"z" in piece for piece in merged)
-    assert "too short for bpe:300" in result.err and "turned upward" in result.err
-    assert result.json["best_step"] < 20
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("--context 20000", "prose.txt.*fewer than the context"),
-        ("--lookahead 2", "--future-layers"),
-        ("--freeze-trunk", "--init"),
-        ("--batch-size 8 --accumulate 3", "--accumulate 3"),
-        ("--steps 5 --pause-at 6", "--pause-at"),
-        ("--steps 5 --epochs 1", "--epochs"),
-        ("--warm-up 0.5", "--decay"),
-        ("--keep some", "--keep"),
-        ("--width 32768 --layers 12", "GB on each device.*--width or --layers"),
-        ("--width 65536 --layers 256", "GB on each device.*--width or --layers"),
-        ("--tokenizer bpe:10", "--tokenizer"),
-        ("--text-field body", "--text-field"),
-        ("--encoding klingon", "--encoding"),
-        ("--init {run} --preset tiny", "--preset"),
-        ("--init {run} --layers 7", "--layers"),
-        ("--init {run} --lookahead 2", "--lookahead"),
-        ("--init {run} --context 64", "--context"),
-    ],
-)
-def test_mistakes_are_refused_and_leave_nothing_behind(cli, trained, prose, tmp_path, arguments, message):
-    given = [part.format(run=trained) for part in arguments.split()]
-    error = cli("train", "--data", prose, "--out", tmp_path / "run", *given, status=2).err
-    assert re.search(message, error.splitlines()[-1])
-    assert not (tmp_path / "run").exists()
-
-
-def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose, tmp_path):
-    (tmp_path / "val.txt").write_text(text := "zebras quiz " * 30 + PROSE[:2000], "utf-8")
-    result = cli(
-        "train",
-        *flags(data=prose, val_data=tmp_path / "val.txt", out=tmp_path / "run", val_tokens=1, **SMALL),
-        "--json",
-    )
-    last, whole = load(runs.step_folder(tmp_path / "run", 20)), result.json["validation"]
-    assert (whole["bytes"], whole["loss"]) == (len(text.encode()), pytest.approx(perplexity(last, text).loss))
-    assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)
-    share = 20 * 8 / ((len(PROSE.encode()) + 1) // 32 - 1)
-    assert result.json["epochs"] == share and f"read {share:.0%} of the text" in result.err
-
-
-def test_any_change_of_settings_or_text_gets_its_own_default_folder():
-    def folder(digest="a", **changes):
-        config = resolve(TrainConfig(**changes))
-        texts = [SimpleNamespace(survey=SimpleNamespace(digest=x)) for x in (digest, "b")]
-        return default_folder(config, deciding_settings(config, texts, dict(init=None, model_class=None, loss=None)))
-
-    different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)
-    assert len({folder(), folder("c"), *(folder(**{name: value}) for name, value in different.items())}) == 11
-    assert folder() == folder(block="gpt2", clip=1, keep=5, plain=True, tensorboard=True, eval_every=3)
 
 
 def test_a_second_seed_compiles_nothing(prose, tmp_path):

@@ -27,7 +27,7 @@ from minillm.model.weights import weights_of
 from minillm.text.tokenizer import Tokenizer, train_bpe
 
 pytestmark = pytest.mark.compare
-KNOWN = json.loads((Path(__file__).parent / "fixtures" / "gpt2-completions.json").read_text())
+KNOWN = json.loads((Path(__file__).parents[1] / "fixtures" / "gpt2-completions.json").read_text())
 DISTIL = "distilbert/distilgpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 MIXED = "In 1492,  3.14159 x²\n\ndef f(x):\n    return x**2  # Привет, 你好, مرحبا 🙂<|im_end|>"

@@ -9,25 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from helpers import BYTES, FUTURE, PROSE, SMALL, next_logprobs, random_model, stored_arrays
+from helpers import SMALL, stored_arrays, with_attention
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from minillm import (
-    GPT,
     Attention,
-    Beam,
-    Checkpoint,
-    Greedy,
     TrainConfig,
     UsageError,
-    generate,
     load,
-    perplexity,
-    score,
     train,
 )
-from minillm.model import layers, tiling
+from minillm.model import layers
 from minillm.storage import runs
 from minillm.storage.checkpoint import read_arrays
 
@@ -35,18 +27,6 @@ from minillm.storage.checkpoint import read_arrays
 @pytest.fixture
 def config(prose, tmp_path):
     return TrainConfig(data=prose, out=tmp_path / "run", **SMALL | dict(dropout=0.0))
-
-
-def with_attention(**methods):
-    attention = type("Variant", (Attention,), methods)
-
-    class Variant(GPT):
-        def __init__(self, config, *, key):
-            super().__init__(config, key=key)
-            for block in self.h:
-                block.attn = attention(config, nnx.Rngs(key))
-
-    return Variant
 
 
 def z_loss(logits, targets, weight):
@@ -131,57 +111,3 @@ def test_a_model_that_sees_ahead_is_warned_of(config, caplog):
     shutil.rmtree(config.out)
     train(config, model=with_attention(attend=attend))
     assert "Variant is not causal" in caplog.text
-
-
-def all_three(scores, distance):
-    """ALiBi, a soft cap and a window."""
-    slopes = 0.3 / (1 + jnp.arange(scores.shape[1]))[:, None, None]
-    return jnp.where(distance < 11, 3 * jnp.tanh(scores / 3) - slopes * distance, -jnp.inf)
-
-
-def by_hand(self, q, k, v, visible, rng):
-    distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
-    return jax.nn.softmax(jnp.where(distance >= 0, all_three(q @ k.mT / 8**0.5, distance), -jnp.inf)) @ v
-
-
-def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(monkeypatch, caplog):
-    monkeypatch.setattr(tiling, "SPAN", 16)
-    modified = with_attention(score_mod=lambda self, scores, queries, keys: all_three(scores, queries - keys))
-    model, reference = (
-        random_model(model_class=x, layers=1, future=FUTURE) for x in (modified, with_attention(attend=by_hand))
-    )
-    checkpoint, text = Checkpoint(model, BYTES), PROSE[:20].encode("ascii", "replace").decode()
-
-    def logprob(ids, begin):
-        return pytest.approx(sum(next_logprobs(reference, ids[:n])[ids[n]] for n in range(begin, len(ids))), abs=1e-3)
-
-    assert -19 * perplexity(checkpoint, text, start_token=False).loss == logprob([*text.encode()], 1)
-    scores = score(checkpoint, [(text + "x", ending) for ending in ("aaa", "bbb")])
-    assert scores[1].logprob == logprob([*text.encode(), *b"xbbb"], 21)
-    for options in dict(strategy=Greedy()), dict(strategy=Beam(width=3)), dict(speculative=True, seed=0):
-        [result] = generate(checkpoint, "the", max_new_tokens=25, **options)
-        assert result.logprob == logprob([*b"the", *result.tokens], 3)
-    assert not caplog.text
-
-
-def test_a_window_by_arange_is_caught_at_the_length_that_is_decoded(caplog):
-    def attend(self, q, k, v, visible, rng):
-        near = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2]) < 16
-        return Attention.attend(
-            self, q, k, v, near & (jnp.tri(q.shape[2], dtype=bool)[None] if visible is None else visible), rng
-        )
-
-    model = random_model(model_class=with_attention(attend=attend), layers=1)
-    [result] = generate(Checkpoint(model, BYTES), "the", strategy=Greedy(), max_new_tokens=28)
-    ids = [*b"the", *result.tokens]
-    assert result.tokens == [next_logprobs(model, ids[:n]).argmax() for n in range(3, 31)]
-    assert "each step reads the whole window" in caplog.text
-
-
-def test_flops_and_seconds_add_up_across_a_pause(config):
-    train(replace(config, pause_at=7))
-    train(config)
-    per_token = 6 * (12 * 16**2 + 257 * 16 + 32 * 16)
-    assert [row["flops"] for row in runs.read_metrics(config.out)] == [n * 8 * 32 * per_token for n in range(1, 21)]
-    seconds = runs.progress_along(config.out, "seconds")
-    assert list(seconds) == list(range(1, 21)) and list(seconds.values()) == sorted(seconds.values())

@@ -12,10 +12,34 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import BYTES, PROSE, SMALL, next_logprobs, random_checkpoint, random_model, stored_arrays
+from helpers import (
+    BYTES,
+    FUTURE,
+    PROSE,
+    SMALL,
+    next_logprobs,
+    random_checkpoint,
+    random_model,
+    stored_arrays,
+    with_attention,
+)
 
 import minillm
-from minillm import GPT, Attention, Beam, Checkpoint, Greedy, TrainConfig, UsageError, generate, load, train
+from minillm import (
+    GPT,
+    Attention,
+    Beam,
+    Checkpoint,
+    Greedy,
+    TrainConfig,
+    UsageError,
+    generate,
+    load,
+    perplexity,
+    score,
+    train,
+)
+from minillm.model import tiling
 from minillm.storage import runs
 
 
@@ -87,7 +111,7 @@ def test_an_own_model_loss_and_optimizer_train_alike_when_sharded(prose, tmp_pat
     whole = train(config, model=OddGPT, loss=doubled, optimizer=eval(optimizer))
     train(replace(config, out=tmp_path / "c", pause_at=7), model=OddGPT, loss=doubled, optimizer=eval(optimizer))
     settings = SMALL | dict(data=str(prose), out=str(tmp_path / "c"), shard="fsdp", remat=True)
-    script = "import jax; jax.config.update('jax_num_cpu_devices', 2); from test_own_model import *\n"
+    script = "import jax; jax.config.update('jax_num_cpu_devices', 2); from test_subclasses import *\n"
     script += f"own = dict(model=OddGPT, loss=doubled, optimizer={optimizer})\n"
     script += f"print(train(TrainConfig(**{settings!r}), **own).validation.loss)"
     sharded = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=True)
@@ -134,3 +158,48 @@ def test_what_would_be_lost_or_never_called_is_refused(prose, tmp_path):
         with pytest.raises(UsageError, match="h.1.attn is not what GPT builds"):
             write(Checkpoint(swapped, BYTES), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def all_three(scores, distance):
+    """ALiBi, a soft cap and a window."""
+    slopes = 0.3 / (1 + jnp.arange(scores.shape[1]))[:, None, None]
+    return jnp.where(distance < 11, 3 * jnp.tanh(scores / 3) - slopes * distance, -jnp.inf)
+
+
+def by_hand(self, q, k, v, visible, rng):
+    distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
+    return jax.nn.softmax(jnp.where(distance >= 0, all_three(q @ k.mT / 8**0.5, distance), -jnp.inf)) @ v
+
+
+def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(monkeypatch, caplog):
+    monkeypatch.setattr(tiling, "SPAN", 16)
+    modified = with_attention(score_mod=lambda self, scores, queries, keys: all_three(scores, queries - keys))
+    model, reference = (
+        random_model(model_class=x, layers=1, future=FUTURE) for x in (modified, with_attention(attend=by_hand))
+    )
+    checkpoint, text = Checkpoint(model, BYTES), PROSE[:20].encode("ascii", "replace").decode()
+
+    def logprob(ids, begin):
+        return pytest.approx(sum(next_logprobs(reference, ids[:n])[ids[n]] for n in range(begin, len(ids))), abs=1e-3)
+
+    assert -19 * perplexity(checkpoint, text, start_token=False).loss == logprob([*text.encode()], 1)
+    scores = score(checkpoint, [(text + "x", ending) for ending in ("aaa", "bbb")])
+    assert scores[1].logprob == logprob([*text.encode(), *b"xbbb"], 21)
+    for options in dict(strategy=Greedy()), dict(strategy=Beam(width=3)), dict(speculative=True, seed=0):
+        [result] = generate(checkpoint, "the", max_new_tokens=25, **options)
+        assert result.logprob == logprob([*b"the", *result.tokens], 3)
+    assert not caplog.text
+
+
+def test_a_window_by_arange_is_caught_at_the_length_that_is_decoded(caplog):
+    def attend(self, q, k, v, visible, rng):
+        near = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2]) < 16
+        return Attention.attend(
+            self, q, k, v, near & (jnp.tri(q.shape[2], dtype=bool)[None] if visible is None else visible), rng
+        )
+
+    model = random_model(model_class=with_attention(attend=attend), layers=1)
+    [result] = generate(Checkpoint(model, BYTES), "the", strategy=Greedy(), max_new_tokens=28)
+    ids = [*b"the", *result.tokens]
+    assert result.tokens == [next_logprobs(model, ids[:n]).argmax() for n in range(3, 31)]
+    assert "each step reads the whole window" in caplog.text

@@ -8,9 +8,19 @@ from pathlib import Path
 import pytest
 from surface import surface
 
-from minillm import Corpus, Greedy, Sample, TrainConfig, generate, load, perplexity, stream, train
+from minillm import (
+    Corpus,
+    Greedy,
+    Sample,
+    TrainConfig,
+    generate,
+    load,
+    perplexity,
+    stream,
+    train,
+)
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 LEARNED = FIXTURES / "format-1-learned"
 EXPECTED = json.loads((LEARNED / "expected.json").read_text())
 FORMAT_2 = json.loads((FIXTURES / "format-2/expected.json").read_text())
@@ -54,3 +64,17 @@ def test_a_paused_run_of_format_2_opens_and_ends_where_the_release_would(tmp_pat
     assert (Path(result.run), result.resumed_from, result.step) == (Path(expected["run"]), 3, expected["steps"])
     tolerance = 0.1 if name == "minutes" else 1e-3  # rounding has 375 steps to grow in
     assert (result.drafts or result.validation).loss == pytest.approx(expected["final_loss"], rel=tolerance)
+
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def test_a_format_1_run_opens_and_resumes(cli, tmp_path):
+    expected = json.loads((FIXTURE / "expected.json").read_text())
+    checkpoint = load(FIXTURE / "run")
+    assert perplexity(checkpoint, expected["text"]).loss == pytest.approx(expected["loss"], abs=1e-4)
+    assert generate(checkpoint, "the", strategy=Greedy(), max_new_tokens=8)[0].tokens == expected["tokens"]
+    run = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    result = cli("train", "--data", FIXTURE / "text.txt", "--out", run, *expected["flags"], "--json").json
+    assert result["resumed_from"] == checkpoint.step
+    assert result["validation"]["loss"] == pytest.approx(expected["final_loss"], abs=1e-2)

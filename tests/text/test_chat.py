@@ -9,10 +9,9 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from helpers import BYTES, SMALL, edit_json, next_logprobs, random_checkpoint, random_model, write_rows
+from helpers import BYTES, SMALL, edit_json, foreign, next_logprobs, random_checkpoint, random_model, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
-from test_foreign import foreign
 
 from minillm import Checkpoint, Corpus, Greedy, UsageError, chat, export, load, load_tokenizer, perplexity
 from minillm.decoding.decoder import Decoder

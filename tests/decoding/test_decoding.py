@@ -9,8 +9,9 @@ from helpers import BYTES, FUTURE, LLAMA, POSITIONS, SENTENCES, next_logprobs, r
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, stream
+from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, predict, stream
 from minillm.decoding.decoder import Transcript
+from minillm.decoding.loop import prefill
 from minillm.text.tokenizer import Tokenizer
 
 PROMPTS = ["", "a", "the cat sat"]
@@ -204,3 +205,10 @@ def test_a_space_at_the_end_of_a_prompt_and_a_typed_line_break_get_notes(caplog)
         assert not caplog.text
         stream(words, "The ", stop="\\n")
     assert "ends in a space" in caplog.text and "backslash" in caplog.text
+
+
+def test_predict_takes_a_very_long_prompt():
+    checkpoint = random_checkpoint(context=65536, layers=1, width=4, heads=2)
+    assert len(predict(checkpoint, "ab" * 1500).candidates) == 10
+    longest = prefill.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
+    assert longest.memory_analysis().temp_size_in_bytes < 2**30  # all its scores would take 32 times that

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for
+from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for, write_rows
 
 from minillm import TrainConfig, load, train
 from minillm.storage import runs
@@ -132,3 +132,19 @@ def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, 
     assert stored_arrays(run, 400) == stored_arrays(tmp_path / "whole", 400)
     assert read_metrics(run) == read_metrics(tmp_path / "whole")
     assert not list(run.glob(".step*"))
+
+
+@pytest.mark.parametrize("out", [{}, {"out": "run"}], ids=["default folder", "--out"])
+@pytest.mark.parametrize(("completion", "cause"), [("b", "a folder's splits"), ("b<|endoftext|>", "second end token")])
+def test_an_older_run_whose_data_reads_differently_is_refused(cli, tmp_path, monkeypatch, out, completion, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name in ["train", "test"] if completion == "b" else ["pairs"]:
+        write_rows(tmp_path / f"data/{name}.jsonl", [{"prompt": name, "completion": completion}] * 9)
+    command = ["train", *flags(data="data", **SMALL, **out)]
+    with monkeypatch.context() as older:
+        older.setattr("minillm.storage.runs.FORMAT", 2)
+        older.setattr("minillm.text.splits.SPLITS", {})
+        run = cli(*command, "--pause-at", 1, "--json").json["run"]
+    message = cli(*command, status=2).err
+    assert f"{run} holds a run of an earlier release" in message and cause in message

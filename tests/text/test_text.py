@@ -1,7 +1,10 @@
 import codecs
+import errno
 import json
+import os
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
@@ -193,3 +196,17 @@ def test_utf16_without_a_byte_order_is_explained(tmp_path):
     (tmp_path / "a.txt").write_text("text", "utf-16-le")
     with pytest.raises(UsageError, match="a.txt.*utf-16-le"):
         documents(Corpus.from_files(tmp_path, encoding="utf-16"))
+
+
+def test_an_unreadable_subfolder_is_skipped_and_counted(tmp_path, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):  # as root, no permission would stop us
+        if Path(path).name == "locked":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    (tmp_path / "locked").mkdir()
+    (tmp_path / "a.txt").write_text("text")
+    monkeypatch.setattr(os, "scandir", scandir)
+    with caplog.at_level("INFO", "minillm"):
+        assert Corpus.from_files(tmp_path).survey.characters == 4
+    assert "1 unreadable (such as locked)" in caplog.text

@@ -1,0 +1,131 @@
+"""From a user's settings to a run's."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from helpers import (
+    LLAMA,
+    PROSE,
+    SMALL,
+    flags,
+    random_checkpoint,
+    stored_arrays,
+    write_rows,
+)
+
+from minillm import TrainConfig, load, perplexity, save, train
+from minillm.storage import runs
+from minillm.storage.runs import read_metrics
+from minillm.text.batches import Batches
+from minillm.training.config import resolve
+from minillm.training.resuming import deciding_settings, default_folder
+
+
+def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("abc cab " * 450 + "zq" * 200)
+    settings = SMALL | dict(tokenizer="bpe:300", learning_rate=0.03, out=tmp_path / "run", data=tmp_path / "a.txt")
+    result = cli("train", *flags(**settings), "--json")
+    merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
+    assert b" cab" in merged and not any(b"z" in piece for piece in merged)
+    assert "too short for bpe:300" in result.err and "turned upward" in result.err
+    assert result.json["best_step"] < 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--context 20000", "prose.txt.*fewer than the context"),
+        ("--lookahead 2", "--future-layers"),
+        ("--freeze-trunk", "--init"),
+        ("--batch-size 8 --accumulate 3", "--accumulate 3"),
+        ("--steps 5 --pause-at 6", "--pause-at"),
+        ("--steps 5 --epochs 1", "--epochs"),
+        ("--warm-up 0.5", "--decay"),
+        ("--keep some", "--keep"),
+        ("--width 32768 --layers 12", "GB on each device.*--width or --layers"),
+        ("--width 65536 --layers 256", "GB on each device.*--width or --layers"),
+        ("--tokenizer bpe:10", "--tokenizer"),
+        ("--text-field body", "--text-field"),
+        ("--encoding klingon", "--encoding"),
+        ("--init {run} --preset tiny", "--preset"),
+        ("--init {run} --layers 7", "--layers"),
+        ("--init {run} --lookahead 2", "--lookahead"),
+        ("--init {run} --context 64", "--context"),
+    ],
+)
+def test_mistakes_are_refused_and_leave_nothing_behind(cli, trained, prose, tmp_path, arguments, message):
+    given = [part.format(run=trained) for part in arguments.split()]
+    error = cli("train", "--data", prose, "--out", tmp_path / "run", *given, status=2).err
+    assert re.search(message, error.splitlines()[-1])
+    assert not (tmp_path / "run").exists()
+
+
+def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose, tmp_path):
+    (tmp_path / "val.txt").write_text(text := "zebras quiz " * 30 + PROSE[:2000], "utf-8")
+    result = cli(
+        "train",
+        *flags(data=prose, val_data=tmp_path / "val.txt", out=tmp_path / "run", val_tokens=1, **SMALL),
+        "--json",
+    )
+    last, whole = load(runs.step_folder(tmp_path / "run", 20)), result.json["validation"]
+    assert (whole["bytes"], whole["loss"]) == (len(text.encode()), pytest.approx(perplexity(last, text).loss))
+    assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)
+    share = 20 * 8 / ((len(PROSE.encode()) + 1) // 32 - 1)
+    assert result.json["epochs"] == share and f"read {share:.0%} of the text" in result.err
+
+
+def test_any_change_of_settings_or_text_gets_its_own_default_folder():
+    def folder(digest="a", **changes):
+        config = resolve(TrainConfig(**changes))
+        texts = [SimpleNamespace(survey=SimpleNamespace(digest=x)) for x in (digest, "b")]
+        return default_folder(config, deciding_settings(config, texts, dict(init=None, model_class=None, loss=None)))
+
+    different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)
+    assert len({folder(), folder("c"), *(folder(**{name: value}) for name, value in different.items())}) == 11
+    assert folder() == folder(block="gpt2", clip=1, keep=5, plain=True, tensorboard=True, eval_every=3)
+
+
+@pytest.fixture
+def config(prose, tmp_path):
+    return TrainConfig(data=prose, out=tmp_path / "run", **SMALL)
+
+
+def test_tuning_on_the_same_text_meets_new_batches(config, tmp_path, monkeypatch):
+    seen, at = [], Batches.at
+    monkeypatch.setattr(Batches, "at", lambda self, step: seen.append(self) or at(self, step))
+    train(replace(config, steps=1))
+    first = set(at(seen[-1], 0)[0])
+    settings = {name: SMALL[name] for name in ("batch_size", "dropout")}
+    train(TrainConfig(data=config.data, init=config.out, out=tmp_path / "tuned", steps=1, optimizer="muon", **settings))
+    second = set(at(seen[-1], 0)[0])
+    assert len(first) == len(second) == 8 and not first & second
+
+
+def test_epochs_become_steps_and_the_reported_flags_repeat_the_run(cli, config, tmp_path):
+    result, per_epoch = train(replace(config, steps=None, epochs=0.5)), len(PROSE[: -(len(PROSE) // 10)].encode()) // 32
+    assert abs(result.step - per_epoch / 2 / 8) <= 1 and 0.5 <= result.epochs < 0.54
+    cli("train", *result.flags, "--out", tmp_path / "again")
+    assert stored_arrays(tmp_path / "again", result.step) == stored_arrays(config.out, result.step)
+    assert train(replace(config, steps=None, epochs=1)).resumed_from > 0
+
+
+def test_each_control_acts_and_is_recorded(config, tmp_path):
+    heard = []
+    usual = train(config, progress=heard.append).validation.loss
+    assert [dict(now.metrics) for now in heard if now.task == "Training"] == runs.read_metrics(config.out)
+    for name, value in dict(weight_decay=5.0, clip=0.0, decay=0.25).items():
+        assert train(replace(config, out=tmp_path / name, **{name: value})).validation.loss != usual
+        assert runs.read_header(runs.step_folder(tmp_path / name, 20))["training"]["settings"][name] == value
+    rows = runs.read_metrics(tmp_path / "decay")
+    assert [row["learning_rate"] for row in rows[14:]] == pytest.approx([0.01, 0.01, 0.008, 0.006, 0.004, 0.002])
+    assert rows[-1]["tokens"] == 20 * 8 * 32 and all(0.01 < row["gradient_norm"] < 100 for row in rows)
+
+
+def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
+    save(random_checkpoint(**LLAMA, layers=1, context=8192), tmp_path / "base")
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "a" * 100, "completion": "b" * 50}] * 2)
+    result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
+    assert "The context is 152" in result.err and "exceed" not in result.err
+    assert result.json["validation"]["window"] == 152

@@ -20,7 +20,7 @@ from benchmarks.common import Study, spread, table
 from minillm.cli import runtime
 from minillm.future import losses
 from minillm.future.encoder import FutureEncoder
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, params_of
 from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, resolve
 from minillm.training.optimizer import learning_rate
 
@@ -77,10 +77,8 @@ def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> m
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(heads, updates), state
 
-    heads = {
-        f"future.{name}": x for name, x in weights_of(FutureEncoder(config, minillm.Block, nnx.Rngs(seed))).items()
-    }
-    frozen, state = weights_of(base), optimizer.init(heads)
+    heads = {f"future.{name}": x for name, x in params_of(FutureEncoder(config, minillm.Block, nnx.Rngs(seed))).items()}
+    frozen, state = params_of(base), optimizer.init(heads)
     for index in np.random.default_rng(seed).permutation(len(batches)):
         heads, state = step(frozen, heads, state, *batches[index][:2])
     return assemble(config, frozen | heads)

@@ -11,7 +11,7 @@ from typing import Any
 import minillm
 from benchmarks import engines, novels
 from benchmarks.common import Study, command, table
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, params_of
 
 PROMPT, NEW = 32, 64  # tokens
 GREEDY = {"strategy": minillm.Greedy()}
@@ -27,7 +27,7 @@ def prompts_from(checkpoint: minillm.Checkpoint, files: list[Path], count: int) 
 def with_heads(checkpoint: minillm.Checkpoint, heads: int) -> minillm.Checkpoint:
     config = checkpoint.model.config
     config = replace(config, future=replace(config.future, lookahead=heads + 1))
-    return replace(checkpoint, model=assemble(config, weights_of(checkpoint.model)))
+    return replace(checkpoint, model=assemble(config, params_of(checkpoint.model)))
 
 
 def race(entrants: list[minillm.Checkpoint], prompts: list[str], options: dict, peer: Any = None) -> list[list[str]]:

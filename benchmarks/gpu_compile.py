@@ -23,7 +23,7 @@ from minillm.decoding import loop
 from minillm.decoding.filters import Filters
 from minillm.errors import check_range, flag, require
 from minillm.evaluation import spans
-from minillm.model.weights import MATRICES, abstract_model, assemble, roles_of, weights_of
+from minillm.model.weights import MATRICES, abstract_model, assemble, params_of, roles_of
 from minillm.system import devices, hardware
 from minillm.training.config import model_config, resolve
 from minillm.training.trainer import Trainer
@@ -78,7 +78,7 @@ def shaped(tree: Any, axis: int | None = None) -> Any:
 
 def as_loaded(config: ModelConfig) -> GPT:
     model = abstract_model(config)
-    roles, weights = roles_of(model), weights_of(model)
+    roles, weights = roles_of(model), params_of(model)
     rounded = {name: x.update(dtype=config.dtype) for name, x in weights.items() if roles[name] in MATRICES}
     return shaped(assemble(config, weights | rounded))
 
@@ -97,7 +97,7 @@ def decoding(config: ModelConfig, rows: int, sample: Sample | None) -> tuple[jax
     """The loop with a full KV cache, and the bytes of that and of the weights."""
     model, tokens, each = as_loaded(config), np.zeros((rows, config.context), np.int32), np.zeros(rows, np.int32)
     caches = loop.prefill.eval_shape(model, tokens[:, :32], config.context)
-    state = loop.State(tokens, np.float32(tokens), each, each > 0, each, tokens[:, :0], each, caches)
+    state = loop.DecodeState(tokens, np.float32(tokens), each, each > 0, each, tokens[:, :0], each, caches)
     rules = loop.Rules(sample and Filters.of(sample), np.uint32(0), None, 0, (0,), config.vocab_size)
     return loop.run.lower(loop.one_token_step, model, *shaped((rules, state, each))).compile(), size((model, caches))
 

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import tokenizers
 from flax import nnx
-from helpers import BYTES, FUTURE, LLAMA, PROSE, SMALL, edit_json, flags, next_logprobs, random_model, stored_arrays
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from minillm import (
@@ -20,7 +19,7 @@ from minillm import (
     FutureConfig,
     ModelConfig,
 )
-from minillm.model.weights import abstract_model, assemble, weights_of
+from minillm.model.weights import abstract_model, assemble, params_of
 from minillm.storage import runs
 from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
 from minillm.text.foreign import ForeignTokenizer
@@ -46,7 +45,7 @@ def random_model(seed=0, scale=0.3, model_class=GPT, **settings):
     rng = np.random.default_rng(seed)
     weights = {
         name: np.float32(("ln_" in name and name.endswith("weight")) + scale * rng.standard_normal(x.shape))
-        for name, x in weights_of(abstract_model(config, model_class)).items()
+        for name, x in params_of(abstract_model(config, model_class)).items()
     }
     return assemble(config, jax.device_put(weights), model_class)
 
@@ -126,7 +125,7 @@ def first_step(model, rows, **settings):
     trainer = trainer_for(model, batch_size=len(rows), **settings)
     store = SimpleNamespace(tokens=lambda begins, length: np.int32(rows)[begins])
     batches = SimpleNamespace(store=store, at=lambda step: (np.arange(len(rows)), np.ones_like(rows[:, 1:], "f")))
-    trainer.start(batches, {name: np.array(x) for name, x in weights_of(model).items()})
+    trainer.start(batches, {name: np.array(x) for name, x in params_of(model).items()})
     return jax.tree.map(float, trainer.advance(0))
 
 

@@ -19,7 +19,7 @@ from minillm.storage import runs
 from minillm.storage.sources import on_device, read_checkpoint, read_config
 from minillm.system import disk, hardware, progress
 from minillm.system.progress import log
-from minillm.text.files import Reading
+from minillm.text.files import ReadOptions
 from minillm.training.config import TrainConfig, model_config, resolve
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -70,7 +70,7 @@ def evaluate(args: Namespace) -> None:
     outputs = [Path(name).expanduser().resolve() for name in given(args, ["per_token", "per_document"]).values()]
     require(len(set(outputs)) == len(outputs), "--per-token and --per-document name one file. Give each its own.")
     several_hosts, data = runtime.join_hosts(args), minillm.Corpus.from_files(args.data, **given(args, READING_FLAGS))
-    fits = data.survey.characters <= MOST_SHOWN
+    fits = data.stats.characters <= MOST_SHOWN
     require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
     with (
         _rows_file(args, "per_token", data.files) as write,
@@ -100,7 +100,7 @@ def evaluate(args: Namespace) -> None:
 def task(args: Namespace) -> None:
     from minillm.evaluation.tasks import task_files
 
-    inputs = task_files([*args.data, *given(args, ["shots_from"]).values()], Reading(encoding=args.encoding))
+    inputs = task_files([*args.data, *given(args, ["shots_from"]).values()], ReadOptions(encoding=args.encoding))
     with _rows_file(args, "per_example", inputs) as write:
         options = given(args, [*TASK_FLAGS, "encoding"])
         result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
@@ -216,7 +216,7 @@ def compare(args: Namespace) -> None:
 
             figure = stack.enter_context(plots.picture(args.out))
             axes = {run: plots.axis_of(run, args.x) for run in args.models}
-        reading, options = Reading(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)
+        reading, options = ReadOptions(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)
         result = compare_on(args.models, args.data, reading, args.checkpoints, minillm.GPT, args.plain, options, True)
         if args.out:
             plots.checkpoints(figure, result, axes, args.x)

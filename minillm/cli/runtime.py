@@ -84,8 +84,8 @@ def _gpus_of_a_whole_host() -> list[int] | None:
     )
     if not tasks or tasks != hosts or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return list(range(len(visible.split(",")) if visible else int(os.environ.get("SLURM_GPUS_ON_NODE", 0)))) or None
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return list(range(len(mask.split(",")) if mask else int(os.environ.get("SLURM_GPUS_ON_NODE", 0)))) or None
 
 
 def join_hosts(args: argparse.Namespace) -> bool:

@@ -124,12 +124,10 @@ def parameters(count: "ParameterCount", config: "ModelConfig") -> None:
     print(f"Without embeddings: {count.non_embedding:,}.")
     print("The estimate, 12·L·D² + 2·V·D, assumes an untied output and leaves out norms, biases and positions.")
     matrices, width = 3 if config.block == "llama" else 2, config.width
-    if (mlp := matrices * config.inner_width / width) != 8:
-        print(
-            f"It takes 8·D² for an MLP. This one has {matrices} matrices of D × {config.inner_width:,}: {mlp:.4g}·D²."
-        )
-    if (attention := 2 + 2 * config.key_heads / config.heads) != 4:
-        print(f"It takes 4·D² for attention. With {config.key_heads} shared heads, that is {attention:.4g}·D².")
+    if (mlp := matrices * config.mlp_dim / width) != 8:
+        print(f"It takes 8·D² for an MLP. This one has {matrices} matrices of D × {config.mlp_dim:,}: {mlp:.4g}·D².")
+    if (attention := 2 + 2 * config.num_kv_heads / config.heads) != 4:
+        print(f"It takes 4·D² for attention. With {config.num_kv_heads} shared heads, that is {attention:.4g}·D².")
 
 
 def tokenization(result: "Tokenization") -> None:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.decoding.loop import Rules, State, repeat_while, without_cache
+from minillm.decoding.loop import DecodeState, Rules, repeat_while, without_cache
 from minillm.model.gpt import GPT
 from minillm.model.layers import KVCache, Mask
-from minillm.model.rearranged import TreeCache, lengthen, upright
+from minillm.model.rearranged import TreeCache, lengthen, untranspose
 
 
 def _feed(model: GPT, live: "Hypotheses", caches: list[KVCache], tree: Mask) -> tuple[Array, list[KVCache]]:
@@ -50,8 +50,8 @@ class Search(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=("width", "room"))
 def beam_search(
-    model: GPT, rules: Rules, state: State, width: int, room: int, length_penalty: Array, limit: Array
-) -> State:
+    model: GPT, rules: Rules, state: DecodeState, width: int, room: int, length_penalty: Array, limit: Array
+) -> DecodeState:
     """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
     batch, time = state.tokens.shape
     caches = lengthen(state.caches, (width - 1) * room)
@@ -63,7 +63,7 @@ def beam_search(
         live, new_tokens = search.live, search.new_tokens + 1
         history, length = live.tokens.reshape(-1, time), live.length.ravel()
         tree = search.ancestors | (past_prompt == search.new_tokens * width + jnp.arange(width)[:, None])
-        logits, caches = _feed(upright(model), live, search.caches, tree)
+        logits, caches = _feed(untranspose(model), live, search.caches, tree)
         logprobs = jax.nn.log_softmax(logits.reshape(batch * width, -1))
         totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, history, length)
 

@@ -10,7 +10,7 @@ from minillm.decoding.strategies import Strategy, explains_strategy_keywords
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.progress import log
 from minillm.text.chat import Template, Turn, read_turns
-from minillm.text.rows import Row
+from minillm.text.rows import Record
 
 
 @explains_strategy_keywords
@@ -36,7 +36,7 @@ def begin_answer(checkpoint: Checkpoint, messages: Sequence[Turn], options: Opti
     """A decoder, and the turns that it sees. The oldest exchanges go until there is room for an answer."""
     require_checkpoint(checkpoint)
     template, context = Template(checkpoint.tokenizer), checkpoint.model.config.context
-    turns = read_turns(Row(Path("chat"), 1, "conversation", {"messages": messages}), "messages")
+    turns = read_turns(Record(Path("chat"), 1, "conversation", {"messages": messages}), "messages")
     room = context - min(options.max_new_tokens or context, context // 4)
     while len(prompt := template.encode_prompt(turns)) > room:
         questions = [number for number, turn in enumerate(turns) if turn["role"] == "user"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from minillm.decoding.beam import beam_search
 from minillm.decoding.filters import Filters
-from minillm.decoding.loop import Rules, State, one_token_step, prefill, run
+from minillm.decoding.loop import DecodeState, Rules, one_token_step, prefill, run
 from minillm.decoding.speculative import speculative_step
 from minillm.decoding.strategies import Beam, Sample, Strategy
 from minillm.errors import RunError, check_range, require
@@ -152,7 +152,7 @@ class Decoder:
             start=zeros,
         )
         copies = jax.device_put(jax.tree.map(np.copy, fields))  # the loop writes in place
-        self.state = State(**copies, caches=[])
+        self.state = DecodeState(**copies, caches=[])
         self.cached = works_from_a_cache(self.model, self.tokens.shape[1], tree=isinstance(strategy, Beam))
         if not self.cached:
             log.warning("This model gives other results from a KV cache, so each step reads the whole window.")
@@ -207,7 +207,7 @@ class Decoder:
             for token, logprob in zip(tokens[begin:end].tolist(), scores[begin:end].tolist(), strict=True):
                 row.add(token, logprob)
 
-    def filled(self) -> State:
+    def filled(self) -> DecodeState:
         """The state, with the window where it belongs and the caches holding it."""
         state, context = self.state, self.model.config.context
         going, before = np.array([not row.finish for row in self.rows]), np.array(state.start)
@@ -219,7 +219,7 @@ class Decoder:
             state = state._replace(caches=prefill(model, tokens, min(context, self.tokens.shape[1])))
         return state._replace(start=jax.device_put(start))
 
-    def _run(self, stretch: int) -> State:
+    def _run(self, stretch: int) -> DecodeState:
         state, options, context = self.filled(), self.options, self.model.config.context
         going, start = np.array([not row.finish for row in self.rows]), np.array(state.start)
         if isinstance(beam := options.strategy, Beam):

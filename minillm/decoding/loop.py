@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
 from minillm.model.gpt import GPT, Activations
 from minillm.model.layers import KVCache
-from minillm.model.rearranged import lengthen, upright
+from minillm.model.rearranged import lengthen, untranspose
 from minillm.system import hardware
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Rules:
         return jax.vmap(one_row)(self.filters.apply(scores), jnp.arange(len(length)), length)
 
 
-class State(NamedTuple):
+class DecodeState(NamedTuple):
     tokens: History
     logprobs: Float[Array, "batch time"]  # of each new token, under the unfiltered model
     length: Lengths
@@ -77,10 +77,10 @@ class State(NamedTuple):
 @functools.partial(jax.jit, static_argnames="length")
 def prefill(model: GPT, window: Int[Array, "batch time"], length: int) -> list[KVCache]:
     """KV caches of this length, which begin with the window's keys and values."""
-    return lengthen(upright(model).forward(window)[1], length - window.shape[1])
+    return lengthen(untranspose(model).forward(window)[1], length - window.shape[1])
 
 
-def feed(model: GPT, state: State) -> tuple[Activations, State]:
+def feed(model: GPT, state: DecodeState) -> tuple[Activations, DecodeState]:
     """Run the model on each row's last token and its drafts, if any."""
     last = state.length[:, None] - 1
     tokens = jnp.concatenate([jnp.take_along_axis(state.tokens, last, axis=1), state.drafts], axis=1)
@@ -102,7 +102,7 @@ def pick(activations: Activations, times: Int[Array, "batch time"]) -> Activatio
     return jax.tree.map(lambda x: jnp.take_along_axis(x, times[..., None], axis=1, mode="clip"), activations)
 
 
-def append(rules: Rules, state: State, logits: Scores, active: Bool[Array, "batch"]) -> tuple[State, Array]:
+def append(rules: Rules, state: DecodeState, logits: Scores, active: Bool[Array, "batch"]) -> tuple[DecodeState, Array]:
     """Choose a token for every row, and add it to those that are `active`."""
     token, everyone = rules.choose(logits, state.tokens, state.length), jnp.arange(len(active))
     place = jnp.where(active, state.length, state.tokens.shape[1])  # a write past the end is dropped
@@ -115,7 +115,7 @@ def append(rules: Rules, state: State, logits: Scores, active: Bool[Array, "batc
     ), token
 
 
-def one_token_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
+def one_token_step(model: GPT, rules: Rules, state: DecodeState, until: Lengths) -> DecodeState:
     activations, state = feed(model, state)
     return append(rules, state, model.logits(activations.features[:, 0]), state.active(until))[0]
 
@@ -128,10 +128,10 @@ def repeat_while(unfinished: Callable[[T], Array], step: Callable[[T], T], state
 
 
 @functools.partial(jax.jit, static_argnames="step", donate_argnames="state")
-def run(step: Callable[..., State], model: GPT, rules: Rules, state: State, until: Lengths) -> State:
+def run(step: Callable[..., DecodeState], model: GPT, rules: Rules, state: DecodeState, until: Lengths) -> DecodeState:
     """Decode until each row has ended or holds `until` tokens."""
 
-    def advance(now: State) -> State:
-        return step(upright(model), rules, now, until)
+    def advance(now: DecodeState) -> DecodeState:
+        return step(untranspose(model), rules, now, until)
 
     return repeat_while(lambda now: now.active(until).any(), advance, state)

@@ -8,7 +8,7 @@ import numpy as np
 
 from minillm.decoding.decoder import Decoder, Options, encode_prompts, window_start
 from minillm.decoding.filters import Filters
-from minillm.decoding.loop import State, feed
+from minillm.decoding.loop import DecodeState, feed
 from minillm.decoding.speculative import every_draft_logit
 from minillm.decoding.strategies import Sample, explains_strategy_keywords
 from minillm.errors import RunError, check_range, require
@@ -58,7 +58,7 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 
 
 @jax.jit
-def _logits_ahead(model: GPT, state: State) -> jax.Array:
+def _logits_ahead(model: GPT, state: DecodeState) -> jax.Array:
     first, *later = (features[:, 0] for features in model.guess_ahead(feed(model, state)[0]))
     return jnp.concatenate([model.logits(first), *(every_draft_logit(model, features) for features in later)])
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from minillm.decoding.filters import Lengths, Scores, repeats
-from minillm.decoding.loop import Rules, State, append, feed, pick
+from minillm.decoding.loop import DecodeState, Rules, append, feed, pick
 from minillm.model.gpt import GPT
 
 LOOKUP = 3  # once this many tokens in a row have come again, what followed them then is the best guess
 
 
-def speculative_step(model: GPT, rules: Rules, state: State, until: Lengths) -> State:
+def speculative_step(model: GPT, rules: Rules, state: DecodeState, until: Lengths) -> DecodeState:
     activations, state = feed(model, state)
     logits, count = model.logits(activations.features), state.drafts.shape[1]
     before, active = state.length, state.active(until)
@@ -42,7 +42,7 @@ def every_draft_logit(model: GPT, hidden: Array) -> Scores:
     return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)
 
 
-def prompt_lookup(scores: Scores, state: State) -> Scores:
+def prompt_lookup(scores: Scores, state: DecodeState) -> Scores:
     """Prompt-lookup decoding. A head cannot copy, so tokens that would continue a repeat move ahead of its best."""
     ahead = jnp.maximum(scores, scores.max(-1, keepdims=True) - 4) + 5  # those within 4 of it keep their order
     return jnp.where(repeats(state.tokens, state.length, LOOKUP + 1, scores.shape[1]), ahead, scores)

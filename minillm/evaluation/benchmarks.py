@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError, require
-from minillm.text.files import Reading, format_of
-from minillm.text.rows import SHEETS, Row, read_rows, sheet_records, text_of
+from minillm.text.files import ReadOptions, format_of
+from minillm.text.rows import SHEETS, Record, read_rows, sheet_records, text_of
 
 
 class Question(NamedTuple):
@@ -24,7 +24,7 @@ def _choice(context: str, choices: list[str], answer: int, heading: str = "") ->
     return Question([(context, " " + choice) for choice in choices], list(map(len, choices)), answer, heading)
 
 
-def _own(row: Row) -> Question:
+def _own(row: Record) -> Question:
     context = text_of(row, "context")
     kinds = [name for name in ("continuation", "choices") if row.fields.get(name) is not None]
     require(len(kinds) == 1, f'{row.place}: a row needs either "continuation", or "choices" and "answer".')
@@ -42,7 +42,7 @@ def _own(row: Row) -> Question:
     return Question(pairs, list(map(len, endings)), answer)
 
 
-def _hellaswag(row: Row) -> Question:
+def _hellaswag(row: Record) -> Question:
     def clean(text: str) -> str:  # of WikiHow's markup
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
@@ -51,7 +51,7 @@ def _hellaswag(row: Row) -> Question:
     return _choice(clean(context), list(map(clean, endings)), _index(row, "label", len(endings)))
 
 
-def _arc(row: Row) -> Question:
+def _arc(row: Record) -> Question:
     match row.fields["question"], row.fields.get("choices"):
         case {"stem": str(question), "choices": [*choices]}, _ if all(isinstance(x, dict) for x in choices):
             texts, labels = ([choice.get(name) for choice in choices] for name in ("text", "label"))
@@ -64,7 +64,7 @@ def _arc(row: Row) -> Question:
     return _choice(f"Question: {question}\nAnswer:", _texts(row, texts), labels.index(key))
 
 
-def _mmlu(row: Row) -> Question:
+def _mmlu(row: Record) -> Question:
     choices = _texts(row, row.fields["choices"]) if "choices" in row.fields else [text_of(row, x) for x in "ABCD"]
     require(len(choices) == 4, f"{row.place}: MMLU has four choices, not {len(choices)}. {OWN_FORMAT}")
     listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip("ABCD", choices, strict=True))
@@ -74,12 +74,12 @@ def _mmlu(row: Row) -> Question:
     return _choice(context, list("ABCD"), _index(row, "answer", 4), heading)
 
 
-def _piqa(row: Row) -> Question:
+def _piqa(row: Record) -> Question:
     solutions = [text_of(row, "sol1"), text_of(row, "sol2")]
     return _choice(f"Question: {text_of(row, 'goal')}\nAnswer:", solutions, _index(row, "label", 2))
 
 
-def _winogrande(row: Row) -> Question:
+def _winogrande(row: Record) -> Question:
     """Two contexts and one ending: each option fills the blank, and the words after it are scored."""
     before, blank, after = text_of(row, "sentence").partition("_")
     require(blank, f"{row.place}: the sentence has no _ for an option to fill.")
@@ -87,11 +87,11 @@ def _winogrande(row: Row) -> Question:
     return Question(pairs, [1, 1], _index(row, "answer", 2, first=1))
 
 
-def _blimp(row: Row) -> Question:
+def _blimp(row: Record) -> Question:
     return _choice("", [text_of(row, "sentence_good"), text_of(row, "sentence_bad")], 0)
 
 
-def _lambada(row: Row) -> Question:
+def _lambada(row: Record) -> Question:
     context, _, word = text_of(row, "text").rpartition(" ")
     return Question([(context, " " + word)], [len(word)], None)
 
@@ -100,9 +100,9 @@ class Layout(NamedTuple):
     name: str
     fields: tuple[str, ...]  # a file has this layout if its first row has them all
     label: str | None  # the field that a test split withholds
-    ask: Callable[[Row], Question]
+    ask: Callable[[Record], Question]
 
-    def question(self, row: Row) -> Question:
+    def question(self, row: Record) -> Question:
         require(isinstance(row.fields, dict), f"{row.place}: the row is not an object. {OWN_FORMAT}")
         for name in self.fields:
             require(name in row.fields, f"{row.place}: no field {name!r}, which the first row has.")
@@ -130,7 +130,7 @@ OWN_FORMAT = (
 )
 
 
-def layout_of(row: Row) -> Layout:
+def layout_of(row: Record) -> Layout:
     names = list(row.fields) if isinstance(row.fields, dict) else []
     layout = next((layout for layout in LAYOUTS if set(layout.fields) <= set(names)), None)
     if layout is None or (layout is LAMBADA and {"label", "answer", "choices", "continuation"} & set(names)):
@@ -139,7 +139,7 @@ def layout_of(row: Row) -> Layout:
     return layout
 
 
-def task_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if format_of(path) not in SHEETS:
         yield from read_rows(path, reading, ())
         return
@@ -147,7 +147,7 @@ def task_rows(path: Path, reading: Reading) -> Iterator[Row]:
     if len(first) == 6 and first[5] in list("ABCD") and first[2:] != list("ABCD"):  # MMLU's own files have no header
         for line, cells in sheet_records(path, reading):
             require(len(cells) == 6, f"{path}, line {line}: MMLU has a question, four choices and a letter in a row.")
-            yield Row(path, line, "line", dict(zip(["question", *"ABCD", "answer"], cells, strict=True)))
+            yield Record(path, line, "line", dict(zip(["question", *"ABCD", "answer"], cells, strict=True)))
         return
     for row in read_rows(path, reading, COLUMNS):
         lists = {name: _unfolded(row.fields[name]) for name in ("choices", "endings") if name in row.fields}
@@ -167,12 +167,12 @@ def _unfolded(cell: str) -> Any:
     return cell or None
 
 
-def _texts(row: Row, choices: Any) -> list[str]:
+def _texts(row: Record, choices: Any) -> list[str]:
     require(isinstance(choices, list | tuple) and choices[1:], f"{row.place}: the choices must list two texts or more.")
     return [text_of(row._replace(fields={"choices": choice}), "choices") for choice in choices]
 
 
-def _index(row: Row, field: str, count: int, first: int = 0) -> int:
+def _index(row: Record, field: str, count: int, first: int = 0) -> int:
     """1, "1", 1.0 and "B" are all the second choice, where numbers start at 0."""
     given = row.fields.get(field)
     for index in range(count):

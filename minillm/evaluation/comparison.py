@@ -13,7 +13,7 @@ import numpy as np
 
 from minillm.errors import flag, require
 from minillm.evaluation.noise import Difference, Figure, difference
-from minillm.evaluation.perplexity import Evaluation, Protocol, evaluate
+from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
 from minillm.model.gpt import GPT
 from minillm.model.weights import count_parameters, require_model_class
@@ -22,7 +22,7 @@ from minillm.storage.runs import LATER
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, quiet, reporting
 from minillm.text.corpus import Corpus
-from minillm.text.files import Reading
+from minillm.text.files import ReadOptions
 from minillm.text.store import TokenStore
 
 NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
@@ -98,13 +98,13 @@ def compare(
     """
     options = dict(limit=limit, shots=shots, shots_from=shots_from)
     given = {name: value for name, value in options.items() if value is not None}
-    return compare_on(models, data, Reading(), checkpoints, model, plain, given, progress)
+    return compare_on(models, data, ReadOptions(), checkpoints, model, plain, given, progress)
 
 
 def compare_on(
     models: Paths,
     data: Corpus | Paths | None,
-    reading: Reading,
+    reading: ReadOptions,
     checkpoints: bool,
     model_class: type[GPT] | Sequence[type[GPT]],
     plain: bool,
@@ -148,7 +148,7 @@ def compare_on(
     return _ranked(rows, ranked_by, reason)
 
 
-def _text_and_tasks(data: Paths | None, reading: Reading, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
+def _text_and_tasks(data: Paths | None, reading: ReadOptions, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
     files = as_paths(data or ())
     tasks = [file for file in files if is_task_file(file, reading)]
     if wants_a_task and not tasks:  # LAMBADA's rows look like any text
@@ -185,7 +185,7 @@ def _measure(
             correct = np.array([example.correct for example in examples], float)
         if corpus:
             with TokenStore.temporary(corpus, tokenizer, progress) as store:
-                result, units = evaluate(checkpoint.model, corpus, store, Protocol.choose(config), progress)
+                result, units = evaluate(checkpoint.model, corpus, store, SlidingWindow.choose(config), progress)
 
     settings = LATER | header["training"]["settings"] if header.get("training") else {}
     shape, future = native.stored_config(config), config.future

@@ -14,7 +14,7 @@ class Span(NamedTuple):
     targets: int  # how many of the last tokens are scored; fewer than all
 
 
-class Row(NamedTuple):
+class PackedSequence(NamedTuple):
     length: int  # to pad it to
     tokens: np.ndarray
     tree: tuple[np.ndarray, np.ndarray] | None  # each token's position, and the slot after its last descendant
@@ -49,10 +49,10 @@ class _Forest:
         scored = zip(self.path[-targets:], tokens[-targets:], strict=True)
         self.spans[number] = [self.picks.setdefault(pick, len(self.picks)) for pick in scored]
 
-    def row(self) -> Row:
+    def row(self) -> PackedSequence:
         picks, targets = np.array(list(self.picks)).T
         tree = np.array(self.positions), np.array(self.ends)
-        return Row(self.length, np.array(self.tokens), tree, picks, targets, self.spans)
+        return PackedSequence(self.length, np.array(self.tokens), tree, picks, targets, self.spans)
 
 
 def _common(a: list[int], b: list[int]) -> int:
@@ -60,7 +60,7 @@ def _common(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a[:-1], b[:-1], strict=False)) if x != y), min(len(a), len(b)) - 1)
 
 
-def pack(spans: list[Span]) -> list[Row]:
+def pack(spans: list[Span]) -> list[PackedSequence]:
     """Spans that are much alike stay together as a family. Families go, largest first, in the first row with room."""
     tokens = [span.tokens.tolist() for span in spans]
     order = sorted(range(len(spans)), key=tokens.__getitem__)

@@ -19,7 +19,7 @@ from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system import devices
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.corpus import Corpus
-from minillm.text.store import Extent, TokenStore
+from minillm.text.store import DocumentIndex, TokenStore
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ def perplexity(
 ) -> Evaluation:
     """Score each document on its own. The window defaults to the model's context, and the stride to half of that."""
     require_checkpoint(checkpoint)
-    protocol = Protocol.choose(checkpoint.model.config, window, stride, start_token, batch_size)
+    protocol = SlidingWindow.choose(checkpoint.model.config, window, stride, start_token, batch_size)
     corpus = texts if isinstance(texts, Corpus) else Corpus.from_texts([texts] if isinstance(texts, str) else texts)
-    require(start_token or not corpus.survey.pairs, "A pair never gets a start token. Drop --no-start-token.")
+    require(start_token or not corpus.stats.has_loss_mask, "A pair never gets a start token. Drop --no-start-token.")
     with reporting(progress) as report, TokenStore.temporary(corpus, checkpoint.tokenizer, report) as store:
         return evaluate(checkpoint.model, corpus, store, protocol, report, on_token, on_document)[0]
 
@@ -90,7 +90,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Protocol:
+class SlidingWindow:
     window: int
     stride: int
     start_token: bool
@@ -104,7 +104,7 @@ class Protocol:
         stride: int | None = None,
         start_token: bool = True,
         batch_size: int | None = None,
-    ) -> "Protocol":
+    ) -> "SlidingWindow":
         check_range("window", window, 1, MAX_CONTEXT)
         check_range("stride", stride, 1, MAX_CONTEXT)
         check_range("batch_size", batch_size, 1, 2**16)
@@ -119,7 +119,7 @@ class Protocol:
             log.warning(f"{excess}; expect worse figures.")
         return cls(window, stride, start_token, batch_size)
 
-    def windows(self, document: Extent) -> Iterator[Window]:
+    def windows(self, document: DocumentIndex) -> Iterator[Window]:
         begin = document.begin if self.start_token else document.body
         scored = max(document.body, begin + 1)  # up to here
         while scored < document.end:
@@ -163,7 +163,7 @@ def evaluate(
     model: GPT,
     corpus: Corpus,
     store: TokenStore,
-    protocol: Protocol,
+    protocol: SlidingWindow,
     progress: Reporter,
     on_token: Callable[[TokenScore], object] | None = None,
     on_document: Callable[[DocumentScore], object] | None = None,

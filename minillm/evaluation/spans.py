@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minillm.errors import RunError, require
-from minillm.evaluation.packing import Row, Span, pack
+from minillm.evaluation.packing import PackedSequence, Span, pack
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.layers import KVCache, Mask, Positions
@@ -34,14 +34,16 @@ def padded(length: int, least: int) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
-def one_a_row(spans: list[Span], longest: int) -> list[Row]:
+def one_a_row(spans: list[Span], longest: int) -> list[PackedSequence]:
     """Being causal, the model cannot tell what pads it."""
     rows = []
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
         picks = np.arange(fed - targets, fed)
         rows.append(
-            Row(min(longest, padded(fed, 64)), tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)})
+            PackedSequence(
+                min(longest, padded(fed, 64)), tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)}
+            )
         )
     return rows
 
@@ -91,7 +93,9 @@ def _groups(spans: Iterable[Span]) -> Iterator[list[Span]]:
     yield group
 
 
-def _batches(rows: list[Row], config: ModelConfig, batch_size: int | None) -> Iterator[tuple[list[Row], int]]:
+def _batches(
+    rows: list[PackedSequence], config: ModelConfig, batch_size: int | None
+) -> Iterator[tuple[list[PackedSequence], int]]:
     """Rows of one length go together. Each batch comes with the number of rows that it is padded to."""
     count = jax.device_count()
     rows = sorted(rows, key=lambda row: (row.length, len(row.picks)))
@@ -104,7 +108,9 @@ def _batches(rows: list[Row], config: ModelConfig, batch_size: int | None) -> It
             yield batch, size
 
 
-def _score_batch(model: GPT, batch: list[Row], size: int, judge: bool, free: float, may_split: bool) -> list[tuple]:
+def _score_batch(
+    model: GPT, batch: list[PackedSequence], size: int, judge: bool, free: float, may_split: bool
+) -> list[tuple]:
     """Each row's losses and which targets were likeliest. A batch that does not fit in memory is taken in halves."""
 
     def stacked(arrays: list[np.ndarray], length: int) -> Array:

@@ -18,8 +18,8 @@ from minillm.evaluation.spans import Span, score_spans
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.disk import Paths, Place
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
-from minillm.text.files import Reading, find_files, format_of
-from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, Row
+from minillm.text.files import ReadOptions, find_files, format_of
+from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, Record
 
 LISTED = Path("rows")  # what messages call rows that come from no file
 Examples = Paths | Iterable[Mapping[str, Any]]
@@ -102,7 +102,7 @@ def score(
 
 
 class _Example(NamedTuple):
-    row: Row
+    row: Record
     question: Question
     shots: str
 
@@ -123,7 +123,7 @@ class _Example(NamedTuple):
 class _Source:
     """A file or a list of rows, which can be read again and again. Its first row tells its layout."""
 
-    def __init__(self, path: Path, rows: Callable[[], Iterator[Row]]):
+    def __init__(self, path: Path, rows: Callable[[], Iterator[Record]]):
         self.path, self.rows = path, rows
         first = next(rows(), None)
         self.layout = layout_of(first) if first else OWN
@@ -137,7 +137,7 @@ class _Source:
         return "".join("".join(question.pairs[question.answer or 0]) + "\n\n" for question in questions)
 
 
-def is_task_file(source: str, reading: Reading, *, lambada: bool = False) -> bool:
+def is_task_file(source: str, reading: ReadOptions, *, lambada: bool = False) -> bool:
     """Whether a file, or every file of a folder, is a task. Rows with a `text` are text, unless `lambada` is set."""
     path = Path(source).expanduser()
     if source and path.is_dir() and os.access(path, os.R_OK):
@@ -154,7 +154,7 @@ def is_task_file(source: str, reading: Reading, *, lambada: bool = False) -> boo
     return layout is not OWN or bool({"continuation", "choices"} & set(row.fields))
 
 
-def task_files(sources: Iterable[str], reading: Reading) -> list[Path]:
+def task_files(sources: Iterable[str], reading: ReadOptions) -> list[Path]:
     files = [file for source in sources for file in find_files(source, reading)]
     for file in files:
         is_rows = format_of(file) in ALWAYS_ROWS + MAYBE_ROWS
@@ -162,11 +162,11 @@ def task_files(sources: Iterable[str], reading: Reading) -> list[Path]:
     return list({file.resolve(): file for file in files}.values())
 
 
-def _sources(data: Examples, reading: Reading) -> list[_Source]:
+def _sources(data: Examples, reading: ReadOptions) -> list[_Source]:
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
     if all(isinstance(item, str | os.PathLike) for item in given):
         return [_Source(file, partial(task_rows, file, reading)) for file in task_files(map(os.fspath, given), reading)]
-    rows = [Row(LISTED, n, "row", dict(x) if isinstance(x, Mapping) else x) for n, x in enumerate(given, 1)]
+    rows = [Record(LISTED, n, "row", dict(x) if isinstance(x, Mapping) else x) for n, x in enumerate(given, 1)]
     return [_Source(LISTED, rows.__iter__)]
 
 
@@ -210,7 +210,7 @@ def evaluate_task(
     check_range("limit", limit, 1, 10**12)
     check_range("shots", shots, 0, 1000)
     require(shots or shots_from is None, "--shots-from needs --shots N: how many of its rows to show.")
-    reading = Reading(encoding=encoding)
+    reading = ReadOptions(encoding=encoding)
     by_file: dict[str, list[ExampleScore]] = {}
     with reporting(progress) as report:
         sources = _sources(data, reading)

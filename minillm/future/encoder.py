@@ -29,7 +29,7 @@ class FutureEncoder(nnx.Module):
         self.h = nnx.List([block(config, rngs) for _ in range(config.future.layers)])
         if self.h:
             self.ln_f = norm(config)
-            self.fc_out = Linear(config.width, config.width, config, rngs, readout=True)  # so at first it adds nothing
+            self.fc_out = Linear(config.width, config.width, config, rngs, zero_init=True)  # at first it adds nothing
         self.heads = nnx.List([Head(config, rngs, mixes=not self.h) for _ in range(config.lookahead - 1)])
         self.mix = DepthMix(config, rngs) if self.h and config.future.input == "all" else None
         self.config = config
@@ -54,7 +54,7 @@ class DepthMix(nnx.Module):
     """Attention over depth. Each token weighs its own hidden states; nothing crosses time here."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.query = Linear(config.width, config.layers + 1, config, rngs, readout=True)
+        self.query = Linear(config.width, config.layers + 1, config, rngs, zero_init=True)
         self.gain = nnx.Param(jnp.ones((config.layers + 1, config.width)), role="norm")
         self.last_only = config.future is not None and config.future.input == "last"
 

@@ -49,11 +49,11 @@ _bfloat16_product = jax.custom_vjp(_rounded, nondiff_argnums=(0,))
 _bfloat16_product.defvjp(lambda result, a, b: (_rounded(result, a, b), (a, b)), _rounded_gradients)
 
 
-def recomputed(function: Callable[[Array], Array], x: Array) -> Array:
+def remat(function: Callable[[Array], Array], x: Array) -> Array:
     """function(x), in x's type. In bfloat16 the backward pass repeats it, which is quicker than storing its steps."""
     return function(x) if x.dtype == jnp.float32 else jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
 
 
-def narrow(x: Array, config: ModelConfig) -> Array:
+def to_compute_dtype(x: Array, config: ModelConfig) -> Array:
     """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
     return x.astype(hardware.activation_dtype(config.dtype))

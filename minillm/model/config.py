@@ -75,23 +75,23 @@ class ModelConfig:
         check_choice("block", self.block, BLOCKS)
         check_choice("dtype", self.dtype, DTYPES)
         require(self.width % self.heads == 0, f"--width {self.width} must be a multiple of --heads {self.heads}.")
-        require(self.heads % self.key_heads == 0, f"--kv-heads {self.kv_heads} must divide --heads {self.heads}.")
+        require(self.heads % self.num_kv_heads == 0, f"--kv-heads {self.kv_heads} must divide --heads {self.heads}.")
         require(self.positions == "rope" or self.rope_base == 10000, "--rope-base needs --positions rope.")
         require(
-            self.positions != "rope" or self.head_size % 2 == 0,
-            f"RoPE turns pairs of numbers, so --width divided by --heads must be even, not {self.head_size}.",
+            self.positions != "rope" or self.head_dim % 2 == 0,
+            f"RoPE turns pairs of numbers, so --width divided by --heads must be even, not {self.head_dim}.",
         )
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return self.width // self.heads
 
     @property
-    def key_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.kv_heads or self.heads
 
     @property
-    def inner_width(self) -> int:
+    def mlp_dim(self) -> int:
         """The MLP's. With SwiGLU it has three matrices for GPT-2's two, so it is two thirds as wide, rounded up."""
         multiple = 256 if self.width >= 2048 else 32
         usual = 4 * self.width if self.block == "gpt2" else math.ceil(8 * self.width / 3 / multiple) * multiple

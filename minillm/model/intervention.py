@@ -72,7 +72,7 @@ def changes_tokens_alike(model: GPT, length: int) -> bool:
     length = max(length, min(model.config.context, 2048))  # a packed row is longer than its texts
 
     def alike(module: Intervened) -> bool:
-        shape = (module.heads, model.config.head_size) if module.heads else (model.config.width,)
+        shape = (module.heads, model.config.head_dim) if module.heads else (model.config.width,)
         x = jax.random.normal(jax.random.key(0), (2, length, *shape))
         try:
             alone = jax.vmap(jax.vmap(lambda token: module.change(token[None, None])[0, 0]))(x)

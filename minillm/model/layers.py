@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from minillm.errors import require
-from minillm.model.arithmetic import matmul, recomputed
+from minillm.model.arithmetic import matmul, remat
 from minillm.model.config import ModelConfig
 
 Hidden = Float[Array, "batch time width"]
@@ -31,7 +31,7 @@ class LayerNorm(nnx.Module):
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Array) -> Array:
-        return recomputed(lambda x: standardize(x, self.epsilon) * self.weight[...] + self.bias[...], x)
+        return remat(lambda x: standardize(x, self.epsilon) * self.weight[...] + self.bias[...], x)
 
 
 class RMSNorm(nnx.Module):
@@ -42,7 +42,7 @@ class RMSNorm(nnx.Module):
         self.epsilon = config.norm_epsilon
 
     def __call__(self, x: Array) -> Array:
-        return recomputed(lambda x: unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight[...], x)
+        return remat(lambda x: unit_rms(x.astype(jnp.float32), self.epsilon) * self.weight[...], x)
 
 
 def norm(config: ModelConfig) -> LayerNorm | RMSNorm:
@@ -59,7 +59,7 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 
 
 class Linear(nnx.Module):
-    """x·W + b, where Llama has no b. A `readout` starts at zero."""
+    """x·W + b, where Llama has no b. A `zero_init` starts at zero."""
 
     transposed = False  # see `matmul`
 
@@ -70,11 +70,11 @@ class Linear(nnx.Module):
         config: ModelConfig,
         rngs: nnx.Rngs,
         residual: bool = False,
-        readout: bool = False,
+        zero_init: bool = False,
     ):
         # Each block adds to the residual stream twice. This scale keeps the sum's variance independent of depth.
-        std = INIT_STD / math.sqrt(2 * config.layers) if residual else 0.0 if readout else INIT_STD
-        self.weight = nnx.Param(std * rngs.normal((inputs, outputs)), role="readout" if readout else "matrix")
+        std = INIT_STD / math.sqrt(2 * config.layers) if residual else 0.0 if zero_init else INIT_STD
+        self.weight = nnx.Param(std * rngs.normal((inputs, outputs)), role="zero_init" if zero_init else "matrix")
         self.bias = None if config.block == "llama" else nnx.Param(jnp.zeros(outputs), role="bias")
         self.config = config
 

@@ -60,7 +60,7 @@ def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
 
 
 def transposed(model: GPT, rows: int) -> GPT:
-    """A copy that stores its matrices as `matmul` likes them for so few rows. It runs only after `upright`.
+    """A copy that stores its matrices as `matmul` likes them for so few rows. It runs only after `untranspose`.
 
     Narrow matrices gain little by it, and XLA has no bfloat16 kernel for several rows in that form.
     """
@@ -79,7 +79,7 @@ def transposed(model: GPT, rows: int) -> GPT:
     return jax.tree.map(lambda x: store(x) if _is_linear(x) else x, model, is_leaf=_is_linear)
 
 
-def upright(model: GPT) -> GPT:
+def untranspose(model: GPT) -> GPT:
     """The model itself again. Within a compiled step, this transpose and `matmul`'s cancel, and nothing is copied."""
     return jax.tree.map(
         lambda x: jax.tree.map(jnp.transpose, x) if _is_linear(x) and x.transposed else x, model, is_leaf=_is_linear

@@ -13,8 +13,8 @@ from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.intervention import interventions
 
-Weights = dict[str, Any]  # arrays on a device or on the host, or only their shapes
-MATRICES = ("table", "matrix", "readout")  # the roles that decay in training, and that bfloat16 rounds
+Params = dict[str, Any]  # arrays on a device or on the host, or only their shapes
+MATRICES = ("table", "matrix", "zero_init")  # the roles that decay in training, and that bfloat16 rounds
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:
@@ -23,13 +23,13 @@ def named_arrays(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def weights_of(model: GPT) -> Weights:
+def params_of(model: GPT) -> Params:
     """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
     return dict(zip(named_arrays(model), jax.tree.leaves(model), strict=True))
 
 
 def roles_of(model: GPT) -> dict[str, str]:
-    """What each array is for: a table, matrix, readout (a matrix that starts at zero), norm, bias or constant.
+    """What each array is for: a table, matrix, zero_init (a matrix that starts at zero), norm, bias or constant.
 
     A parameter that names no role is a matrix if it has two axes or more. What is not a parameter is never trained.
     """
@@ -83,15 +83,15 @@ def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
     return jax.eval_shape(build)
 
 
-def assemble(config: ModelConfig, weights: Weights, model_class: type[GPT] = GPT) -> GPT:
+def assemble(config: ModelConfig, weights: Params, model_class: type[GPT] = GPT) -> GPT:
     model = abstract_model(config, model_class)
-    return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in weights_of(model)])
+    return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in params_of(model)])
 
 
 def without_drafter(model: GPT) -> GPT:
     """The model that a drafter was attached to."""
     config = model.config
-    return assemble(replace(config, future=None), weights_of(model), type(model)) if config.drafts_only else model
+    return assemble(replace(config, future=None), params_of(model), type(model)) if config.drafts_only else model
 
 
 def require_rebuildable(model: GPT) -> None:
@@ -99,7 +99,7 @@ def require_rebuildable(model: GPT) -> None:
 
     def parts(model: GPT) -> dict[str, object]:
         modules = {".".join(map(str, path)): type(module).__qualname__ for path, module in nnx.iter_modules(model)}
-        return modules | {name: array.shape for name, array in weights_of(model).items()}
+        return modules | {name: array.shape for name, array in params_of(model).items()}
 
     require(not interventions(model), "No file can hold an intervention. Use the checkpoint from before intervene.")
     have, built = parts(model), parts(abstract_model(model.config, type(model)))
@@ -141,7 +141,7 @@ def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
     squares = model.config.layers * model.config.width**2
     estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
     groups = dict.fromkeys([*TABLES.values(), "attention", "mlp", "biases", "layer norms", "future encoder"], 0)
-    weights = weights_of(model)
+    weights = params_of(model)
     for name, role in roles_of(model).items():
         if role != "constant":
             group = _group(name.split("."), role)
@@ -154,7 +154,7 @@ def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
 def flops_per_token(model: GPT, trained: Container[str], length: int) -> int:
     """Of training on sequences of this length: 2 for each weight of each product, and 4 more for its gradients."""
     config, roles = model.config, roles_of(model)
-    sizes = {name: x.size for name, x in weights_of(model).items() if roles[name] in ("matrix", "readout")}
+    sizes = {name: x.size for name, x in params_of(model).items() if roles[name] in ("matrix", "zero_init")}
     lm_head, attention = config.lookahead * config.vocab_size * config.width, config.blocks * length * config.width
     sizes["wte.weight"] = lm_head + attention  # these are trained if the trunk is
     return sum((6 if name in trained else 2) * size for name, size in sizes.items())

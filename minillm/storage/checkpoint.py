@@ -12,7 +12,7 @@ import safetensors.numpy
 from minillm.errors import UsageError, require
 from minillm.model.gpt import GPT
 from minillm.model.intervention import Change, with_changes
-from minillm.model.weights import Weights, require_model_class
+from minillm.model.weights import Params, require_model_class
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -57,12 +57,12 @@ def _nameable(file: Path) -> bool:
     return not any("\ud800" <= character <= "\udfff" for character in str(file))
 
 
-def require_unrounded(weights: Weights) -> None:
+def require_unrounded(weights: Params) -> None:
     rounded = any(array.dtype == "bfloat16" for array in weights.values())
     require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to save or export it.")
 
 
-def write_arrays(file: Path, arrays: Weights, metadata: dict[str, str] | None = None) -> None:
+def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = None) -> None:
     contiguous = {  # safetensors would scramble an array in any other order
         name: np.asarray(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None, order="C")
         for name, x in arrays.items()
@@ -77,7 +77,7 @@ def write_arrays(file: Path, arrays: Weights, metadata: dict[str, str] | None = 
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
-def read_arrays(file: Path) -> Weights:
+def read_arrays(file: Path) -> Params:
     try:
         if not _nameable(file):
             return safetensors.numpy.load(file.read_bytes())
@@ -92,7 +92,7 @@ def read_arrays(file: Path) -> Weights:
         raise UsageError(f"{file} is damaged ({error}). Download or save it again.") from None
 
 
-def require_shapes(source: object, found: Weights, expected: dict[str, tuple[int, ...]], by: str) -> None:
+def require_shapes(source: object, found: Params, expected: dict[str, tuple[int, ...]], by: str) -> None:
     for name in expected | found:
         have, want = found[name].shape if name in found else "absent", expected.get(name, "absent")
         require(have == want, f"{source}: weight {name} is {have}, but for {by} it should be {want}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from minillm.errors import UsageError, require
 from minillm.model.config import MAX_CONTEXT, ModelConfig
-from minillm.model.weights import Weights, assemble
+from minillm.model.weights import Params, assemble
 from minillm.storage import layouts
 from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer, write_tokenizer
@@ -114,7 +114,7 @@ def read_config(files: Files) -> ModelConfig:
         config = ModelConfig(**sizes | theirs.fixed, untied=not settings.get("tie_word_embeddings", theirs.tied))
     except UsageError as error:
         raise UsageError(f"{source} has a shape that minillm cannot build: {error}") from None
-    common = {"quantization_config": (None, None), "head_dim": (None, config.head_size, None), "is_causal": _YES}
+    common = {"quantization_config": (None, None), "head_dim": (None, config.head_dim, None), "is_causal": _YES}
     for option, (default, *implemented) in (theirs.options | common).items():
         value = settings.get(option, default)
         require(
@@ -123,7 +123,7 @@ def read_config(files: Files) -> ModelConfig:
     return config
 
 
-def _read_weights(files: Files, config: ModelConfig) -> Weights:
+def _read_weights(files: Files, config: ModelConfig) -> Params:
     source, names = files.source, ["model.safetensors"]
     if not files.find(names[0]):
         names = sorted(set(files.json("model.safetensors.index.json").get("weight_map", {}).values()))
@@ -133,7 +133,7 @@ def _read_weights(files: Files, config: ModelConfig) -> Weights:
         "run code and are never opened: convert them with transformers' save_pretrained.",
     )
     prefix = ARCHITECTURES[layouts.architecture(config)].prefix
-    weights: Weights = {}
+    weights: Params = {}
     for name in names:
         if not (file := files.find(name)):
             raise UsageError(f"{source} lacks {name}, one of its shards. Download or save it again.")
@@ -173,7 +173,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     if kind == "gpt2":
         settings |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], config.dropout)
     else:
-        settings["intermediate_size"] = config.inner_width
+        settings["intermediate_size"] = config.mlp_dim
     if config.rope_scaling:
         settings["rope_scaling"] = dict(zip(LLAMA_3_SCALING, config.rope_scaling, strict=True), rope_type="llama3")
     if kind == "gpt_neox":

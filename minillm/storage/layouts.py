@@ -12,7 +12,7 @@ from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.layers import sinusoids
-from minillm.model.weights import Weights, abstract_model, require_rebuildable, roles_of, weights_of, without_drafter
+from minillm.model.weights import Params, abstract_model, params_of, require_rebuildable, roles_of, without_drafter
 from minillm.storage.checkpoint import require_unrounded
 
 
@@ -46,14 +46,14 @@ def architecture(config: ModelConfig) -> str:
 
 
 def _attention_columns(config: ModelConfig, gguf: bool) -> list[np.ndarray]:
-    kind, size = architecture(config), config.head_size
-    heads = np.arange((config.heads + 2 * config.key_heads) * size).reshape(-1, size)
-    q, k, v = np.split(heads, [config.heads, config.heads + config.key_heads])
+    kind, size = architecture(config), config.head_dim
+    heads = np.arange((config.heads + 2 * config.num_kv_heads) * size).reshape(-1, size)
+    q, k, v = np.split(heads, [config.heads, config.heads + config.num_kv_heads])
     if kind == "gpt_neox" or (kind == "llama" and not gguf):  # their RoPE pairs i with i + size/2, ours neighbours
         q, k = (np.hstack([x[:, 0::2], x[:, 1::2]]) for x in (q, k))
     if kind == "llama":
         return [q.ravel(), k.ravel(), v.ravel()]
-    k, v = (x.repeat(config.heads // config.key_heads, axis=0) for x in (k, v))  # these two cannot share heads
+    k, v = (x.repeat(config.heads // config.num_kv_heads, axis=0) for x in (k, v))  # these two cannot share heads
     return [np.stack([q, k, v], axis=1 if kind == "gpt_neox" and not gguf else 0).ravel()]
 
 
@@ -61,7 +61,7 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
     kind = architecture(config)
     table = NAMES[("gguf llama" if kind == "llama" else "gguf") if gguf else kind]
     names = {ours: theirs for ours, *theirs in map(str.split, table.split(", "))}
-    inner, parts = config.inner_width, {}
+    inner, parts = config.mlp_dim, {}
     for name, role in roles_of(abstract_model(config)).items():
         *path, leaf = name.split(".")
         prefix, module = (f"{names['h'][0]}.{path[1]}.", ".".join(path[2:])) if path[0] == "h" else ("", path[0])
@@ -76,28 +76,28 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
 
 
 def their_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    ours, shapes = weights_of(abstract_model(config)), {}
+    ours, shapes = params_of(abstract_model(config)), {}
     for name, part in layout(config).items():
         *rows, columns = ours[part.ours].shape
         shapes[name] = (*rows, len(np.arange(columns)[part.columns]))[:: -1 if part.transposed else 1]
     return shapes
 
 
-def to_ours(config: ModelConfig, theirs: Weights) -> Weights:
+def to_ours(config: ModelConfig, theirs: Params) -> Params:
     """Empties `theirs` as it goes, to save memory."""
-    ours = {name: np.empty(x.shape, np.float32) for name, x in weights_of(abstract_model(config)).items()}
+    ours = {name: np.empty(x.shape, np.float32) for name, x in params_of(abstract_model(config)).items()}
     for name, part in layout(config).items():
         array = theirs.pop(name)
         ours[part.ours][..., part.columns] = array.T if part.transposed else array
     return ours
 
 
-def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Weights]:
+def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Params]:
     """An equal model in a form that other programs have, under their names."""
     require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
     require_rebuildable(model)
     model = without_drafter(model)
-    config, weights = model.config, weights_of(model)
+    config, weights = model.config, params_of(model)
     require_unrounded(weights)
     require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"

@@ -28,7 +28,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
     if kind == "gptneox":  # it cannot share the table
         weights.setdefault("output.weight", weights["token_embd.weight"])
     if config.rope_scaling:  # llama.cpp divides each frequency by one of these
-        plain, scaled = (frequencies(config.head_size, config.rope_base, x) for x in (None, config.rope_scaling))
+        plain, scaled = (frequencies(config.head_dim, config.rope_base, x) for x in (None, config.rope_scaling))
         weights["rope_freqs.weight"] = plain / scaled
     with disk.new_file(out) as aside:
         writer = gguf.GGUFWriter(aside, kind)
@@ -56,14 +56,14 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
 def _describe_model(writer: Any, config: ModelConfig, kind: str) -> None:
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.inner_width)
+    writer.add_feed_forward_length(config.mlp_dim)
     writer.add_block_count(config.layers)
     writer.add_head_count(config.heads)
     if config.positions == "rope":
-        writer.add_rope_dimension_count(config.head_size)
+        writer.add_rope_dimension_count(config.head_dim)
         writer.add_rope_freq_base(config.rope_base)
     if kind == "llama":
-        writer.add_head_count_kv(config.key_heads)
+        writer.add_head_count_kv(config.num_kv_heads)
         writer.add_layer_norm_rms_eps(config.norm_epsilon)
     else:
         writer.add_layer_norm_eps(config.norm_epsilon)

@@ -12,7 +12,7 @@ import numpy as np
 from minillm.errors import require
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, abstract_model, assemble, weights_of
+from minillm.model.weights import Params, abstract_model, assemble, params_of
 from minillm.storage import runs
 from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
 from minillm.system import devices, disk
@@ -33,7 +33,7 @@ def stored_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint, path: Path, optimizer: Weights | None = None, training: dict[str, Any] | None = None
+    checkpoint: Checkpoint, path: Path, optimizer: Params | None = None, training: dict[str, Any] | None = None
 ) -> None:
     model, tokenizer = checkpoint.model, checkpoint.tokenizer
     header = {"format": runs.FORMAT, "step": checkpoint.step, "tokens_trained": checkpoint.tokens_trained}
@@ -46,7 +46,7 @@ def write_checkpoint(
         settings = {"tokenizer": getattr(tokenizer, "settings", None), "training": training}
         settings |= {"token_roles": tokenizer.roles, "chat_template": tokenizer.chat_template}
         disk.write_json(folder / runs.HEADER, {**header, **described, **settings})
-        write_arrays(folder / runs.WEIGHTS, weights_of(model))
+        write_arrays(folder / runs.WEIGHTS, params_of(model))
         if optimizer is not None:
             write_arrays(folder / runs.OPTIMIZER, optimizer)
         runs.write_checksums(folder)
@@ -74,12 +74,12 @@ def read_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def read_optimizer(path: Path) -> Weights:
+def read_optimizer(path: Path) -> Params:
     return read_arrays(runs.verified(path / runs.OPTIMIZER))
 
 
-def as_class(source: object, config: ModelConfig, weights: Weights, model_class: type[GPT]) -> GPT:
-    shapes = {name: x.shape for name, x in weights_of(abstract_model(config, model_class)).items()}
+def as_class(source: object, config: ModelConfig, weights: Params, model_class: type[GPT]) -> GPT:
+    shapes = {name: x.shape for name, x in params_of(abstract_model(config, model_class)).items()}
     require_shapes(source, weights, shapes, model_class.__name__)
     return assemble(config, weights, model_class)
 

@@ -11,7 +11,7 @@ import jax
 from minillm.errors import UsageError, check_choice, require
 from minillm.model.config import DTYPES, ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import MATRICES, assemble, require_model_class, require_rebuildable, roles_of, weights_of
+from minillm.model.weights import MATRICES, assemble, params_of, require_model_class, require_rebuildable, roles_of
 from minillm.storage import huggingface, llama_cpp, native, runs
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
@@ -25,7 +25,7 @@ def load(source: Place, *, model: type[GPT] = GPT, dtype: str = "float32", plain
     check_choice("dtype", dtype, DTYPES)
     require_model_class(model)
     checkpoint = read_checkpoint(source, model)
-    built = native.as_class(source, checkpoint.model.config, weights_of(checkpoint.model), model)
+    built = native.as_class(source, checkpoint.model.config, params_of(checkpoint.model), model)
     if type(checkpoint.model) is not GPT:
         native.warn_of_other_code(locate(source, weights=False), built)
     return on_device(replace(checkpoint, model=built), dtype, plain)
@@ -33,7 +33,7 @@ def load(source: Place, *, model: type[GPT] = GPT, dtype: str = "float32", plain
 
 def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = False) -> Checkpoint:
     config = replace(checkpoint.model.config, dtype=dtype, plain=plain)
-    weights, roles = weights_of(checkpoint.model), roles_of(checkpoint.model)
+    weights, roles = params_of(checkpoint.model), roles_of(checkpoint.model)
     # The matrices are rounded once here, instead of in every product.
     weights |= {name: x.astype(dtype, copy=False) for name, x in weights.items() if roles[name] in MATRICES}
     return replace(checkpoint, model=assemble(config, jax.device_put(weights), type(checkpoint.model)))
@@ -98,7 +98,7 @@ def save(checkpoint: Checkpoint, path: Place) -> None:
     """Write a new folder that `load` opens."""
     require_checkpoint(checkpoint)
     require_rebuildable(checkpoint.model)
-    require_unrounded(weights_of(checkpoint.model))
+    require_unrounded(params_of(checkpoint.model))
     runs.check_output("The folder", Path(path).expanduser())
     native.write_checkpoint(checkpoint, Path(path).expanduser())
 

@@ -67,9 +67,9 @@ def activation_dtype(dtype: str) -> str:
     return "float32" if platform() == "cpu" else dtype
 
 
-def has_flash_attention(dtype: str, head_size: int, time: int) -> bool:
+def has_flash_attention(dtype: str, head_dim: int, time: int) -> bool:
     """cuDNN's flash attention wants 16-bit inputs and certain head sizes, and its backward pass more than one token."""
-    return _modern_gpu() and dtype == "bfloat16" and head_size in range(8, 129, 8) and time > 1
+    return _modern_gpu() and dtype == "bfloat16" and head_dim in range(8, 129, 8) and time > 1
 
 
 def prefers_matrix_on_the_left(rows: int) -> bool:

@@ -20,7 +20,7 @@ class Batches:
     @functools.cached_property
     def per_epoch(self) -> int:
         """Sequences in one pass over the data."""
-        return len(self.store.extents) if self.store.pairs else max(1, len(self.store) // self.context - 1)
+        return len(self.store.extents) if self.store.has_loss_mask else max(1, len(self.store) // self.context - 1)
 
     def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each sequence begins in the store, and a weight for each of its targets: [size] and [size, time].
@@ -28,14 +28,14 @@ class Batches:
         An epoch visits every sequence once, by a stride that shares no factor with their count: a shuffle that takes
         no memory. Text is cut into sequences anew in each epoch, from a random offset.
         """
-        spare = 1 if self.store.pairs else len(self.store) - self.per_epoch * self.context
+        spare = 1 if self.store.has_loss_mask else len(self.store) - self.per_epoch * self.context
         offsets, chosen = [], []
         for number in range(step * self.size, (step + 1) * self.size):
             epoch, index = divmod(number, self.per_epoch)
             offset, first, stride = _shuffle(self.seed, epoch, self.per_epoch, spare)
             offsets.append(offset)
             chosen.append((first + index * stride) % self.per_epoch)
-        if self.store.pairs:
+        if self.store.has_loss_mask:
             return self._pairs(chosen)
         return np.array(offsets) + np.array(chosen) * self.context, np.ones((self.size, self.context), np.float32)
 

@@ -13,7 +13,7 @@ import jinja2.sandbox
 from minillm.errors import UsageError, require
 from minillm.system.progress import log
 from minillm.text.files import with_lf
-from minillm.text.rows import Row, text_of
+from minillm.text.rows import Record, text_of
 from minillm.text.tokenizer import END_OF_TEXT, Tokenizer
 
 Turn = dict[str, str]  # a role and a content
@@ -21,7 +21,7 @@ ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"hum
 _CUT = "\ufdd0"  # no character in Unicode. Text is tokenized apart on its two sides, so no marker forms across it.
 
 
-def read_turns(row: Row, field: str) -> list[Turn]:
+def read_turns(row: Record, field: str) -> list[Turn]:
     """A list of `role` and `content`, or of ShareGPT's `from` and `value`."""
     given, turns = row.fields.get(field), []
     listed = isinstance(given, list | tuple) and given and all(isinstance(turn, dict) for turn in given)

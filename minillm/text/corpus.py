@@ -15,7 +15,7 @@ from minillm.errors import UsageError, require
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import log
 from minillm.text.documents import WIKITEXT, Document, holds_rows, read_documents, read_wikitext
-from minillm.text.files import BLOCK, LONGEST_RUN, Reading, garbles_utf8
+from minillm.text.files import BLOCK, LONGEST_RUN, ReadOptions, garbles_utf8
 from minillm.text.splits import Found, find_all
 
 HOLD_OUT = 10**6  # characters at most, so that validation stays quick on a large corpus
@@ -42,10 +42,10 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class CorpusStats:
     characters: int
     documents: int
-    pairs: bool  # or chats
+    has_loss_mask: bool  # pairs and chats do
     chats: bool
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
 
@@ -61,10 +61,10 @@ class Corpus:
         cls, data: Paths, *, text_field: str | None = None, prompt_field: str | None = None, encoding: str | None = None
     ) -> "Corpus":
         """Files of text or of rows, folders of them, and `wikitext-2:SPLIT`."""
-        return cls.from_groups([as_paths(data)], Reading(text_field, prompt_field, encoding))[0]
+        return cls.from_groups([as_paths(data)], ReadOptions(text_field, prompt_field, encoding))[0]
 
     @classmethod
-    def from_groups(cls, groups: Sequence[Sequence[str] | Found], reading: Reading) -> list["Corpus"]:
+    def from_groups(cls, groups: Sequence[Sequence[str] | Found], reading: ReadOptions) -> list["Corpus"]:
         """A corpus for each group of sources. A field that was named must apply to some file, in any of them."""
         has_rows: dict[Path, bool] = {}
 
@@ -101,7 +101,7 @@ class Corpus:
         return cls.from_texts(["\n\n".join(filter(None, paragraphs))], "Python's help topics")
 
     @cached_property
-    def survey(self) -> Survey:
+    def stats(self) -> CorpusStats:
         """One pass over the text, which also finds any mistake in the files before slower work begins."""
         digest, characters, documents, kinds = hashlib.sha256(), 0, 0, {}
         for piece in self._pieces():
@@ -112,11 +112,11 @@ class Corpus:
                 found = ", and ".join(f"{source} is {kind}" for kind, source in sorted(kinds.items()))
                 raise UsageError(f"{found}. Give only one kind.")
         require(characters, f"{self.name} is empty. Give data that holds text.")
-        return Survey(characters, documents, "plain text" not in kinds, "a chat" in kinds, digest.hexdigest())
+        return CorpusStats(characters, documents, "plain text" not in kinds, "a chat" in kinds, digest.hexdigest())
 
     def pieces(self) -> Iterator[Piece]:
-        """Runs and cached tokens are known by the survey's digest, so a pass that reads anything else must fail."""
-        expected, digest = self.survey.digest, hashlib.sha256()
+        """Runs and cached tokens are known by the text's digest, so a pass that reads anything else must fail."""
+        expected, digest = self.stats.digest, hashlib.sha256()
         for piece in self._pieces():
             digest.update(piece.encoded())
             yield piece
@@ -125,11 +125,11 @@ class Corpus:
 
     def split(self, most: int | None = None) -> tuple["Corpus", "Corpus"]:
         """Text to train on, and the last tenth to validate on, or the last `most` characters if those are fewer."""
-        total, count, most = self.survey.characters, self.survey.documents, most or HOLD_OUT
-        if self.survey.pairs:
+        total, count, most = self.stats.characters, self.stats.documents, most or HOLD_OUT
+        if self.stats.has_loss_mask:
             require(count >= 2, f"{self.name} has one pair, and one must be held out. Give more, or --val-data.")
             total, part = count, lambda begin, end: islice(self._pieces(), begin, end)
-            cut = count - max(1, min(count // 10, count * most // self.survey.characters))
+            cut = count - max(1, min(count // 10, count * most // self.stats.characters))
         else:
             require(total >= 10, f"{self.name} has only {total} characters, shorter than any context. Give more text.")
             cut, part = total - min(total // 10, most), self._between  # type: ignore[assignment]
@@ -149,7 +149,7 @@ class Corpus:
 
     def sample(self) -> Iterator[str]:
         """The same share of every piece, about BPE_SAMPLE characters in all."""
-        share, owed = min(1, BPE_SAMPLE / self.survey.characters), 0.0
+        share, owed = min(1, BPE_SAMPLE / self.stats.characters), 0.0
         for piece in self.pieces():
             for text in filter(None, [piece.document.prompt, piece.text]):
                 owed += share * len(text)
@@ -169,7 +169,7 @@ class Corpus:
         yield from () if blank else [digest.digest()]
 
 
-def _find(sources: Sequence[str] | Found, reading: Reading) -> list[Path | Document]:
+def _find(sources: Sequence[str] | Found, reading: ReadOptions) -> list[Path | Document]:
     """Each file once, however many names and links lead to it."""
     files_of = sources if isinstance(sources, dict) else find_all(sources, reading)
     found: list[Path | Document] = []

@@ -9,8 +9,8 @@ from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
 from minillm.system.progress import log
 from minillm.text.chat import Turn, read_turns
-from minillm.text.files import Reading, format_of, read_blocks, with_lf
-from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Row, pyarrow, read_rows, text_of
+from minillm.text.files import ReadOptions, format_of, read_blocks, with_lf
+from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Record, pyarrow, read_rows, text_of
 
 WIKITEXT = "wikitext-2:"
 PAIRS = {"completion": "prompt", "output": "instruction", "response": "instruction"}  # ours, Alpaca's and Dolly's
@@ -30,14 +30,14 @@ class Document(NamedTuple):
         return "a chat" if self.turns else "plain text" if self.prompt is None else "a pair"
 
 
-def _wanted(reading: Reading) -> list[str]:
+def _wanted(reading: ReadOptions) -> list[str]:
     texts = [reading.text_field] if reading.text_field else ["text", *PAIRS]
     if reading.prompt_field:
         return [*texts, reading.prompt_field, *ASIDES]
     return texts if reading.text_field else [*texts, *PAIRS.values(), *ASIDES, *CHATS]
 
 
-def _fields(row: Row, reading: Reading) -> tuple[str | None, str]:
+def _fields(row: Record, reading: ReadOptions) -> tuple[str | None, str]:
     """The fields of a row's prompt, if it is a pair, and of its text."""
     names = row.fields if isinstance(row.fields, dict) else {}
     if not reading.text_field and "text" not in names:
@@ -49,7 +49,7 @@ def _fields(row: Row, reading: Reading) -> tuple[str | None, str]:
     return reading.prompt_field, reading.text_field or "text"
 
 
-def _prompt(row: Row, field: str, reading: Reading) -> str:
+def _prompt(row: Record, field: str, reading: ReadOptions) -> str:
     prompt = text_of(row, field, "--prompt-field")
     if reading.prompt_field or field != "instruction":
         return prompt
@@ -57,7 +57,7 @@ def _prompt(row: Row, field: str, reading: Reading) -> str:
     return "".join(f"{part}\n\n" for part in (prompt, *asides))
 
 
-def holds_rows(path: Path, reading: Reading) -> bool:
+def holds_rows(path: Path, reading: ReadOptions) -> bool:
     """A CSV or JSON file without the text's field is plain text, unless the user named a field."""
     kind = format_of(path)
     if kind not in ALWAYS_ROWS + MAYBE_ROWS or reading.format_1:
@@ -88,7 +88,7 @@ def holds_rows(path: Path, reading: Reading) -> bool:
     return False
 
 
-def _explain_prompt(row: Row, reading: Reading) -> None:
+def _explain_prompt(row: Record, reading: ReadOptions) -> None:
     prompt, answer = _fields(row, reading)
     asides = [name for name in ASIDES if name in row.fields and name not in (prompt, answer)]
     if prompt == "instruction" and not reading.prompt_field:
@@ -98,7 +98,7 @@ def _explain_prompt(row: Row, reading: Reading) -> None:
         log.warning(f"{row.path} has a field {asides[0]!r}, which goes unread: the prompt is {prompt!r} alone.")
 
 
-def _chat(row: Row, fields: list[str]) -> Document:
+def _chat(row: Record, fields: list[str]) -> Document:
     turns = [turn for field in fields for turn in read_turns(row, field)]
     answers = [turn["content"] for turn in turns if turn["role"] == "assistant"]
     require(answers, f"{row.place}: the chat has no turn of the assistant, so nothing in it counts. Remove it.")
@@ -106,7 +106,7 @@ def _chat(row: Row, fields: list[str]) -> Document:
     return Document(["\n".join(answers)], f"{row.path}:{row.number}", row.fields.get("id"), asked, turns)
 
 
-def read_documents(path: Path, reading: Reading, rows: bool) -> Iterator[Document]:
+def read_documents(path: Path, reading: ReadOptions, rows: bool) -> Iterator[Document]:
     if not rows:
         yield Document(read_blocks(path, reading), f"{path}:1")
         return
@@ -128,5 +128,5 @@ def read_wikitext(split: str) -> Document:
     path = fetch("Salesforce/wikitext", name, repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")
     if path is None:
         raise UsageError(f"The hub does not serve {name} of Salesforce/wikitext. Give --data a local copy.")
-    rows = ("".join(document.blocks) for document in read_documents(path, Reading(), rows=True))
+    rows = ("".join(document.blocks) for document in read_documents(path, ReadOptions(), rows=True))
     return Document(["\n\n".join(rows)], WIKITEXT + split)

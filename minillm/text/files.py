@@ -37,7 +37,7 @@ _NOT_TEXT = {  # by their first bytes
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How files are to be read."""
 
     text_field: str | None = None
@@ -54,7 +54,7 @@ def format_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def find_files(source: str, reading: Reading) -> list[Path]:
+def find_files(source: str, reading: ReadOptions) -> list[Path]:
     """A file itself, or the text files below a folder in order of name."""
     path = Path(source).expanduser()
     require(source and path.exists(), f"{source!r} does not exist. Give a file or a folder of text.")
@@ -87,14 +87,14 @@ def find_files(source: str, reading: Reading) -> list[Path]:
     return files
 
 
-def _other_kind(path: Path, reading: Reading) -> str | None:
+def _other_kind(path: Path, reading: ReadOptions) -> str | None:
     start = next(_bytes(path, reading), b"")
     if start[257:262] == b"ustar":
         return "a tar archive. Unpack it, and give the folder."
     return next((kind for magic, kind in _NOT_TEXT.items() if start.startswith(magic)), None)
 
 
-def _reason_to_skip(path: Path, reading: Reading) -> str | None:
+def _reason_to_skip(path: Path, reading: ReadOptions) -> str | None:
     try:
         if path.is_dir():  # a run inside its own data folder must not become part of the data
             os.scandir(path).close()
@@ -114,7 +114,7 @@ def _reason_to_skip(path: Path, reading: Reading) -> str | None:
     return "empty" if not start else "binary" if binary else None
 
 
-def _bytes(path: Path, reading: Reading) -> Iterator[bytes]:
+def _bytes(path: Path, reading: ReadOptions) -> Iterator[bytes]:
     suffix = path.suffix.lower()
     with path.open("rb") as file:
         if suffix not in COMPRESSED or reading.format_1 or format_of(path) in COLUMNAR:
@@ -145,7 +145,7 @@ def _every_stream(file: io.BufferedReader, decompressor: Any) -> Iterator[bytes]
             data = stream.unused_data
 
 
-def _codec(reading: Reading) -> codecs.CodecInfo:
+def _codec(reading: ReadOptions) -> codecs.CodecInfo:
     encoding = reading.encoding or "utf-8"
     try:
         b"a".decode(encoding, "replace")
@@ -154,12 +154,12 @@ def _codec(reading: Reading) -> codecs.CodecInfo:
     return codecs.lookup(encoding)
 
 
-def _decode(path: Path, reading: Reading, errors: str) -> Iterator[str]:
+def _decode(path: Path, reading: ReadOptions, errors: str) -> Iterator[str]:
     codec = _codec(reading)
     yield from webencodings.iter_decode(_bytes(path, reading), webencodings.Encoding(codec.name, codec), errors)[0]
 
 
-def garbles_utf8(path: Path, reading: Reading) -> bool:
+def garbles_utf8(path: Path, reading: ReadOptions) -> bool:
     """Whether `--encoding` would garble a file that is UTF-8. Other encodings are next to never valid as that."""
     if _codec(reading).name.startswith("utf") or next(_bytes(path, reading), b"").startswith(codecs.BOM_UTF8):
         return False
@@ -169,7 +169,7 @@ def garbles_utf8(path: Path, reading: Reading) -> bool:
         return False
 
 
-def read_blocks(path: Path, reading: Reading) -> Iterator[str]:
+def read_blocks(path: Path, reading: ReadOptions) -> Iterator[str]:
     """A file's text, with CRLF and CR as LF."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
@@ -200,7 +200,7 @@ def check_length(length: int, place: str) -> None:
     require(length <= LONGEST_RUN, f"{place}: a row may hold {LONGEST_RUN:,} characters. Split it, or save it as text.")
 
 
-def read_lines(path: Path, reading: Reading) -> Iterator[str]:
+def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:
     """With their line ends. A line may be as long as the longest row with every character escaped twice over."""
     held: list[str] = []
     length, number = 0, 1

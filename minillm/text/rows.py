@@ -14,20 +14,20 @@ from minillm.text.files import (
     JSON_LINES,
     LONGEST_RUN,
     SHEETS,
-    Reading,
+    ReadOptions,
     check_length,
     format_of,
     read_blocks,
     read_lines,
 )
-from minillm.text.sheets import Record, find_table, read_table
+from minillm.text.sheets import Cells, find_table, read_table
 
 ALWAYS_ROWS = (*JSON_LINES, *COLUMNAR)
 MAYBE_ROWS = (".json", *SHEETS)  # these may also be a program's settings, or a table of numbers
 LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     path: Path
     number: int
     unit: str  # "line" or "row"
@@ -38,7 +38,7 @@ class Row(NamedTuple):
         return f"{self.path}, {self.unit} {self.number}"
 
 
-def read_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
+def read_rows(path: Path, reading: ReadOptions, wanted: Sequence[str]) -> Iterator[Record]:
     """`wanted` names the fields that matter, in any letter case in a sheet. With none, every column is read."""
     kind = format_of(path)
     if kind in COLUMNAR:
@@ -53,17 +53,17 @@ class NotJSON(UsageError):
         super().__init__(f"{path}, line {line}: not valid JSON ({cause}). {remedy}")
 
 
-def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
+def _json_lines(path: Path, reading: ReadOptions) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path, reading), 1):
         if line.strip():
             try:
-                yield Row(path, number, "line", json.loads(line.rstrip("\n")))
+                yield Record(path, number, "line", json.loads(line.rstrip("\n")))
             except (ValueError, RecursionError) as error:
                 check_length(len(line), f"{path}, line {number}")
                 raise NotJSON(path, number, error, "Each line must be one whole object.") from None
 
 
-def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
+def _json_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
     """An array of rows, one row a line, or a single row over several lines."""
     start = next((block.lstrip() for block in read_blocks(path, reading) if block.strip()), "")
     if format_of(path) in JSON_LINES and not re.match(r"\[\s*\{", start):
@@ -88,15 +88,15 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     except (ValueError, RecursionError) as error:
         raise NotJSON(path, 1, error, "Mend it, or save it again.") from None
     for number, fields in enumerate(whole if isinstance(whole, list) else [whole], 1):
-        yield Row(path, number, "row", fields)
+        yield Record(path, number, "row", fields)
 
 
-def sheet_records(path: Path, reading: Reading) -> Iterator[Record]:
+def sheet_records(path: Path, reading: ReadOptions) -> Iterator[Cells]:
     """Every row of a sheet's table, the first included, for a table that has no header."""
     return read_table(path, reading, find_table(path, reading))
 
 
-def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator[Row]:
+def _sheet_rows(path: Path, reading: ReadOptions, wanted: Sequence[str]) -> Iterator[Record]:
     delimiter, header_line, headings = table = find_table(path, reading, wanted)
     names = [name.strip() for name in headings]
     for field in *wanted, "id":
@@ -106,12 +106,12 @@ def _sheet_rows(path: Path, reading: Reading, wanted: Sequence[str]) -> Iterator
         unclear = len(alike) > 1 and names.count(field) != 1 and field != "id"
         require(not unclear, f"{path}, line {header_line}: several columns are named {field!r}. Rename all but one.")
     if wanted and not set(names) & set(wanted):  # the rest need not be a table at all
-        yield Row(path, header_line, "line", dict.fromkeys(names, ""))
+        yield Record(path, header_line, "line", dict.fromkeys(names, ""))
         return
     for line, cells in islice(read_table(path, reading, table), 1, None):
         cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
         require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
-        yield Row(path, line, "line", dict(zip(names, cells, strict=False)))
+        yield Record(path, line, "line", dict(zip(names, cells, strict=False)))
 
 
 def pyarrow() -> ModuleType:
@@ -119,7 +119,7 @@ def pyarrow() -> ModuleType:
     return import_extra("pyarrow", "parquet", "Parquet and Arrow files need")
 
 
-def _columnar_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+def _columnar_rows(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
     """A column that is not wanted may hold images, so it is named but not read."""
     arrow, kind = pyarrow(), format_of(path)[1:].title()
     try:
@@ -131,12 +131,12 @@ def _columnar_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
             columns = [name for name in names if name in (*wanted, "id")] if set(names) & set(wanted) else names
             batches = (x.select(columns) for x in file) if kind == "Arrow" else file.iter_batches(256, columns=columns)
             rows = (dict.fromkeys(names) | row for batch in batches for row in batch.to_pylist())
-            yield from (Row(path, number, "row", fields) for number, fields in enumerate(rows, 1))
+            yield from (Record(path, number, "row", fields) for number, fields in enumerate(rows, 1))
     except (arrow.ArrowException, OSError) as error:
         raise UsageError(f"{path} is not a whole {kind} file ({error}). Download or write it again.") from None
 
 
-def text_of(row: Row, field: str, flag: str = "") -> str:
+def text_of(row: Record, field: str, flag: str = "") -> str:
     """A field that must hold text. `flag` is how the user could have chosen another."""
     if not isinstance(row.fields, dict):
         raise UsageError(f'{row.place}: the row is not an object. Write rows as {{"{field}": "..."}}.')

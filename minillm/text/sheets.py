@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError
-from minillm.text.files import LONGEST_RUN, Reading, check_length, format_of, read_blocks, read_lines
+from minillm.text.files import LONGEST_RUN, ReadOptions, check_length, format_of, read_blocks, read_lines
 
-Record = tuple[int, list[str]]  # a row's first line, and its cells
+Cells = tuple[int, list[str]]  # a row's first line, and its cells
 QUOTED, BARE = csv.QUOTE_MINIMAL, csv.QUOTE_NONE
 ONE_COLUMN = "\x1f"  # as the delimiter: a sheet of one column does not show which one its program would have quoted
 
@@ -22,7 +22,7 @@ class Table(NamedTuple):
     first_row: list[str]
 
 
-def _records(path: Path, lines: Iterable[str], delimiter: str, line: int = 1, **dialect: Any) -> Iterator[Record]:
+def _records(path: Path, lines: Iterable[str], delimiter: str, line: int = 1, **dialect: Any) -> Iterator[Cells]:
     """The rows that hold anything, from `line` on."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
     reader, first = csv.reader(islice(lines, line - 1, None), delimiter=delimiter, **dialect), line
@@ -37,11 +37,11 @@ def _records(path: Path, lines: Iterable[str], delimiter: str, line: int = 1, **
         raise UsageError(f"{path}, line {line}: a quote is not closed properly ({error}). {remedy}") from None
 
 
-def find_table(path: Path, reading: Reading, wanted: Sequence[str] = ()) -> Table:
+def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> Table:
     """The delimiter is the one that leaves the fewest of the top rows with an odd number of cells."""
     lines = list(io.StringIO("".join(islice(read_blocks(path, reading), 4))))
 
-    def top(delimiter: str, quoting: int = QUOTED) -> list[Record]:
+    def top(delimiter: str, quoting: int = QUOTED) -> list[Cells]:
         return list(islice(_records(path, lines, delimiter, quoting=quoting), 100))
 
     def below_gap(line: int) -> bool:
@@ -67,7 +67,7 @@ def find_table(path: Path, reading: Reading, wanted: Sequence[str] = ()) -> Tabl
     return table or next(iter(column), Table(",", 1, []))
 
 
-def _has_bare_quotes(path: Path, reading: Reading, table: Table) -> bool:
+def _has_bare_quotes(path: Path, reading: ReadOptions, table: Table) -> bool:
     """Whether each line is a whole row, which reading its quotes as a spreadsheet's would break."""
 
     def widths(**dialect: Any) -> Counter[int]:
@@ -82,7 +82,7 @@ def _has_bare_quotes(path: Path, reading: Reading, table: Table) -> bool:
         return True
 
 
-def read_table(path: Path, reading: Reading, table: Table) -> Iterator[Record]:
+def read_table(path: Path, reading: ReadOptions, table: Table) -> Iterator[Cells]:
     tabbed = table.delimiter == "\t" or (table.delimiter == ONE_COLUMN and format_of(path) == ".tsv")
     quoting = BARE if tabbed and _has_bare_quotes(path, reading, table) else QUOTED
     spaced = len(table.first_row) > 1 and all(cell.startswith(" ") for cell in table.first_row[1:])  # "id, text"

@@ -7,7 +7,7 @@ from pathlib import Path
 from minillm.errors import require
 from minillm.system.progress import log
 from minillm.text.documents import WIKITEXT
-from minillm.text.files import Reading, find_files, format_of
+from minillm.text.files import ReadOptions, find_files, format_of
 from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS
 
 ROWS = {*ALWAYS_ROWS, *MAYBE_ROWS}
@@ -33,7 +33,7 @@ def _names(files: Sequence[Path], folder: str) -> str:
     return shown + f" and {len(files) - 5} more" * (len(files) > 5)
 
 
-def _by_split(source: str, reading: Reading) -> dict[Path, str | None]:
+def _by_split(source: str, reading: ReadOptions) -> dict[Path, str | None]:
     """A source's files of data. They have splits only in a folder where one of them is of `train`."""
     files, folder = [] if source.startswith(WIKITEXT) else find_files(source, reading), Path(source).expanduser()
     if reading.format_1 or not folder.is_dir():
@@ -48,7 +48,7 @@ def _by_split(source: str, reading: Reading) -> dict[Path, str | None]:
     return splits if has_splits else dict.fromkeys(splits)
 
 
-def find_all(sources: Sequence[str], reading: Reading) -> Found:
+def find_all(sources: Sequence[str], reading: ReadOptions) -> Found:
     found = {source: _by_split(source, reading) for source in sources}
     for source, splits in found.items():
         if len(set(splits.values()) - {None}) > 1:
@@ -56,7 +56,7 @@ def find_all(sources: Sequence[str], reading: Reading) -> Found:
     return {source: list(splits) for source, splits in found.items()}
 
 
-def find_splits(data: Sequence[str], val_data: Sequence[str], reading: Reading) -> tuple[Found, Found]:
+def find_splits(data: Sequence[str], val_data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found]:
     """The files to train on and to validate on. A file of no split is trained on."""
     training: Found = {}
     validation: Found = {}

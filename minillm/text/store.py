@@ -19,7 +19,7 @@ from minillm.errors import UsageError
 from minillm.system import disk, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.text.chat import Template, with_template
-from minillm.text.corpus import Corpus, Piece, Survey
+from minillm.text.corpus import Corpus, CorpusStats, Piece
 from minillm.text.files import BLOCK
 from minillm.text.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
 
 
-class Extent(NamedTuple):
+class DocumentIndex(NamedTuple):
     """Where a document lies in the store. A text follows a start token, and a completion its prompt."""
 
     begin: int
@@ -53,17 +53,17 @@ class Encoded(NamedTuple):
 class TokenStore:
     """Flat files: `tokens`, `extents` with a row for each document, and for pairs and chats a loss `mask`."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, survey: Survey):
-        self.folder, self.tokenizer, self.pairs = folder, tokenizer, survey.pairs
-        self.template = Template(with_template(tokenizer)) if survey.chats else None
+    def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats):
+        self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
+        self.template = Template(with_template(tokenizer)) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
     def cached(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> "TokenStore":
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
-        chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.survey.chats else None
-        key = hashlib.sha256(repr((corpus.survey.digest, tokenizer.identity, chatting, VERSION)).encode()).hexdigest()
-        store = cls(cache_folder() / "tokens" / key[:32], tokenizer, corpus.survey)
+        chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
+        key = hashlib.sha256(repr((corpus.stats.digest, tokenizer.identity, chatting, VERSION)).encode()).hexdigest()
+        store = cls(cache_folder() / "tokens" / key[:32], tokenizer, corpus.stats)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -81,7 +81,7 @@ class TokenStore:
     def temporary(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> Iterator["TokenStore"]:
         # After an error the files may still be mapped, and Windows then refuses to remove them.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            store = cls(Path(folder), tokenizer, corpus.survey)
+            store = cls(Path(folder), tokenizer, corpus.stats)
             store._build(corpus, progress)
             yield store
 
@@ -97,8 +97,8 @@ class TokenStore:
         (self.folder / "finished").unlink(missing_ok=True)
         tokenizer, length, characters = self.tokenizer, 0, 0
         # Unless the next document's start token is also an end, a model must be shown one.
-        closing = [] if self.pairs or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
-        extents: list[Extent] = []
+        closing = [] if self.has_loss_mask or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
+        extents: list[DocumentIndex] = []
         with contextlib.ExitStack() as stack:
             tokens_file, extents_file, mask_file = (stack.enter_context(open(self.folder / x, "wb")) for x in FILES)
             for group in self._encode(corpus):
@@ -106,15 +106,15 @@ class TokenStore:
                     before = closing * bool(extents and piece.first) + lead
                     length += len(before)
                     if piece.first:
-                        extents.append(Extent(length - len(lead), length, length, 0, 0))
+                        extents.append(DocumentIndex(length - len(lead), length, length, 0, 0))
                     length, last = length + len(body), extents[-1]
-                    extents[-1] = Extent(last.begin, last.body, length, last.bytes + size, last.words + words)
+                    extents[-1] = DocumentIndex(last.begin, last.body, length, last.bytes + size, last.words + words)
                     tokens_file.write(np.array(before, self.dtype).tobytes() + body.astype(self.dtype).tobytes())
                     mask_file.write(bytes(mask))
                     characters += piece.size
                 extents_file.write(np.array(extents[:-1], "<i8").tobytes())  # the last may yet grow
                 del extents[:-1]
-                progress(Progress("Tokenizing", characters, corpus.survey.characters))
+                progress(Progress("Tokenizing", characters, corpus.stats.characters))
             extents_file.write(np.array(extents, "<i8").tobytes())
 
     def _encode_piece(self, piece: Piece, before: str) -> Encoded:
@@ -165,16 +165,16 @@ class TokenStore:
 
     @property
     def extents(self) -> np.ndarray:
-        """[documents, the fields of an Extent]"""
-        return np.asarray(np.memmap(self.folder / "extents", "<i8", mode="r")).reshape(-1, len(Extent._fields))
+        """[documents, the fields of a DocumentIndex]"""
+        return np.asarray(np.memmap(self.folder / "extents", "<i8", mode="r")).reshape(-1, len(DocumentIndex._fields))
 
     @property
     def lengths(self) -> np.ndarray:
         """The context that each document needs. Its last token is only a target."""
         return self.extents[:, 2] - self.extents[:, 0] - 1
 
-    def documents(self) -> Iterator[Extent]:
-        return (Extent(*row.tolist()) for row in self.extents)
+    def documents(self) -> Iterator[DocumentIndex]:
+        return (DocumentIndex(*row.tolist()) for row in self.extents)
 
     def tokens(self, begins: np.ndarray | int, length: int) -> np.ndarray:
         """`length` tokens from each of `begins`. Past the end, the last token repeats."""
@@ -182,7 +182,11 @@ class TokenStore:
 
     def mask(self, begins: np.ndarray | int, length: int) -> np.ndarray:
         """Which of those tokens count as targets. In plain text all do."""
-        return self._read("mask", bool, begins, length) if self.pairs else np.ones((*np.shape(begins), length), bool)
+        return (
+            self._read("mask", bool, begins, length)
+            if self.has_loss_mask
+            else np.ones((*np.shape(begins), length), bool)
+        )
 
     def _read(self, name: str, dtype: DTypeLike, begins: np.ndarray | int, length: int) -> np.ndarray:
         values = np.memmap(self.folder / name, dtype, mode="r")  # mapped anew, so read pages do not pile up

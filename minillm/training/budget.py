@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from minillm.errors import require
 from minillm.model.config import ModelConfig
-from minillm.model.weights import Weights
+from minillm.model.weights import Params
 from minillm.storage import runs
 from minillm.system import devices, hardware
 from minillm.system.progress import log
@@ -113,16 +113,19 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
     elif base:  # at least a hundred steps, of at least 256 tokens
         tokens = work / (6 * (24 * base.layers * base.width**2 + base.vocab_size * base.width)) / 100
         context = request.context or min(base.context, _power_of_two(tokens / 4, 64, 1024))
-        chosen = {"context": None if text.survey.pairs else context, "batch_size": 4 if base.width >= 512 else 16}
+        chosen = {
+            "context": None if text.stats.has_loss_mask else context,
+            "batch_size": 4 if base.width >= 512 else 16,
+        }
         chosen["learning_rate"] = float(f"{min(1e-3, 1e-4 * (768 / base.width) ** 1.5):.1g}")
         chosen |= {"val_tokens": 2**9 if base.width >= 512 and work < 1e15 else 2**12}
     elif request.preset:
         chosen = {}
     else:
-        chosen = {**COMMON.given(), **rule(work, text.survey.characters, request)}
+        chosen = {**COMMON.given(), **rule(work, text.stats.characters, request)}
         chosen |= _fitting_heads(chosen["width"], request)
-        if not text.survey.pairs and not request.context:
-            chosen["context"] = max(1, min(chosen["context"], text.survey.characters // 64))
+        if not text.stats.has_loss_mask and not request.context:
+            chosen["context"] = max(1, min(chosen["context"], text.stats.characters // 64))
     unit = jax.device_count() * (request.accumulate or 1)
     batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
     chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
@@ -137,7 +140,7 @@ def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
     return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // 64)))}
 
 
-def steps_that_fit(trainer: Trainer, batches: Batches, weights: Weights, validation: Validation, clock: Clock) -> int:
+def steps_that_fit(trainer: Trainer, batches: Batches, weights: Params, validation: Validation, clock: Clock) -> int:
     """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
     config = trainer.config
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from minillm.errors import UsageError
-from minillm.model.weights import Weights
+from minillm.model.weights import Params
 from minillm.storage import native
 from minillm.system.progress import log
 from minillm.text.batches import Batches
@@ -60,7 +60,7 @@ def before_training(trainer: Trainer, batches: Batches) -> Figures:
 def _three_updates(trainer: Trainer) -> jax.Array:
     """How far random weights move, and how far along four random directions."""
 
-    def random(seed: Any) -> Weights:
+    def random(seed: Any) -> Params:
         shapes = trainer.shapes.trainable
         numbers = jax.random.uniform(jax.random.key(seed), [max(x.size for x in shapes.values())], minval=-2, maxval=2)
         drawn = {name: numbers[: x.size].reshape(x.shape) for name, x in shapes.items()}
@@ -77,7 +77,7 @@ def _three_updates(trainer: Trainer) -> jax.Array:
     )
 
 
-def next_step(trainer: Trainer, step: int, before: Weights) -> Figures:
+def next_step(trainer: Trainer, step: int, before: Params) -> Figures:
     """Of one more real step, which is then undone. `before` is the trainer's snapshot."""
     tokens, figures = trainer.tokens, native.predictions(trainer.model(), trainer.batches.context)
     metrics = trainer.advance(step, trainer.config.learning_rate)

@@ -221,7 +221,7 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
     if base is None:
         shape = {name: value for name in (*SHAPE, "context") if (value := getattr(config, name)) is not None}
         base = ModelConfig(vocab_size=vocab_size(str(config.tokenizer)), **shape)
-    fixed = {name: getattr(base, name) for name in SHAPE} | {"kv_heads": base.key_heads, "mlp_width": base.inner_width}
+    fixed = {name: getattr(base, name) for name in SHAPE} | {"kv_heads": base.num_kv_heads, "mlp_width": base.mlp_dim}
     future = base.future
     if future:
         usable = future.drafts_only or not config.drafts_only

@@ -10,7 +10,7 @@ from minillm.system.disk import as_paths
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
-from minillm.text.files import Reading, format_of
+from minillm.text.files import ReadOptions, format_of
 from minillm.text.rows import MAYBE_ROWS
 from minillm.text.splits import find_splits
 from minillm.text.store import TokenStore
@@ -20,7 +20,7 @@ from minillm.training.config import TrainConfig, lengths, vocab_size
 
 def open_corpora(config: TrainConfig, format_1: bool = False) -> tuple[Corpus, Corpus]:
     """Training and validation text."""
-    reading = Reading(config.text_field, config.prompt_field, config.encoding, format_1)
+    reading = ReadOptions(config.text_field, config.prompt_field, config.encoding, format_1)
     sources = as_paths(config.data), as_paths(config.val_data)
     groups = sources if format_1 else find_splits(*sources, reading)
     text, val_text = Corpus.from_groups(groups, reading)
@@ -41,7 +41,7 @@ def refuse_if_read_anew(config: TrainConfig, checkpoint: Path, texts: tuple[Corp
     if suspects and not same_text:
         cause = f"{suspects[0]} gives other text now. It has changed, or that release misread it"
         cause += " (a sheet's header, a folder's splits or metadata, instruction rows, or a padded archive)"
-    elif same_text and texts[0].survey.pairs and not runs.read_result(run):
+    elif same_text and texts[0].stats.has_loss_mask and not runs.read_result(run):
         tokenizer = native.read_tokenizer(checkpoint)
         ends = (END_OF_TEXT, *map(tokenizer.piece, tokenizer.ends))
         if any(piece.text.endswith(ends) for piece in texts[0].pieces()):
@@ -72,11 +72,11 @@ def make_tokenizer(name: str, text: Corpus) -> Tokenizer:
 def check_batches(batches: Batches, text: Corpus) -> None:
     store, context = batches.store, batches.context
     require(
-        store.pairs or len(store) > context,
+        store.has_loss_mask or len(store) > context,
         f"Too little text: {text.name} has {len(store) - 1} tokens, fewer than the context of {context}. "
         "Give more text, or lower --context.",
     )
-    if store.pairs and (count := int((store.lengths > context).sum())):
+    if store.has_loss_mask and (count := int((store.lengths > context).sum())):
         examples = f"{count:,} of {batches.per_epoch:,} {'chats' if store.template else 'pairs'}"
         log.warning(
             f"{examples} exceed the context of {context}. They lose the beginning of the prompt, and then the end of "
@@ -87,7 +87,7 @@ def check_batches(batches: Batches, text: Corpus) -> None:
 def lengths_that_fit(config: TrainConfig, model: ModelConfig, store: TokenStore, run: Path) -> tuple[int, int]:
     """`lengths`, but pairs are not cut to a default that --init's model could exceed. An older run keeps its own."""
     context, window = lengths(config, model)
-    fitting = min(fitting_context(store), model.context) if store.pairs else 0
+    fitting = min(fitting_context(store), model.context) if store.has_loss_mask else 0
     if fitting <= context or config.context or config.drafts_only or is_older(run):
         return context, window
     log.info(f"The context is {fitting}, for the longest example. A lower --context takes less memory.")

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from minillm.errors import RunError
-from minillm.evaluation.perplexity import Protocol
+from minillm.evaluation.perplexity import SlidingWindow
 from minillm.evaluation.spans import NotFinite
 from minillm.future.losses import assess
 from minillm.model.weights import assemble, named_arrays
@@ -33,7 +33,7 @@ from minillm.training.trainer import Trainer
 class Validation:
     text: Corpus
     store: TokenStore
-    protocol: Protocol
+    protocol: SlidingWindow
     rising: bool = False  # the loss is above its best
 
     def loss(self, trainer: Trainer) -> float:

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Float
 
 from minillm.errors import UsageError
-from minillm.model.weights import MATRICES, Weights
+from minillm.model.weights import MATRICES, Params
 from minillm.system import devices
 from minillm.training.config import Resolved
 
@@ -36,7 +36,7 @@ def users_own(optimizer: Callable[[Any], Any], rate: Any) -> optax.GradientTrans
     if not isinstance(theirs, optax.GradientTransformation):
         raise UsageError("optimizer= takes a function from a learning rate to an optimizer, such as optax.lion.")
 
-    def update(grads: Weights, state: Any, weights: Weights, *, step: Any) -> tuple[Weights, Any]:
+    def update(grads: Params, state: Any, weights: Params, *, step: Any) -> tuple[Params, Any]:
         if optax.tree.get_all_with_path(state, "learning_rate"):  # inject_hyperparams would keep the first for ever
             state = optax.tree.set(state, learning_rate=optax.tree.get(theirs.init(weights), "learning_rate"))
         return theirs.update(grads, state, weights)
@@ -48,11 +48,11 @@ def muon_or_adamw(config: Resolved, roles: dict[str, str], width: int, rate: Any
     def uses_muon(name: str) -> bool:
         return config.optimizer == "muon" and roles[name] == "matrix"
 
-    def init(weights: Weights) -> Weights:
+    def init(weights: Params) -> Params:
         momentum = {f"momentum.{name}": jnp.zeros_like(x) for name, x in weights.items()}
         return momentum | {f"variance.{name}": jnp.zeros_like(x) for name, x in weights.items() if not uses_muon(name)}
 
-    def update(grads: Weights, state: Weights, weights: Weights, *, step: Any) -> tuple[Weights, Weights]:
+    def update(grads: Params, state: Params, weights: Params, *, step: Any) -> tuple[Params, Params]:
         matrices = {name: grad for name, grad in grads.items() if uses_muon(name)}
         rest = {name: grad for name, grad in grads.items() if not uses_muon(name)}
 
@@ -79,7 +79,7 @@ def orthogonalize(stack: Float[Array, "count rows columns"]) -> Float[Array, "co
     return newton_schulz.update(stack, newton_schulz.init(stack))[0] * 0.2 * max(stack.shape[1:]) ** 0.5
 
 
-def orthogonalize_each(matrices: Weights, width: int) -> Weights:
+def orthogonalize_each(matrices: Params, width: int) -> Params:
     """Tiles of one shape go in one stack, so there is one loop to compile, of which each device takes a share."""
     rows, whole = devices.split_along(0), devices.split_along(None)
     # Stacking matrices that are split in different ways can produce an invalid all-to-all.

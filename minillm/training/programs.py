@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from minillm.model.weights import Weights, construct, weights_of
+from minillm.model.weights import Params, construct, params_of
 from minillm.system import devices, hardware
 from minillm.training.step import State, by_name, objective, train_step
 
@@ -19,7 +19,7 @@ Shape = jax.ShapeDtypeStruct
 
 class Programs(NamedTuple):
     step: Any
-    initialise: Callable[[Any, tuple[str, ...]], Weights]  # from a seed, the named arrays of a new state
+    initialise: Callable[[Any, tuple[str, ...]], Params]  # from a seed, the named arrays of a new state
     code: str  # a digest of what they compute, whatever the device and the seed
 
 
@@ -35,8 +35,8 @@ def programs_for(trainer: Any) -> Programs:
         _MODEL_CODE[design] = model_code
         jax.clear_caches()  # the model was edited in this process, and JAX would go on scoring and decoding the old one
 
-    def initialise(seed: jax.Array, names: tuple[str, ...]) -> Weights:
-        weights = weights_of(construct(type(model), model.config, jax.random.key(seed)))
+    def initialise(seed: jax.Array, names: tuple[str, ...]) -> Params:
+        weights = params_of(construct(type(model), model.config, jax.random.key(seed)))
         moments = optimizer(1.0).init({name: weights[name] for name in trainable})
         state = State({name: weights[name] for name in trainable}, {name: weights[name] for name in frozen}, moments)
         state = jax.lax.with_sharding_constraint(state, shardings)  # each device makes only its own part

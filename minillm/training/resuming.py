@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from minillm.errors import UsageError, flag, require
-from minillm.model.weights import Weights, weights_of
+from minillm.model.weights import Params, params_of
 from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint, read_arrays
 from minillm.storage.runs import LATER
@@ -33,7 +33,7 @@ _SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
 
 def deciding_settings(config: TrainConfig, texts: Texts, known: Settings) -> Settings:
     """`known` holds what a config cannot: a digest of --init, and the names of a user's functions."""
-    values = vars(config) | known | {"data": texts[0].survey.digest, "val_data": texts[1].survey.digest}
+    values = vars(config) | known | {"data": texts[0].stats.digest, "val_data": texts[1].stats.digest}
     first = {name: None if values[name] == _SAME_AS_UNSET.get(name) else values[name] for name in FIRST}
     return first | {name: usual if values[name] is None else values[name] for name, usual in LATER.items()}
 
@@ -68,7 +68,7 @@ def changes(before: Settings, now: Settings) -> list[str]:
 
 def weights_digest(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
-    for array in weights_of(checkpoint.model).values():
+    for array in params_of(checkpoint.model).values():
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
@@ -141,7 +141,7 @@ def refuse_changes(run: Path, before: Settings, now: Settings) -> None:
     require(not found, f"{run} holds a run with other settings: {'; '.join(found)}. {remedy}")
 
 
-def resume(run: Run, config: Resolved) -> tuple[Weights, int] | None:
+def resume(run: Run, config: Resolved) -> tuple[Params, int] | None:
     """The latest whole checkpoint that a run of this length would have passed through: its state and tokens.
 
     One from a shorter run counts only from before its decay. Failing that, the latest of all serves.

@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 
 from minillm.errors import UsageError, import_extra, require
-from minillm.model.weights import Weights
+from minillm.model.weights import Params
 from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
@@ -111,7 +111,7 @@ class Run:
             if self.events:
                 self.events.add(row)
 
-    def save(self, checkpoint: Checkpoint, optimizer: Weights, kind: str = runs.STEP) -> None:
+    def save(self, checkpoint: Checkpoint, optimizer: Params, kind: str = runs.STEP) -> None:
         """Write a checkpoint, and only then remove what it makes needless."""
         if self.writer:
             folder = runs.step_folder(self.path, checkpoint.step, kind)

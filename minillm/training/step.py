@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from minillm.errors import require
 from minillm.future import losses as future
-from minillm.model.arithmetic import narrow
+from minillm.model.arithmetic import to_compute_dtype
 from minillm.model.gpt import GPT
 from minillm.model.layers import DropoutRng
 from minillm.model.loss import token_losses
-from minillm.model.weights import Weights, assemble, named_arrays
+from minillm.model.weights import Params, assemble, named_arrays
 from minillm.system import devices
 
 Metrics = dict[str, Array]
@@ -25,12 +25,12 @@ OUR_METRICS = re.compile(r"step|loss|val_loss|learning_rate|gradient_norm|tokens
 
 
 class State(NamedTuple):
-    trainable: Weights
-    frozen: Weights
+    trainable: Params
+    frozen: Params
     optimizer: Any
 
 
-def by_name(state: Any) -> Weights:
+def by_name(state: Any) -> Params:
     """A state, or its shapes or shardings, as one flat dictionary."""
     return {name: x for part in state for name, x in named_arrays(part).items()}
 
@@ -52,7 +52,9 @@ def objective(
         values = named_values(loss(model.logits(activations.features), targets))
     else:
         values = {
-            "loss": token_losses(model.logits, narrow(activations.features, model.config), targets, model.config)[0]
+            "loss": token_losses(
+                model.logits, to_compute_dtype(activations.features, model.config), targets, model.config
+            )[0]
         }
     metrics = {name: jnp.where(weights[0] > 0, weights[0] * value, 0).sum() for name, value in values.items()}
     return (
@@ -90,14 +92,14 @@ def train_step(
     weights /= jnp.maximum(1e-9, weights.sum((1, 2, 3), keepdims=True))  # so micro-batches and devices only have to add
     micro_batches = batch.tokens, weights.swapaxes(0, 1), rngs
 
-    def of_weights(trainable: Weights, *micro_batch: Array) -> tuple[Array, Metrics]:
+    def of_weights(trainable: Params, *micro_batch: Array) -> tuple[Array, Metrics]:
         # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
         gathered = jax.lax.with_sharding_constraint(trainable | state.frozen, devices.split_along(None))
         return objective(assemble(model.config, gathered, type(model)), loss, *micro_batch)
 
     gradient = jax.grad(of_weights, has_aux=True)
 
-    def accumulate(total: Weights, micro_batch: tuple[Array, ...]) -> tuple[Weights, Metrics]:
+    def accumulate(total: Params, micro_batch: tuple[Array, ...]) -> tuple[Params, Metrics]:
         grads, metrics = gradient(state.trainable, *micro_batch)
         return jax.tree.map(jnp.add, total, grads), metrics
 

@@ -13,7 +13,7 @@ import numpy as np
 from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Weights, abstract_model, assemble, flops_per_token, roles_of, weights_of
+from minillm.model.weights import Params, abstract_model, assemble, flops_per_token, params_of, roles_of
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.batches import Batches
@@ -38,7 +38,7 @@ class Trainer:
     ):
         abstract_model.cache_clear()  # the class may have been edited since
         self.config, self.abstract, self.loss = config, abstract_model(model, model_class), loss
-        shapes, roles = weights_of(self.abstract), roles_of(self.abstract)
+        shapes, roles = params_of(self.abstract), roles_of(self.abstract)
         self.own_optimizer, self.optimizer = optimizer, functools.partial(muon_or_adamw, config, roles, model.width)
         if optimizer is not None:
             self.optimizer = functools.partial(users_own, optimizer)
@@ -82,7 +82,7 @@ class Trainer:
     def _state_and_gradient_bytes(self) -> int:
         return self.bytes_per_device() + self.bytes_per_device(slice(1))
 
-    def start(self, batches: Batches, given: Weights, tokens: int = 0) -> None:
+    def start(self, batches: Batches, given: Params, tokens: int = 0) -> None:
         """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
         self.batches, self.tokens, self.state = batches, tokens, State({}, {}, {})
         placement = by_name(self.shardings)
@@ -92,11 +92,11 @@ class Trainer:
         arrays |= {name: devices.place(x, placement[name], shapes[name].dtype) for name, x in given.items()}
         self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), [arrays[name] for name in shapes])
 
-    def snapshot(self, parts: slice = slice(None)) -> Weights:
+    def snapshot(self, parts: slice = slice(None)) -> Params:
         """The state as host arrays, which `start` takes back. Every process must call this together."""
         return {name: devices.to_host(x) for name, x in by_name(self.state[parts]).items()}
 
-    def misfit(self, given: Weights) -> str | None:
+    def misfit(self, given: Params) -> str | None:
         """How a stored state differs from this one's shapes, if it does."""
         wanted = {name: jax.eval_shape(devices.numbers_of, x).shape for name, x in by_name(self.shapes).items()}
         for name in wanted | given:

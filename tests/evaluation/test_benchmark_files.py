@@ -14,7 +14,7 @@ from minillm import Checkpoint, UsageError, compare, evaluate_task, export, load
 from minillm.evaluation.benchmarks import layout_of, task_rows
 from minillm.evaluation.tasks import is_task_file
 from minillm.storage.huggingface_tokenizer import definition_of
-from minillm.text.files import Reading
+from minillm.text.files import ReadOptions
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import train_bpe
 
@@ -54,7 +54,7 @@ FIRST = {  # the first row's first pair, and its answer
 
 
 def questions(path):
-    return [layout_of(row).question(row) for row in task_rows(path, Reading())]
+    return [layout_of(row).question(row) for row in task_rows(path, ReadOptions())]
 
 
 def write_sheet(path, records):
@@ -80,8 +80,8 @@ def test_a_benchmark_reads_the_same_in_every_format(name, tmp_path):
     for show in json.dumps, repr, as_numpy_prints:
         cells = [[show(x) if isinstance(x, list | dict) else x for x in row.values()] for row in rows]
         assert questions(write_sheet(tmp_path / "a.csv", [list(rows[0]), *cells])) == expected
-    assert is_task_file(str(tmp_path), Reading()) == (name != "lambada_openai")
-    assert is_task_file(str(tmp_path), Reading(), lambada=True)
+    assert is_task_file(str(tmp_path), ReadOptions()) == (name != "lambada_openai")
+    assert is_task_file(str(tmp_path), ReadOptions(), lambada=True)
 
 
 def test_the_original_arc_reads_as_the_hubs(tmp_path):

@@ -27,8 +27,8 @@ from minillm import (
     score,
 )
 from minillm.model.layers import KVCache
-from minillm.model.rearranged import transposed, upright
-from minillm.model.weights import assemble, has_own_parts, weights_of
+from minillm.model.rearranged import transposed, untranspose
+from minillm.model.weights import assemble, has_own_parts, params_of
 from minillm.storage.sources import on_device
 from minillm.system import hardware
 from minillm.system.progress import quoted
@@ -43,7 +43,7 @@ def close(actual, expected, atol=1e-4):
 
 def edited(checkpoint, edits):
     """The same change, made in the weights."""
-    weights = weights_of(model := checkpoint.model)
+    weights = params_of(model := checkpoint.model)
     weights |= {name: edit(weights[name]) for name, edit in edits.items()}
     return replace(checkpoint, model=assemble(model.config, weights, type(model)))
 
@@ -53,7 +53,7 @@ def silence(heads):
 
 
 def silenced_by_rows(checkpoint):
-    size = checkpoint.model.config.head_size
+    size = checkpoint.model.config.head_dim
     return edited(checkpoint, {"h.0.attn.c_proj.weight": lambda x: x.at[size : 2 * size].set(0)})
 
 
@@ -65,10 +65,10 @@ def test_attention_weights_are_the_softmax_of_queries_and_keys(settings):
     config, seen = model.config, inspect(model)
     for block, x, weights in zip(model.h, seen.hidden_states[:-1], seen.attention, strict=True):
         qkv = np.array(jax.jit(lambda block, x: block.attn.c_attn(block.ln_1(x)))(block, x))
-        qkv = qkv.reshape(*TOKENS.shape, -1, config.head_size)
-        q, k = qkv[:, :, : config.heads], qkv[:, :, config.heads :][:, :, : config.key_heads]
-        scores = np.einsum("bqhd,bkhd->bhqk", q, k.repeat(config.heads // config.key_heads, axis=2))
-        expected = np.tril(np.exp(scores / np.sqrt(config.head_size)))
+        qkv = qkv.reshape(*TOKENS.shape, -1, config.head_dim)
+        q, k = qkv[:, :, : config.heads], qkv[:, :, config.heads :][:, :, : config.num_kv_heads]
+        scores = np.einsum("bqhd,bkhd->bhqk", q, k.repeat(config.heads // config.num_kv_heads, axis=2))
+        expected = np.tril(np.exp(scores / np.sqrt(config.head_dim)))
         close(weights, expected / expected.sum(-1, keepdims=True), 1e-5)
     close(model.logits(seen.features), forward(model, TOKENS))
     assert model.config.remat == ("remat" in settings) and "attend" not in vars(model.h[0].attn)
@@ -80,8 +80,8 @@ class Window(Attention):
 
 
 class Halved(Attention):
-    def attend(self, q, k, v, visible, dropout_keys):
-        return super().attend(q, k, v, visible, dropout_keys) / 2
+    def attend(self, q, k, v, mask, rng):
+        return super().attend(q, k, v, mask, rng) / 2
 
 
 class OnlyMLP(nnx.Module):
@@ -117,7 +117,7 @@ def test_weights_that_would_not_fit_are_refused_with_a_way_on(monkeypatch):
 
 def test_the_lens_on_a_layer_is_the_model_cut_off_there():
     model = random_model()
-    cut = assemble(replace(model.config, layers=1), weights_of(model))
+    cut = assemble(replace(model.config, layers=1), params_of(model))
     close(model.lens(inspect(model).hidden_states[1]), forward(cut, TOKENS))
 
 
@@ -176,7 +176,7 @@ def test_an_intervention_survives_bfloat16_and_transposed_matrices(monkeypatch):
     checkpoint = on_device(random_checkpoint(width=256, layers=1, scale=0.05), "bfloat16")
     stored = transposed(intervene(checkpoint, {"h.0.heads": silence, "h.0": lambda x: x}).model, 1)
     assert stored.h[0].attn.c_proj.transposed
-    ours = jax.jit(lambda model: upright(model)(TOKENS[:1, :1]))(stored)
+    ours = jax.jit(lambda model: untranspose(model)(TOKENS[:1, :1]))(stored)
     close(ours, forward(silenced_by_rows(checkpoint).model, TOKENS[:1, :1]), 2e-2)
 
 
@@ -240,7 +240,7 @@ def test_weights_the_lens_and_a_silenced_head_equal_transformers(name):
     theirs.requires_grad_(False)
     tokens = np.array([ours.tokenizer.encode("When Mary and John went to the shop, John gave a drink to")])
     expected = theirs(torch.tensor(tokens), output_attentions=True, output_hidden_states=True)
-    seen, trunk, size = ours.model.inspect(tokens), theirs.base_model, ours.model.config.head_size
+    seen, trunk, size = ours.model.inspect(tokens), theirs.base_model, ours.model.config.head_dim
     norm, projection = (
         (trunk.ln_f, trunk.h[9].attn.c_proj) if "gpt2" in name else (trunk.norm, trunk.layers[9].self_attn.o_proj)
     )

@@ -12,7 +12,7 @@ from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
 from minillm.model.layers import rope, sinusoids, token_ids
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, params_of
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 32))
 
@@ -42,7 +42,7 @@ def test_a_rope_model_reads_a_text_alike_wherever_it_starts():
 @pytest.mark.parametrize("positions", POSITIONS)
 def test_logits_match_a_plain_numpy_gpt(positions):
     model = random_model(positions=positions, untied=positions == "rope")
-    w = {name: np.asarray(x, np.float64) for name, x in weights_of(model).items()}
+    w = {name: np.asarray(x, np.float64) for name, x in params_of(model).items()}
     angle = lambda size: np.arange(32)[:, None] / 10000 ** (np.arange(0, size, 2) / size)  # noqa: E731
 
     def norm(x, name):
@@ -90,7 +90,7 @@ def test_long_sequences_attend_as_the_cache_does():
 
 def test_initialisation_is_gpt2s_and_a_new_encoder_changes_nothing():
     config = ModelConfig(layers=2, width=64, positions="learned", future=FUTURE)
-    weights = jax.jit(lambda: weights_of(GPT(config, key=jax.random.key(0))))()
+    weights = jax.jit(lambda: params_of(GPT(config, key=jax.random.key(0))))()
     for name, std in {"wte": 0.02, "wpe": 0.01, "h.0.mlp.c_fc": 0.02, "h.1.attn.c_proj": 0.01}.items():
         assert np.std(weights[f"{name}.weight"]) == pytest.approx(std, rel=0.05)
     assert not any(np.any(x) for name, x in weights.items() if name.endswith("bias"))
@@ -119,7 +119,7 @@ def test_dropout_follows_its_key():
 
 def test_the_llama_block_matches_plain_numpy_and_has_a_smaller_cache():
     model = random_model(**LLAMA, layers=1, norm_epsilon=0.1)
-    w = {name.removesuffix(".weight"): np.asarray(x, np.float64) for name, x in weights_of(model).items()}
+    w = {name.removesuffix(".weight"): np.asarray(x, np.float64) for name, x in params_of(model).items()}
     turn = np.exp(1j * np.arange(32)[:, None] / 500 ** (np.arange(0, 4, 2) / 4))
 
     def norm(x, name):

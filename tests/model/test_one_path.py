@@ -20,7 +20,7 @@ import minillm
 from minillm import GPT, Attention, Beam, Checkpoint, Greedy, Sample, generate, perplexity, score
 from minillm.evaluation import packing
 from minillm.model import arithmetic, layers, loss, rearranged, tiling
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, params_of
 from minillm.system import hardware
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
@@ -49,7 +49,7 @@ def edit(monkeypatch, owner, name, old, new):
 
 def as_written(model):
     forward = jax.jit(lambda model, tokens: jax.nn.log_softmax(model(tokens)))
-    whole = assemble(replace(model.config, plain=True), weights_of(model))
+    whole = assemble(replace(model.config, plain=True), params_of(model))
 
     def logprobs(ids):
         padded = np.array([[*ids, *[0] * (32 - len(ids))]])
@@ -170,7 +170,7 @@ def test_a_cpu_decodes_a_wide_model_from_transposed_matrices_unless_plain():
 def test_remat_changes_no_gradient():
     model, tokens = random_model(**LLAMA, layers=1, future=FUTURE), jnp.arange(18).reshape(2, 9)
     both = (lambda weights, on=on: assemble(replace(model.config, remat=on), weights)(tokens) for on in (True, False))
-    assert_same_values_and_gradients(*both, "float32", weights_of(model))
+    assert_same_values_and_gradients(*both, "float32", params_of(model))
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=20), st.integers(1, 19)), min_size=1))

@@ -166,7 +166,7 @@ def all_three(scores, distance):
     return jnp.where(distance < 11, 3 * jnp.tanh(scores / 3) - slopes * distance, -jnp.inf)
 
 
-def by_hand(self, q, k, v, visible, rng):
+def by_hand(self, q, k, v, mask, rng):
     distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2])
     return jax.nn.softmax(jnp.where(distance >= 0, all_three(q @ k.mT / 8**0.5, distance), -jnp.inf)) @ v
 
@@ -192,10 +192,10 @@ def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(
 
 
 def test_a_window_by_arange_is_caught_at_the_length_that_is_decoded(caplog):
-    def attend(self, q, k, v, visible, rng):
+    def attend(self, q, k, v, mask, rng):
         near = jnp.arange(q.shape[2])[:, None] - jnp.arange(k.shape[2]) < 16
         return Attention.attend(
-            self, q, k, v, near & (jnp.tri(q.shape[2], dtype=bool)[None] if visible is None else visible), rng
+            self, q, k, v, near & (jnp.tri(q.shape[2], dtype=bool)[None] if mask is None else mask), rng
         )
 
     model = random_model(model_class=with_attention(attend=attend), layers=1)

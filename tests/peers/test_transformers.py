@@ -23,7 +23,7 @@ from minillm import (
     perplexity,
 )
 from minillm.decoding.filters import Filters
-from minillm.model.weights import weights_of
+from minillm.model.weights import params_of
 from minillm.text.tokenizer import Tokenizer, train_bpe
 
 pytestmark = pytest.mark.compare
@@ -92,7 +92,7 @@ def test_logits_loss_and_gradients(distil):
     grads, logits = jax.jit(jax.grad(loss, has_aux=True))(ours.model)
     np.testing.assert_allclose(logits, output.logits.detach(), atol=1e-3)
     assert perplexity(ours, TEXT, start_token=False, batch_size=1).loss == pytest.approx(output.loss.item(), abs=1e-4)
-    for name, grad in weights_of(grads).items():
+    for name, grad in params_of(grads).items():
         expected = theirs.transformer.get_parameter(name).grad.numpy()
         assert np.linalg.norm(grad - expected) < 1e-3 * np.linalg.norm(expected), name
 
@@ -119,7 +119,7 @@ def test_random_beams_that_often_end_early(hf, tmp_path):
     rng, finishes = random.Random(1), []
     ours = random_checkpoint(positions="learned", untied=True, seed=7)
     ours = Checkpoint(jax.tree.map(np.array, ours.model), BYTES)
-    weights = weights_of(ours.model)
+    weights = params_of(ours.model)
     weights["lm_head.weight"][256] = 0.9 * weights["ln_f.bias"] / np.square(weights["ln_f.bias"]).sum() * 2.5
     export(ours, tmp_path)
     ours, theirs = load(tmp_path), hf.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import FUTURE, LLAMA, PROSE, edit_json, forward, random_checkpoint
 
 from minillm import Checkpoint, Greedy, UsageError, export, generate, load, save
-from minillm.model.weights import assemble, weights_of
+from minillm.model.weights import assemble, params_of
 from minillm.storage import runs
 from minillm.text.tokenizer import train_bpe
 
@@ -20,7 +20,7 @@ TOKENS = np.arange(32)[None]
 
 def test_a_saved_checkpoint_survives_moving_and_is_never_overwritten(tmp_path):
     model = random_checkpoint(future=FUTURE, untied=True, vocab_size=270).model
-    column_major = {name: np.asfortranarray(x) for name, x in weights_of(model).items()}
+    column_major = {name: np.asfortranarray(x) for name, x in params_of(model).items()}
     original = Checkpoint(assemble(model.config, column_major), train_bpe([PROSE], 270), 5)
     save(original, tmp_path / "a")
     loaded = load((tmp_path / "a").rename(tmp_path / "b c"))
@@ -87,7 +87,7 @@ def test_what_no_format_can_hold_is_refused(tmp_path, settings, named, out):
 
 def test_a_gguf_file_holds_the_weights_whole_or_in_eight_bits(cli, tmp_path):
     save(checkpoint := random_checkpoint(block="llama", width=32, layers=1), tmp_path / "a")
-    expected = np.array(weights_of(checkpoint.model)["h.0.mlp.c_fc.weight"])[:, 96:].T
+    expected = np.array(params_of(checkpoint.model)["h.0.mlp.c_fc.weight"])[:, 96:].T
     for name, more, errors in ("f.gguf", [], (0, 0)), ("q.GGUF", ["--quantize", "q8_0"], (1e-4, 0.01)):
         cli("export", tmp_path / "a", "--out", tmp_path / name, *more)
         [up] = [x for x in gguf.GGUFReader(tmp_path / name).tensors if x.name == "blk.0.ffn_up.weight"]
@@ -104,7 +104,7 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
 def test_half_precision_shards_with_masks_open(exported, dtype):
-    weights = {name: np.asarray(x).astype(dtype) for name, x in weights_of(load(exported).model).items()}
+    weights = {name: np.asarray(x).astype(dtype) for name, x in params_of(load(exported).model).items()}
     (exported / "model.safetensors").unlink()
     shards = {"a.safetensors": dict(list(weights.items())[:9]), "b.safetensors": dict(list(weights.items())[9:])}
     shards["a.safetensors"]["h.0.attn.bias"] = np.ones((1, 1, 32, 32), bool)
@@ -112,7 +112,7 @@ def test_half_precision_shards_with_masks_open(exported, dtype):
         safetensors.numpy.save_file(shard, exported / name)
     index = {"weight_map": {key: name for name, shard in shards.items() for key in shard}}
     (exported / "model.safetensors.index.json").write_text(json.dumps(index))
-    for name, array in weights_of(load(exported).model).items():
+    for name, array in params_of(load(exported).model).items():
         np.testing.assert_array_equal(array, weights[name].astype(np.float32), strict=True)
 
 

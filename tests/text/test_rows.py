@@ -61,7 +61,7 @@ def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, head
         content = sheet(table, delimiter=delimiter)
     (file := tmp_path_factory.mktemp("sheet") / "a.csv").write_bytes(content.encode())
     assert documents(Corpus.from_files(file)) == [row[header.index("text")] for row in body]
-    assert [cells for _, cells in rows.sheet_records(file, files.Reading())] == list(map(list, table[len(above) :]))
+    assert [cells for _, cells in rows.sheet_records(file, files.ReadOptions())] == list(map(list, table[len(above) :]))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_bad_file_is_named_with_its_place(tmp_path, name, content, message):
     if content is not None:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=f"{name}.*{message}"):
-        _ = Corpus.from_files(tmp_path / name).survey
+        _ = Corpus.from_files(tmp_path / name).stats
 
 
 def test_parquet_rows_are_documents_and_wikitext_is_one(tmp_path, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_store_is_reused_only_if_finished_and_unchanged(tmp_path, monkeypatch)
 def test_a_file_that_changes_while_it_is_read_leaves_no_tokens_under_its_old_name(tmp_path):
     (file := tmp_path / "a.txt").write_text("the first text")
     surveyed = Corpus.from_files(file)
-    assert surveyed.survey.characters == 14
+    assert surveyed.stats.characters == 14
     file.write_text("the other text")
     with pytest.raises(UsageError, match="a.txt changed while"):
         TokenStore.cached(surveyed, BYTES, quiet)
@@ -208,5 +208,5 @@ def test_an_unreadable_subfolder_is_skipped_and_counted(tmp_path, monkeypatch, c
     (tmp_path / "a.txt").write_text("text")
     monkeypatch.setattr(os, "scandir", scandir)
     with caplog.at_level("INFO", "minillm"):
-        assert Corpus.from_files(tmp_path).survey.characters == 4
+        assert Corpus.from_files(tmp_path).stats.characters == 4
     assert "1 unreadable (such as locked)" in caplog.text

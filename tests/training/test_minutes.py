@@ -76,7 +76,7 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
     ),
 )
 def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, given):
-    corpus = SimpleNamespace(survey=SimpleNamespace(characters=int(10**text), pairs=False))
+    corpus = SimpleNamespace(stats=SimpleNamespace(characters=int(10**text), has_loss_mask=False))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(budget, "_work_per_second", lambda: 10**work / 45)
         config = budget.choose(TrainConfig(minutes=1, **given), corpus, None, budget.Clock(1))

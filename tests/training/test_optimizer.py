@@ -5,7 +5,7 @@ import numpy as np
 from helpers import random_model
 
 from minillm import TrainConfig
-from minillm.model.weights import roles_of, weights_of
+from minillm.model.weights import params_of, roles_of
 from minillm.training.config import resolve
 from minillm.training.optimizer import muon_or_adamw
 
@@ -27,7 +27,7 @@ def test_muon_takes_any_matrix_and_treats_each_on_its_own():
 
 
 def test_muon_orthogonalizes_the_blocks_matrices_only():
-    grads, optimizer = weights_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")(1.0)
+    grads, optimizer = params_of(random_model(layers=1)), optimizer_for(random_model(layers=1), "muon")(1.0)
     zeros = jax.tree.map(np.zeros_like, grads)
     moved, state = jax.jit(optimizer.update)(grads, optimizer.init(zeros), zeros, step=0)
     assert {name for name in grads if f"variance.{name}" not in state} == {

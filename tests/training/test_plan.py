@@ -79,7 +79,7 @@ def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose
 def test_any_change_of_settings_or_text_gets_its_own_default_folder():
     def folder(digest="a", **changes):
         config = resolve(TrainConfig(**changes))
-        texts = [SimpleNamespace(survey=SimpleNamespace(digest=x)) for x in (digest, "b")]
+        texts = [SimpleNamespace(stats=SimpleNamespace(digest=x)) for x in (digest, "b")]
         return default_folder(config, deciding_settings(config, texts, dict(init=None, model_class=None, loss=None)))
 
     different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)

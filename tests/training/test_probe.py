@@ -103,7 +103,7 @@ def test_any_optimizer_resumes_bit_for_bit_and_another_is_refused(config, tmp_pa
 
 
 def test_a_model_that_sees_ahead_is_warned_of(config, caplog):
-    def attend(self, q, k, v, visible, rng):
+    def attend(self, q, k, v, mask, rng):
         return Attention.attend(self, q, k, v, jnp.tri(q.shape[2], k=1, dtype=bool)[None], rng)
 
     train(config := replace(config, optimizer="adamw", steps=1))

@@ -11,7 +11,7 @@ from helpers import FUTURE, PROSE, SMALL, next_logprobs, random_checkpoint, rand
 
 from minillm import TrainConfig, UsageError, load, perplexity, save, train
 from minillm.future.losses import shifted
-from minillm.model.weights import assemble, roles_of, weights_of
+from minillm.model.weights import assemble, params_of, roles_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
 from minillm.training.config import resolve
@@ -64,7 +64,7 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
 def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():
     model = random_model(dropout=0.2, layers=1)
     optimizer, weights = optimizer_for(model, "adamw"), np.float32(np.tri(8, 16) * np.arange(1, 17))
-    state = State(weights_of(model), {}, optimizer(1).init(weights_of(model)))
+    state = State(params_of(model), {}, optimizer(1).init(params_of(model)))
     step = jax.jit(functools.partial(train_step, model, None, optimizer, 1.0))
     batches = (Batch(BATCH.reshape(n, -1, 17), weights.reshape(n, -1, 16)) for n in (1, 4))
     whole, split = (step(state, batch, 0, 0, 0.01) for batch in batches)
@@ -82,7 +82,7 @@ def test_the_loss_is_a_weighted_mean():
 
 def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
     model, batch = random_model(layers=1), Batch(jnp.array(BATCH[None]), jnp.ones((1, 8, 16)))
-    weights, ours = weights_of(model), optimizer_for(model, "adamw")
+    weights, ours = params_of(model), optimizer_for(model, "adamw")
     decayed = {name: "weight" in name and "ln_" not in name for name in weights}
     theirs = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
 
@@ -124,9 +124,9 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose,
     with pytest.raises(UsageError, match="the model of --init differs"):
         train(replace(config, init=tmp_path / "other"))
     shutil.rmtree(tmp_path / "base")  # a run holds all that it needs
-    result, tuned = train(config), weights_of(load(tmp_path / "run").model)
+    result, tuned = train(config), params_of(load(tmp_path / "run").model)
     assert "--init does not open" in caplog.text
-    for name, before in weights_of(base.model).items():
+    for name, before in params_of(base.model).items():
         np.testing.assert_array_equal(tuned[name], before)
     assert all(".future." in name for name in native.read_optimizer(runs.step_folder(tmp_path / "run", 30)))
     assert result.validation.loss < perplexity(base, PROSE[-800:]).loss - 1

@@ -47,7 +47,7 @@ def require_model_class(model_class: Any) -> None:
         isinstance(model_class, type) and issubclass(model_class, GPT),
         "model= takes a subclass of GPT: the class, not an instance.",
     )
-    for method in "__call__", "read":
+    for method in ["__call__"]:
         require(
             getattr(model_class, method) is getattr(GPT, method),
             f"{model_class.__name__} overrides {method}, which training never calls. Override forward or logits.",

@@ -175,8 +175,6 @@ def _find(sources: Sequence[str] | Found, reading: ReadOptions) -> list[Path | D
     found: list[Path | Document] = []
     for source in sources:
         found += [read_wikitext(source.removeprefix(WIKITEXT))] if source.startswith(WIKITEXT) else files_of[source]
-    if reading.format_1:
-        return found
     unique: dict[object, Path | Document] = {}
     for entry in found:
         status = entry.stat() if isinstance(entry, Path) else None

@@ -60,8 +60,8 @@ def _prompt(row: Record, field: str, reading: ReadOptions) -> str:
 def holds_rows(path: Path, reading: ReadOptions) -> bool:
     """A CSV or JSON file without the text's field is plain text, unless the user named a field."""
     kind = format_of(path)
-    if kind not in ALWAYS_ROWS + MAYBE_ROWS or reading.format_1:
-        return kind in ALWAYS_ROWS
+    if kind not in ALWAYS_ROWS + MAYBE_ROWS:
+        return False
     named, text = reading.text_field or reading.prompt_field, reading.text_field or "text"
     try:
         top = list(islice(read_rows(path, reading, _wanted(reading)), 100 if kind == ".json" else 1))

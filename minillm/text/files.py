@@ -43,8 +43,6 @@ class ReadOptions:
     text_field: str | None = None
     prompt_field: str | None = None
     encoding: str | None = None
-    # As for runs of format 1: no decompressing, CSV and .json as plain text, and a file as often as it is reached.
-    format_1: bool = False
 
 
 def format_of(path: Path) -> str:
@@ -60,7 +58,7 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
     require(source and path.exists(), f"{source!r} does not exist. Give a file or a folder of text.")
     if not path.is_dir():
         require(path.is_file(), f"{path} is a pipe or a device, and data is read twice. Save it to a file first.")
-        if not reading.format_1 and (kind := _other_kind(path, reading)):
+        if kind := _other_kind(path):
             raise UsageError(f"{path} is {kind}")
         require(_reason_to_skip(path, reading) != "empty", f"{path} is empty. Give a file that holds text.")
         return [path]
@@ -71,7 +69,7 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
     def search(folder: Path) -> None:
         visited.add(folder.resolve())  # links can form a loop
         for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):  # Windows sorts paths without case
-            hidden = entry.name.startswith(".") or (entry.name in disk.SYSTEM_FILES and not reading.format_1)
+            hidden = entry.name.startswith(".") or entry.name in disk.SYSTEM_FILES
             if reason := "hidden" if hidden else _reason_to_skip(entry, reading):
                 skipped.setdefault(reason, []).append(entry)
             elif entry.is_file():
@@ -80,15 +78,15 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
                 search(entry)
 
     search(path)
-    if skipped and not reading.format_1:
+    if skipped:
         kinds = (f"{len(paths)} {reason} (such as {paths[0].name})" for reason, paths in skipped.items())
         log.info(f"Skipped {sum(map(len, skipped.values()))} in {path}: {', '.join(kinds)}.")
     require(files, f"{path} holds no text files. Give a folder that does, or save its documents as text first.")
     return files
 
 
-def _other_kind(path: Path, reading: ReadOptions) -> str | None:
-    start = next(_bytes(path, reading), b"")
+def _other_kind(path: Path) -> str | None:
+    start = next(_bytes(path), b"")
     if start[257:262] == b"ustar":
         return "a tar archive. Unpack it, and give the folder."
     return next((kind for magic, kind in _NOT_TEXT.items() if start.startswith(magic)), None)
@@ -101,9 +99,9 @@ def _reason_to_skip(path: Path, reading: ReadOptions) -> str | None:
             return "run folder" if (path / "run.json").exists() and (path / "metrics.jsonl").exists() else None
         if not path.is_file():
             return "unreadable"
-        if path.suffix.lower() == ".parquet" or (format_of(path) in COLUMNAR and not reading.format_1):
+        if format_of(path) in COLUMNAR:
             return None
-        if not reading.format_1 and _other_kind(path, reading):
+        if _other_kind(path):
             return "binary"
         start = next(_decode(path, reading, "replace"), "")
     except OSError:
@@ -114,10 +112,10 @@ def _reason_to_skip(path: Path, reading: ReadOptions) -> str | None:
     return "empty" if not start else "binary" if binary else None
 
 
-def _bytes(path: Path, reading: ReadOptions) -> Iterator[bytes]:
+def _bytes(path: Path) -> Iterator[bytes]:
     suffix = path.suffix.lower()
     with path.open("rb") as file:
-        if suffix not in COMPRESSED or reading.format_1 or format_of(path) in COLUMNAR:
+        if suffix not in COMPRESSED or format_of(path) in COLUMNAR:
             yield from iter(lambda: file.read(BLOCK), b"")
             return
         try:
@@ -156,15 +154,15 @@ def _codec(reading: ReadOptions) -> codecs.CodecInfo:
 
 def _decode(path: Path, reading: ReadOptions, errors: str) -> Iterator[str]:
     codec = _codec(reading)
-    yield from webencodings.iter_decode(_bytes(path, reading), webencodings.Encoding(codec.name, codec), errors)[0]
+    yield from webencodings.iter_decode(_bytes(path), webencodings.Encoding(codec.name, codec), errors)[0]
 
 
 def garbles_utf8(path: Path, reading: ReadOptions) -> bool:
     """Whether `--encoding` would garble a file that is UTF-8. Other encodings are next to never valid as that."""
-    if _codec(reading).name.startswith("utf") or next(_bytes(path, reading), b"").startswith(codecs.BOM_UTF8):
+    if _codec(reading).name.startswith("utf") or next(_bytes(path), b"").startswith(codecs.BOM_UTF8):
         return False
     try:
-        return sum(not text.isascii() for text in codecs.iterdecode(_bytes(path, reading), "utf-8")) > 0
+        return sum(not text.isascii() for text in codecs.iterdecode(_bytes(path), "utf-8")) > 0
     except UnicodeDecodeError:
         return False
 

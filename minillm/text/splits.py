@@ -36,7 +36,7 @@ def _names(files: Sequence[Path], folder: str) -> str:
 def _by_split(source: str, reading: ReadOptions) -> dict[Path, str | None]:
     """A source's files of data. They have splits only in a folder where one of them is of `train`."""
     files, folder = [] if source.startswith(WIKITEXT) else find_files(source, reading), Path(source).expanduser()
-    if reading.format_1 or not folder.is_dir():
+    if not folder.is_dir():
         return dict.fromkeys(files)
     readmes = [file for file in files if file.parent == folder and file.stem.upper() in ("README", "LICENSE")]
     splits = {file: _split_of(file.relative_to(folder)) for file in files if not _is_metadata(file)}

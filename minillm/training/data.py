@@ -18,11 +18,11 @@ from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, train_bpe
 from minillm.training.config import TrainConfig, lengths, vocab_size
 
 
-def open_corpora(config: TrainConfig, format_1: bool = False) -> tuple[Corpus, Corpus]:
+def open_corpora(config: TrainConfig) -> tuple[Corpus, Corpus]:
     """Training and validation text."""
-    reading = ReadOptions(config.text_field, config.prompt_field, config.encoding, format_1)
+    reading = ReadOptions(config.text_field, config.prompt_field, config.encoding)
     sources = as_paths(config.data), as_paths(config.val_data)
-    groups = sources if format_1 else find_splits(*sources, reading)
+    groups = find_splits(*sources, reading)
     text, val_text = Corpus.from_groups(groups, reading)
     text = text if config.data else Corpus.embedded()
     return (text, val_text) if groups[1] else text.split(config.hold_out)

@@ -3,14 +3,13 @@
 Two commands are the same run if the settings that decide the result are equal, with data known by its content.
 """
 
-import contextlib
 import hashlib
 import os
 from pathlib import Path
 
 import numpy as np
 
-from minillm.errors import UsageError, flag, require
+from minillm.errors import flag, require
 from minillm.model.weights import Params, params_of
 from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint, read_arrays
@@ -79,32 +78,8 @@ def function_name(function: object) -> str | None:
 
 
 def find_run(config: TrainConfig, known: Settings, suffix: str) -> tuple[Path, Texts]:
-    """A run of format 1 may have read its files in another way, and goes on as it began."""
-
-    def place(format_1: bool) -> tuple[Path, Texts, bool]:
-        settings = deciding_settings(config, texts := data.open_corpora(config, format_1), known)
-        path = Path(config.out or f"{default_folder(config, settings)}{suffix}").expanduser()
-        stored = stored_settings(path)
-        return path, texts, stored is not None and all(stored[1][n] == settings[n] for n in ("data", "val_data"))
-
-    def as_format_1() -> tuple[Path, Texts] | None:
-        folders = [Path(config.out).expanduser()] if config.out else Path("checkpoints").glob("*")
-        if any(runs.read_marker(folder).get("format") == 1 for folder in folders):
-            with contextlib.suppress(UsageError):
-                path, texts, found = place(format_1=True)
-                if found and runs.read_marker(path).get("format") == 1:
-                    log.warning(f"{path} goes on reading its files as it began. A new --out would read them as above.")
-                    return path, texts
-        return None
-
-    try:
-        path, texts, found = place(format_1=False)
-    except UsageError:
-        if earlier := as_format_1():
-            return earlier
-        raise
-    if not found and (earlier := as_format_1()):
-        return earlier
+    settings = deciding_settings(config, texts := data.open_corpora(config), known)
+    path = Path(config.out or f"{default_folder(config, settings)}{suffix}").expanduser()
     _refuse_if_read_anew(config, deciding_settings(config, texts, known), path, texts)
     return path, texts
 

@@ -19,7 +19,7 @@ from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from minillm.cli import runtime
 from minillm.future import losses
-from minillm.future.encoder import FutureEncoder
+from minillm.model.future import FutureEncoder
 from minillm.model.weights import assemble, params_of
 from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, resolve
 from minillm.training.optimizer import learning_rate

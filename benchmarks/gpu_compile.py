@@ -26,7 +26,7 @@ from minillm.evaluation import spans
 from minillm.model.weights import MATRICES, abstract_model, assemble, params_of, roles_of
 from minillm.system import devices, hardware
 from minillm.training.config import model_config, resolve
-from minillm.training.trainer import Trainer
+from minillm.training.compiled import Trainer
 
 STEP_FLAGS = ("accumulate", "optimizer", "shard", "remat", "weight_decay", "clip")
 # Compute capability, multiprocessors, GHz, memory, bytes a second, L2 cache, and each one's shared memory and threads.

@@ -14,7 +14,7 @@ import jax
 from benchmarks.common import command, table
 from minillm import TrainConfig, count_parameters
 from minillm.training.config import model_config, resolve
-from minillm.training.trainer import Trainer
+from minillm.training.compiled import Trainer
 
 
 def step(**settings: object) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from benchmarks import novels
 from benchmarks.common import Study, command, table
 from minillm import TrainConfig
 from minillm.system import hardware
-from minillm.training.budget import work_of_a_step
+from minillm.training.minutes import work_of_a_step
 from minillm.training.config import as_flags, vocab_size
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)

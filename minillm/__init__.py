@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # for editors and type checkers; the tests hold this equal to
     from minillm.evaluation.comparison import Comparison, compare
     from minillm.evaluation.perplexity import DocumentScore, Evaluation, TokenScore, perplexity
     from minillm.evaluation.tasks import ExampleScore, Score, TaskResult, evaluate_task, score
-    from minillm.future.losses import Drafts
+    from minillm.training.objectives import Drafts
     from minillm.model.config import FutureConfig, ModelConfig
     from minillm.model.gpt import GPT, MLP, Activations, Attention, Block
     from minillm.model.weights import ParameterCount, count_parameters
@@ -40,7 +40,7 @@ else:
         "storage.sources": ["export", "load", "load_tokenizer", "save"],
         "text.corpus": ["Corpus"],
         "training.config": ["TrainConfig"],
-        "future.losses": ["Drafts"],
+        "training.objectives": ["Drafts"],
         "training.train": ["TrainResult", "train"],
     }
     _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}

@@ -114,7 +114,7 @@ def edit_json(file, **changes):
 def trainer_for(model, loss=None, **settings):
     """For a model's config and class. Its `state` is left to the caller."""
     from minillm.training.config import TrainConfig, resolve
-    from minillm.training.trainer import Trainer
+    from minillm.training.compiled import Trainer
 
     config = resolve(TrainConfig(**dict(context=model.config.context, batch_size=8, optimizer="adamw") | settings))
     return Trainer(config, model.config, type(model), loss)

@@ -34,7 +34,7 @@ def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
 
 
 def train(args: Namespace) -> None:
-    from minillm.training import budget  # the other commands need not wait for optax
+    from minillm.training import minutes as budget  # the other commands need not wait for optax
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     sizes = config if config.minutes and not config.preset else resolve(config)  # --minutes has yet to choose

@@ -1,182 +1,159 @@
-"""Holding a run's folder and writing to it. Every write leaves it fit to resume from."""
+"""The steps of a run, with validating and saving between them."""
 
 import contextlib
-import json
-import shutil
+import math
+import signal
+import threading
+import time
 from collections.abc import Iterator
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from dataclasses import dataclass
 
-import filelock
+import jax
+import numpy as np
 
-from minillm.errors import UsageError, import_extra, require
-from minillm.model.weights import Params
-from minillm.storage import native, runs
+from minillm.errors import RunError
+from minillm.evaluation.perplexity import SlidingWindow
+from minillm.evaluation.spans import NotFinite
+from minillm.training.objectives import assess
+from minillm.model.weights import assemble, named_arrays
+from minillm.storage import runs
 from minillm.storage.checkpoint import Checkpoint
-from minillm.system import disk
+from minillm.system import devices
+from minillm.system.progress import Progress, Reporter, log, quiet
+from minillm.text.corpus import Corpus
+from minillm.text.store import TokenStore
+from minillm.training import probe as checks
+from minillm.training.optimizer import learning_rate, steps_before_decay
+from minillm.runs.folder import Figures, Run
+from minillm.training.step import Metrics
+from minillm.training.compiled import Trainer
 
-Figures = dict[str, float]  # a row of metrics.jsonl
-Settings = dict[str, Any]  # as stored in checkpoint.json
 
+@dataclass
+class Validation:
+    text: Corpus
+    store: TokenStore
+    protocol: SlidingWindow
+    rising: bool = False  # the loss is above its best
 
-class Run:
-    """Among several processes, all read the folder and only the `writer` changes it."""
-
-    def __init__(self, path: Path, writer: bool):
-        self.path, self.writer = path, writer
-        self.settings: Settings = {}
-        self.order = 0  # the seed of the batches
-        self.keep: int | str | None = None
-        self.step = 0  # of the checkpoint that training would go on from
-        self.best_step: int | None = None
-        self.best_loss: float | None = None
-        self.behaviour: Figures = {}  # what checks.py found of the code, at the checkpoint that training goes on from
-        self.code = ""  # a digest that tells `compare` two variants from two seeds
-        self.lacks_before_decay = False  # at `step`, as the folder was found
-        self.events: Events | None = None
-        # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
-        self.held_rows: list[Figures] | None = None
-
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator["Run"]:
-        """Hold the folder against other trainers. The system frees the lock however this process ends."""
-        if not self.writer:
-            yield self
-            return
-        runs.check_output("--out", self.path)
-        require(self._is_ours(), f"{self.path} exists and is not a minillm run. Choose another --out.")
-        created = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
+    def loss(self, trainer: Trainer) -> float:
+        """On a fixed sample of the text."""
+        model, every = trainer.model(), math.ceil(len(self.store) / trainer.config.val_tokens)
+        if drafts := assess(model, self.store, trainer.batches.context, every):
+            return drafts.loss
         try:
-            lock = filelock.FileLock(self.path / runs.LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise UsageError(f"Another trainer is using {self.path}. Wait for it, or choose another --out.") from None
-        try:
-            with lock:
-                yield self
-        finally:
-            if self.events:
-                self.events.close()
-            if created and disk.contents(self.path) <= {runs.LOCK}:  # refused before it began
-                shutil.rmtree(self.path, ignore_errors=True)  # only now, since Windows keeps an open file
+            sample = [scored.logprobs for scored in self.protocol.score(model, self.store, quiet, every)]
+        except NotFinite:
+            return math.nan
+        return -float(np.concatenate(sample).mean(dtype=np.float64))
 
-    def _is_ours(self) -> bool:
-        if not self.path.is_dir():
-            return not self.path.exists()
-        leftovers = disk.contents(self.path) - {runs.LOCK, f".{runs.MARKER}.partial"}
-        saved = (runs.is_checkpoint(runs.step_folder(self.path, step)) for step in runs.saved_steps(self.path))
-        return bool(runs.read_marker(self.path)) or not leftovers or any(saved)
 
-    def begin(self, budget: dict[str, Any] | None, tensorboard: bool) -> None:
-        if not self.writer:
-            return
-        marker = {"program": "minillm", "format": runs.FORMAT} | (runs.read_marker(self.path) if self.step else {})
-        disk.replace_text(self.path / runs.MARKER, json.dumps(marker | ({"budget": budget} if budget else {})) + "\n")
-        for kind in runs.STEP, runs.BEFORE_DECAY:
-            for leftover in self.path.glob(f".{kind}-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
-        self.events = Events(self.path / runs.EVENTS) if tensorboard else None
-        if self.held_rows is None:
-            self._rewind_metrics([])
-            self._drop_later(self.step)
-
-    def _rewind_metrics(self, rows: list[Figures]) -> None:
-        """Drop the rows after the checkpoint that training went on from, so that none appears twice. Others' stay."""
-        file = self.path / runs.METRICS
-        lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-        kept = [x for x in lines if x.endswith(b"\n") and runs.metrics_row(x).get("step", 0) <= self.step]
-        text = b"".join(kept).decode(errors="surrogateescape")
-        disk.replace_text(file, text + "".join(json.dumps(row) + "\n" for row in rows))
-        if self.events:
-            self.events.restart(runs.read_metrics(self.path))
-
-    def _drop_later(self, step: int) -> None:
-        """They are damaged, or the end of a shorter run."""
-        (self.path / runs.RESULT).unlink(missing_ok=True)
-        for kind in runs.STEP, runs.BEFORE_DECAY:
-            for saved in runs.saved_steps(self.path, kind):
-                if saved > self.step and (saved, kind) != (step, runs.STEP):
-                    disk.remove_folder(runs.step_folder(self.path, saved, kind))
-
-    def record(self, row: Figures, seconds: float) -> None:
-        if self.writer:
-            with disk.explained(self.path / runs.SECONDS), disk.open_text(self.path / runs.SECONDS, "a") as file:
-                file.write(f"{row['step']} {seconds:.3f}\n")
-        if self.held_rows is not None:
-            self.held_rows.append(row)
-        elif self.writer:
-            with disk.explained(self.path / runs.METRICS), disk.open_text(self.path / runs.METRICS, "a") as file:
-                file.write(json.dumps(row) + "\n")
-            if self.events:
-                self.events.add(row)
-
-    def save(self, checkpoint: Checkpoint, optimizer: Params, kind: str = runs.STEP) -> None:
-        """Write a checkpoint, and only then remove what it makes needless."""
-        if self.writer:
-            folder = runs.step_folder(self.path, checkpoint.step, kind)
-            names = "settings", "best_step", "best_loss", "order", "keep", "behaviour", "code"
-            training = {name: getattr(self, name) for name in names}
-            if self.held_rows is None:
-                disk.sync(self.path / runs.METRICS)
-                native.write_checkpoint(checkpoint, folder, optimizer, training)
-            else:  # the shorter run may have a checkpoint of the same name
-                native.write_checkpoint(
-                    checkpoint, aside := folder.with_name(f".{folder.name}.new"), optimizer, training
+def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Reporter, stop: threading.Event) -> float:
+    """Train to the end or the pause, and return the tokens per second."""
+    config, first_tokens, first_compiling = trainer.config, trainer.tokens, trainer.compile_seconds
+    eval_every, last = config.eval_every or min(1000, math.ceil(config.steps / 5)), config.pause_at or config.steps
+    last_level = steps_before_decay(config.steps, config.decay)
+    if 0 < run.step == last_level < config.steps and run.lacks_before_decay:
+        _save(run, trainer, run.step, [runs.BEFORE_DECAY])  # a kill came between this and the other checkpoint
+    began, paused, speed = time.perf_counter(), 0.0, 0.0
+    flops = runs.progress_along(run.path, "flops").get(run.step) if run.step else 0
+    seconds = runs.progress_along(run.path, "seconds").get(run.step, 0.0)
+    waiting: list[tuple[Figures, Metrics]] = []
+    for step in range(run.step + 1, last + 1):
+        metrics = trainer.advance(step - 1)
+        flops = step * trainer.last_flops if flops is None else flops + trainer.last_flops  # older runs stored none
+        known = {
+            "step": step,
+            "learning_rate": learning_rate(config, step - 1),
+            "tokens": trainer.tokens,
+            "flops": flops,
+        }
+        waiting.append((known, metrics))
+        # Hosts must agree on the step to stop at, which costs a round trip: they ask every tenth.
+        stopping = (jax.process_count() == 1 or step % 10 == 0) and devices.on_any_host(stop.is_set())
+        validating = step % eval_every == 0 or step == config.steps
+        decays_next = step == last_level < config.steps
+        saving = step % (config.save_every or eval_every) == 0 or step == last or stopping
+        saving = saving or (decays_next and run.held_rows is not None)
+        # Metrics are fetched a step late, so that the device never waits for the host.
+        while len(waiting) > (0 if validating or saving or decays_next else 1):
+            row, now, compiling = _fetch(run, *waiting.pop(0)), time.perf_counter(), trainer.compile_seconds
+            stepping = now - began - paused - trainer.compile_seconds + first_compiling
+            speed = (row["tokens"] - first_tokens) / stepping
+            if validating and not waiting:
+                row["val_loss"] = _validate(run, trainer, validation, step)
+            run.record(row, seconds + stepping)
+            progress(
+                Progress(
+                    "Training", int(row["step"]), config.steps, f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", row
                 )
-                self._rewind_metrics(self.held_rows)
-                if folder.exists():
-                    disk.remove_folder(folder)
-                aside.rename(folder)
-                self._drop_later(checkpoint.step)
-            self._prune(checkpoint.step, kind)
-        if kind == runs.STEP:
-            self.step, self.held_rows = checkpoint.step, None
-
-    def _prune(self, newest: int, kind: str) -> None:
-        steps = runs.saved_steps(self.path, kind)
-        kept = {newest}
-        if kind == runs.STEP:
-            kept |= {*steps[: None if self.keep == "all" else int(self.keep or 2)], self.best_step or newest}
-            for previous in kept.intersection(steps[1:2]):  # falling back to it makes its best the best again
-                with contextlib.suppress(runs.DamagedError):
-                    kept.add(runs.read_header(runs.step_folder(self.path, previous))["training"]["best_step"])
-        for step in steps:
-            folder = runs.step_folder(self.path, step, kind)
-            if step not in kept:
-                disk.remove_folder(folder)
-            elif self.keep and step not in steps[:2]:
-                runs.drop_optimizer(folder)
-
-    def finish(self, result: dict[str, Any]) -> None:
-        if self.writer:
-            disk.replace_text(self.path / runs.RESULT, json.dumps(result) + "\n")
+            )
+            if not waiting:
+                _save(
+                    run,
+                    trainer,
+                    step,
+                    [runs.STEP] * (saving or run.best_step == step) + [runs.BEFORE_DECAY] * decays_next,
+                )
+                paused += time.perf_counter() - now - trainer.compile_seconds + compiling
+        if stopping:
+            break
+    if devices.on_any_host(stop.is_set()):
+        log.info(f"Interrupted, and saved at step {run.step}. The same command carries on.")
+        raise KeyboardInterrupt
+    return speed
 
 
-def tensorboardx() -> ModuleType:
-    return import_extra("tensorboardX", "tensorboard", "--tensorboard needs")
+def _not_finite(run: Run, what: str, step: float) -> RunError:
+    kept = f"The checkpoint of step {run.step} is untouched" if run.step else "Nothing was saved"
+    return RunError(f"{what} not finite at step {step}. {kept}. Start a run with a lower --learning-rate.")
 
 
-class Events:
-    """The metrics for TensorBoard."""
+def _fetch(run: Run, known: Figures, metrics: Metrics) -> Figures:
+    row = known | {name: float(value) for name, value in jax.device_get(metrics).items()}
+    for name in "loss", *row:
+        if not math.isfinite(row[name]):
+            raise _not_finite(run, f"The {name} is", row["step"])
+    return row
 
-    def __init__(self, folder: Path):
-        self.folder = folder
-        self.writer: Any = None
 
-    def restart(self, rows: list[dict[str, float]]) -> None:
-        """Events cannot be taken back, so after a resume they are written anew, and no step stands twice."""
-        for file in self.folder.glob("events.out.tfevents.*"):
-            file.unlink()
-        self.writer = tensorboardx().SummaryWriter(str(self.folder.resolve()), flush_secs=10)
-        for row in rows:
-            self.add(row)
+def _validate(run: Run, trainer: Trainer, validation: Validation, step: int) -> float:
+    if not math.isfinite(loss := validation.loss(trainer)):
+        raise _not_finite(run, "The validation loss is", step)
+    whose = "the heads' " if trainer.config.drafts_only else ""
+    log.info(f"Step {step}: {whose}validation loss {loss:.4f}.")
+    if run.best_loss is None or loss < run.best_loss:
+        run.best_step, run.best_loss, validation.rising = step, loss, False
+    elif loss > run.best_loss and not validation.rising:
+        validation.rising = True
+        log.warning(
+            f"Validation loss has turned upward from {run.best_loss:.4f} at step {run.best_step}, which stays the "
+            "best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
+        )
+    return loss
 
-    def add(self, row: dict[str, float]) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, row["step"])
 
-    def close(self) -> None:
-        if self.writer:
-            self.writer.close()
+def _save(run: Run, trainer: Trainer, step: int, kinds: list[str]) -> None:
+    if not kinds:
+        return
+    arrays, abstract = trainer.snapshot(), trainer.abstract
+    if not all(np.isfinite(x).all() for x in arrays.values()):
+        raise _not_finite(run, "Weights are", step)
+    run.behaviour |= checks.next_step(trainer, step, arrays)
+    model = assemble(abstract.config, arrays, type(abstract))
+    moments = {name: arrays[name] for name in named_arrays(trainer.shapes.optimizer)}
+    for kind in kinds:
+        run.save(Checkpoint(model, trainer.batches.store.tokenizer, step, trainer.tokens), moments, kind)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM as a request, which the loop grants between two steps."""
+    stop = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

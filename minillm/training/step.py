@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from minillm.errors import require
-from minillm.future import losses as future
+from minillm.training import objectives as future
 from minillm.model.arithmetic import to_compute_dtype
 from minillm.model.gpt import GPT
 from minillm.model.layers import DropoutRng

@@ -14,7 +14,7 @@ from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for, write_
 from minillm import TrainConfig, load, train
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
-from minillm.training.trainer import Trainer
+from minillm.training.compiled import Trainer
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats bit for bit")
 

@@ -31,7 +31,7 @@ from minillm.decoding import decoder
 from minillm.evaluation.spans import final_hidden_states, losses_at
 from minillm.system import devices
 from minillm.training.step import Batch, train_step
-from minillm.training.trainer import Trainer
+from minillm.training.compiled import Trainer
 
 
 def on_devices(count, *arguments):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from minillm import TrainConfig
 from minillm.training import budget
 from minillm.training.config import model_config
-from minillm.training.loop import Validation
-from minillm.training.trainer import Trainer
+from minillm.training.run import Validation
+from minillm.training.compiled import Trainer
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from minillm.storage import runs
 from minillm.storage.runs import read_metrics
 from minillm.text.batches import Batches
 from minillm.training.config import resolve
-from minillm.training.resuming import deciding_settings, default_folder
+from minillm.runs.resuming import deciding_settings, default_folder
 
 
 def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):

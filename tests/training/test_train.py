@@ -10,7 +10,7 @@ import pytest
 from helpers import FUTURE, PROSE, SMALL, next_logprobs, random_checkpoint, random_model
 
 from minillm import TrainConfig, UsageError, load, perplexity, save, train
-from minillm.future.losses import shifted
+from minillm.training.objectives import shifted
 from minillm.model.weights import assemble, params_of, roles_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics

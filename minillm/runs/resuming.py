@@ -20,7 +20,7 @@ from minillm.text.corpus import Corpus
 from minillm.training import data
 from minillm.training.config import Resolved, TrainConfig
 from minillm.training.optimizer import steps_before_decay
-from minillm.training.run import Run, Settings
+from minillm.runs.folder import Run, Settings
 
 Texts = tuple[Corpus, Corpus]  # to train on and to validate on
 # A default folder is named by a hash of these, in this order. Changing either would orphan users' runs.

@@ -17,8 +17,8 @@ from minillm.model.weights import Params
 from minillm.storage import native
 from minillm.system.progress import log
 from minillm.text.batches import Batches
-from minillm.training.run import Figures, Run
-from minillm.training.trainer import Trainer
+from minillm.runs.folder import Figures, Run
+from minillm.training.compiled import Trainer
 
 TOLERANCES = {  # for another device's rounding, in float32 and in bfloat16; relative for a figure above 1
     "initial weights": (1e-5, 1e-5),

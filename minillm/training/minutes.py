@@ -30,8 +30,8 @@ from minillm.training.config import (
     resolve,
     vocab_size,
 )
-from minillm.training.loop import Validation
-from minillm.training.trainer import Trainer
+from minillm.training.run import Validation
+from minillm.training.compiled import Trainer
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
 MOST_EPOCHS, MOST_EPOCHS_TUNING = 20, 3  # past these, more steps only memorise

@@ -1,0 +1,1 @@
+"""A run's folder: finding it, resuming from it, and writing to it."""

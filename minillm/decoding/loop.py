@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from minillm.decoding.filters import Filters, History, Lengths, Scores, draw, no_repeat_ngram, repetition_penalty
-from minillm.model.gpt import GPT, Activations
-from minillm.model.layers import KVCache
+from minillm.model.gpt import GPT
+from minillm.model.layers import Activations, KVCache
 from minillm.model.rearranged import lengthen, untranspose
 from minillm.system import hardware
 

@@ -59,8 +59,9 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 
 @jax.jit
 def _logits_ahead(model: GPT, state: DecodeState) -> jax.Array:
-    first, *later = (features[:, 0] for features in model.guess_ahead(feed(model, state)[0]))
-    return jnp.concatenate([model.logits(first), *(every_draft_logit(model, features) for features in later)])
+    seen, _ = feed(model, state)
+    later = model.future.guess(model, seen).future_features[1:] if model.future else ()
+    return jnp.concatenate([model.logits(seen.features[:, 0]), *(every_draft_logit(model, x[:, 0]) for x in later)])
 
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:

@@ -28,8 +28,9 @@ def speculative_step(model: GPT, rules: Rules, state: DecodeState, until: Length
     last = pick(activations, (state.length - before - 1)[:, None])
     token, advanced = state.tokens[jnp.arange(len(before)), state.length - 1], state.length > before
     hidden, imagined, drafts = last.features, state, []
+    assert model.future
     for head in range(count):
-        hidden = model.look_ahead(head, hidden, token[:, None], last.hidden_states)
+        hidden = model.future.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
         scores = prompt_lookup(every_draft_logit(model, hidden[:, 0]), imagined)
         imagined, token = append(rules, imagined, scores, advanced)
         drafts.append(token)
@@ -38,7 +39,8 @@ def speculative_step(model: GPT, rules: Rules, state: DecodeState, until: Length
 
 def every_draft_logit(model: GPT, hidden: Array) -> Scores:
     """A token that the heads cannot draft scores -inf."""
-    logits = model.draft_logits(hidden)
+    assert model.future
+    logits = model.future.logits(model, hidden)
     return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)
 
 

@@ -15,8 +15,9 @@ from minillm.errors import RunError, require
 from minillm.evaluation.packing import PackedSequence, Span, pack
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.layers import KVCache, Mask, Positions
-from minillm.model.loss import token_losses
+from minillm.model.layers import KVCache, Mask, Positions, cross_entropy
+from minillm.model.tiling import in_chunks
+from minillm.model.arithmetic import is_likeliest
 from minillm.model.rearranged import works_from_a_cache
 from minillm.system import devices, hardware
 from minillm.system.progress import log
@@ -163,7 +164,8 @@ def final_hidden_states(
         return model.forward(tokens)[0].features
     place = jnp.arange(tokens.shape[1])
     mask = (place == place[:, None]) | ((place <= place[:, None]) & (place[:, None] < ends[:, None]))
-    return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * model.config.blocks)[0].features
+    caches = jax.eval_shape(lambda model, x: model.forward(x)[1], model, tokens[:1, :1])  # a block may run twice
+    return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * len(caches))[0].features
 
 
 @functools.partial(jax.jit, static_argnames="judge")
@@ -171,7 +173,9 @@ def losses_at(
     model: GPT, hidden: Array, picks: Int[Array, "batch picks"], targets: Array, judge: bool = True
 ) -> tuple[Array, Array]:
     """Only the scored positions are compared with the vocabulary. To `judge` them takes one more look at each logit."""
-    losses, correct = token_losses(
-        model.logits, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config
-    )
-    return losses, correct if judge else jnp.zeros_like(correct)
+
+    def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
+        logits = model.logits(hidden)
+        return cross_entropy(logits, targets), is_likeliest(logits, targets) if judge else targets < 0
+
+    return in_chunks(score, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config)

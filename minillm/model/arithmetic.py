@@ -1,4 +1,4 @@
-"""How sums are rounded and laid on a device. To read the model, take `matmul` for a @ b and the others for nothing."""
+"""How sums are rounded and laid on a device. Nothing here is needed to read the model."""
 
 from collections.abc import Callable
 
@@ -57,3 +57,28 @@ def remat(function: Callable[[Array], Array], x: Array) -> Array:
 def to_compute_dtype(x: Array, config: ModelConfig) -> Array:
     """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
     return x.astype(hardware.activation_dtype(config.dtype))
+
+
+def is_likeliest(logits: Array, targets: Array) -> Array:
+    """logits.argmax(-1) == targets, over which a CPU would take several times as long."""
+    is_best = logits == logits.max(-1, keepdims=True)
+    return jnp.where(is_best, jnp.arange(logits.shape[-1]), logits.shape[-1]).min(-1) == targets
+
+
+# The logits are the largest array of a training step. JAX's own gradients of these two would each store one more like
+# it, in float32. These are recomputed from the logits instead.
+
+
+@jax.custom_jvp
+def logsumexp(x: Array) -> Array:
+    largest = x.max(-1).astype(jnp.float32)
+    return jnp.log(jnp.exp(x - largest[..., None]).sum(-1)) + largest
+
+
+@jax.custom_jvp
+def pick(x: Array, index: Array) -> Array:
+    return jnp.take_along_axis(x, index[..., None], axis=-1)[..., 0].astype(jnp.float32)
+
+
+logsumexp.defjvps(lambda dx, result, x: (jnp.exp(x - result[..., None]) * dx).sum(-1))  # its gradient is the softmax
+pick.defjvps(lambda dx, _, x, index: (jax.nn.one_hot(index, x.shape[-1]) * dx).sum(-1), None)

@@ -27,17 +27,15 @@ MAX_LOOKAHEAD = 16
 
 @dataclass(frozen=True, kw_only=True)
 class FutureConfig:
-    layers: int = 1
+    layers: int = 1  # with 0 there are only heads, which leave the next token's logits as they were
     input: str = "all"  # "last" is the control that reads only the last layer
     lookahead: int = 1  # tokens predicted at each position, the next one included
-    drafts_only: bool = False  # heads alone, with layers=0, which leave the next token's logits as they were
+    drafts_only: bool = False  # heads that guess what a frozen model will say
 
     def __post_init__(self) -> None:
-        if self.drafts_only:
-            require(self.layers == 0, "--drafts-only adds heads and no blocks. Drop --future-layers.")
-            require(self.lookahead > 1, "--drafts-only needs a --lookahead of 2 or more.")
-        else:
-            check_range("future_layers", self.layers, *RANGES["layers"])
+        require(not (self.drafts_only and self.layers), "--drafts-only adds heads and no blocks. Drop --future-layers.")
+        require(self.layers or self.lookahead > 1, "Heads with no --future-layers need a --lookahead of 2 or more.")
+        check_range("future_layers", self.layers, 0, RANGES["layers"][1])
         check_choice("future_input", self.input, FUTURE_INPUTS)
         check_range("lookahead", self.lookahead, 1, MAX_LOOKAHEAD)
 
@@ -59,16 +57,14 @@ class ModelConfig:
     rope_base: float = 10000.0
     norm_epsilon: float = 1e-5
     rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: factor, low, high, original context
-    # These three choose how to compute, not what, so checkpoints leave them out.
+    # These two choose how to compute, not what, so checkpoints leave them out.
     dtype: str = "float32"  # of the matrix products; training keeps float32 weights
-    remat: bool = False  # recompute each block in the backward pass instead of keeping its activations
     plain: bool = False  # take every formula whole, and no faster branch beside it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rope_scaling", self.rope_scaling and tuple(self.rope_scaling))  # JSON has lists
         for name, value in vars(self).items():
-            optional = name in ("future", "kv_heads", "mlp_width", "rope_scaling")
-            require(value is not None or optional, f"A model's {name} must be set.")
+            require(value is not None or getattr(ModelConfig, name) is None, f"A model's {name} must be set.")
             if name in RANGES:
                 check_range(name, value, *RANGES[name])
         check_choice("positions", self.positions, POSITIONS)
@@ -96,15 +92,6 @@ class ModelConfig:
         multiple = 256 if self.width >= 2048 else 32
         usual = 4 * self.width if self.block == "gpt2" else math.ceil(8 * self.width / 3 / multiple) * multiple
         return self.mlp_width or usual
-
-    @property
-    def blocks(self) -> int:
-        """The trunk's and the future encoder's together."""
-        return self.layers + (self.future.layers if self.future else 0)
-
-    @property
-    def drafts_only(self) -> bool:
-        return self.future is not None and self.future.drafts_only
 
     @property
     def lookahead(self) -> int:

@@ -1,11 +1,11 @@
-"""A mix of every layer, optional blocks that change the next token's prediction, and heads that see further.
+"""The future encoder: heads that see further than the next token, a mix of every layer, and optional blocks.
 
-Unlike attention's heads, each of these predicts one more token, as in Medusa and EAGLE.
+Unlike attention's heads, each of these predicts one more token, as in Medusa and EAGLE. docs/future.md explains them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,40 +14,103 @@ from jaxtyping import Array, Float
 
 from minillm.model.arithmetic import matmul
 from minillm.model.config import ModelConfig
-from minillm.model.layers import DropoutRng, Hidden, KVCache, Linear, Positions, norm, run_blocks, standardize
+from minillm.model.layers import (
+    Activations,
+    DropoutRng,
+    Embedding,
+    Hidden,
+    KVCache,
+    Linear,
+    Positions,
+    fold_in,
+    norm,
+    standardize,
+)
 
-Activations = TypeVar("Activations", bound=Any)  # gpt.py's, which imports this file
 DepthWeights = Float[Array, "batch time depth"]
 DRAFT_VOCABULARY = 4096  # BPE numbers its tokens from common to rare. These are nine in ten of GPT-2's greedy choices.
 
 
-class FutureEncoder(nnx.Module):
-    """With blocks, it mixes the layers once, for them. With none it only drafts, and each head has a mix of its own."""
+@runtime_checkable
+class Trunk(Protocol):
+    """What the heads borrow from their GPT."""
 
-    def __init__(self, config: ModelConfig, block: Callable[[ModelConfig, nnx.Rngs], nnx.Module], rngs: nnx.Rngs):
-        assert config.future
-        self.h = nnx.List([block(config, rngs) for _ in range(config.future.layers)])
-        if self.h:
-            self.ln_f = norm(config)
-            self.fc_out = Linear(config.width, config.width, config, rngs, zero_init=True)  # at first it adds nothing
-        self.heads = nnx.List([Head(config, rngs, mixes=not self.h) for _ in range(config.lookahead - 1)])
-        self.mix = DepthMix(config, rngs) if self.h and config.future.input == "all" else None
-        self.config = config
+    config: ModelConfig
+    wte: Embedding
+
+    @property
+    def output_matrix(self) -> Array: ...
+
+    def logits(self, features: Array) -> Array: ...
+
+
+def build(config: ModelConfig, block: Callable, rngs: nnx.Rngs) -> "LookAhead | None":
+    if config.future is None:
+        return None
+    if config.future.layers:
+        return FutureEncoder(config, [block(config, rngs) for _ in range(config.future.layers)], rngs)
+    if config.future.drafts_only:
+        return Drafter(config, rngs, mixes=True)
+    return LookAhead(config, rngs, mixes=config.future.input == "all")
+
+
+class LookAhead(nnx.Module):
+    """Heads on an ordinary trunk. They leave the next token's path as it is."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, mixes: bool):
+        self.heads = nnx.List([Head(config, rngs, mixes) for _ in range(config.lookahead - 1)])
 
     def __call__(
         self, trunk: Activations, kept: list[KVCache], positions: Positions, caches: list | None, rng: DropoutRng
     ) -> tuple[Activations, list[KVCache]]:
-        """Adds the blocks' output to the trunk's final hidden state, and their KV caches to those that it `kept`."""
-        if not self.h:
-            return trunk, kept
-        states = trunk.hidden_states
-        x, weights = self.mix(states) if self.mix else (standardize(states[-1]), _all_on_the_last(states))
-        x, caches = x.astype(states[-1].dtype), caches and caches[len(kept) :]
-        outputs, caches = run_blocks(self.h, x, positions, caches, rng, self.config)
-        output = self.fc_out(self.ln_f(outputs[-1]))
-        return replace(
-            trunk, features=trunk.features + output, depth_weights=weights, encoder_output=output
-        ), kept + caches
+        return trunk, kept
+
+    def look_ahead(self, model: Trunk, head: int, hidden: Array, tokens: Array, states: Sequence[Array]) -> Array:
+        """Given the hidden state that predicted `tokens`, the one that predicts the tokens after them."""
+        return self.heads[head](hidden, model.wte(tokens), list(states))
+
+    def logits(self, model: Trunk, hidden: Array) -> Array:
+        return model.logits(hidden)
+
+    def guess(self, model: Trunk, trunk: Activations) -> Activations:
+        """Adds each head's hidden state, which builds on the likeliest guess of the one before."""
+        ahead = [trunk.features]
+        for head in range(len(self.heads)):
+            logits = self.logits(model, ahead[-1]) if head else model.logits(ahead[-1])
+            ahead.append(self.look_ahead(model, head, ahead[-1], logits.argmax(-1), trunk.hidden_states))
+        if trunk.depth_weights is None:
+            trunk = replace(trunk, depth_weights=_read(self.heads[0].mix, trunk.hidden_states)[1])
+        return replace(trunk, future_features=tuple(ahead))
+
+
+class Drafter(LookAhead):
+    """Heads that guess what a frozen model will say. They choose among the commonest tokens, which is much quicker."""
+
+    def logits(self, model: Trunk, hidden: Array) -> Array:
+        return matmul(hidden, model.output_matrix[:DRAFT_VOCABULARY].T, model.config.dtype, transposed=True)
+
+
+class FutureEncoder(LookAhead):
+    """Blocks that read a mix of the trunk's layers, and add to its final hidden state."""
+
+    def __init__(self, config: ModelConfig, blocks: list, rngs: nnx.Rngs):
+        self.h = nnx.List(blocks)
+        self.ln_f = norm(config)
+        self.fc_out = Linear(config.width, config.width, config, rngs, zero_init=True)  # so at first it adds nothing
+        super().__init__(config, rngs, mixes=False)
+        self.mix = DepthMix(config, rngs) if config.future and config.future.input == "all" else None
+
+    def __call__(
+        self, trunk: Activations, kept: list[KVCache], positions: Positions, caches: list | None, rng: DropoutRng
+    ) -> tuple[Activations, list[KVCache]]:
+        """The blocks' KV caches follow those that the trunk `kept`."""
+        x, weights = _read(self.mix, trunk.hidden_states)
+        x = x.astype(trunk.hidden_states[-1].dtype)
+        for index, block in enumerate(self.h):
+            x, cache = block(x, positions, caches[len(kept)] if caches else None, fold_in(rng, index))
+            kept = [*kept, cache]
+        output = self.fc_out(self.ln_f(x))
+        return replace(trunk, features=trunk.features + output, depth_weights=weights, encoder_output=output), kept
 
 
 class DepthMix(nnx.Module):
@@ -64,11 +127,14 @@ class DepthMix(nnx.Module):
         states = [standardize(state) for state in states]  # their sizes differ a hundredfold in GPT-2
         weights = jax.nn.softmax(self.query(states[-1]))
         mix = sum(weights[..., depth, None] * self.gain[depth] * state for depth, state in enumerate(states))
-        return jnp.asarray(mix), _all_on_the_last(states) if self.last_only else weights
+        return jnp.asarray(mix), _read(None, states)[1] if self.last_only else weights
 
 
-def _all_on_the_last(states: list[Array]) -> DepthWeights:
-    return jnp.zeros((*states[-1].shape[:2], len(states))).at[..., -1].set(1)
+def _read(mix: DepthMix | None, states: list[Array]) -> tuple[Hidden, DepthWeights]:
+    """Without a mix, all the weight is on the last layer."""
+    if mix is not None:
+        return mix(states)
+    return standardize(states[-1]), jnp.zeros((*states[-1].shape[:2], len(states))).at[..., -1].set(1)
 
 
 class Head(nnx.Module):
@@ -83,31 +149,3 @@ class Head(nnx.Module):
         context = standardize(hidden) + (self.mix(states)[0] if self.mix else 0)
         output = self.c_proj(jax.nn.gelu(self.c_fc(jnp.concatenate([context, standardize(embedding)], axis=-1))))
         return output if self.mix else hidden + output
-
-
-class MultiTokenPrediction:
-    """The methods of GPT that use those heads."""
-
-    def look_ahead(self: Any, head: int, features: Array, tokens: Array, states: Sequence[Array] = ()) -> Array:
-        """Given the hidden state that predicted `tokens`, the one that predicts the tokens after them."""
-        return self.future.heads[head](features, self.wte(tokens), list(states))
-
-    def draft_logits(self: Any, features: Array) -> Array:
-        """A head's logits. One that only drafts chooses among the commonest tokens, which is much quicker."""
-        if self.config.drafts_only:
-            return matmul(features, self.output_matrix[:DRAFT_VOCABULARY].T, self.config.dtype, transposed=True)
-        return self.logits(features)
-
-    def guess_ahead(self: Any, activations: Any) -> tuple[Array, ...]:
-        """The final hidden state, then each head's, which builds on the likeliest guess of the one before."""
-        ahead = [activations.features]
-        for head in range(self.config.lookahead - 1):
-            logits = self.draft_logits(ahead[-1]) if head else self.logits(ahead[-1])
-            ahead.append(self.look_ahead(head, ahead[-1], logits.argmax(-1), activations.hidden_states))
-        return tuple(ahead)
-
-    def _with_guesses(self: Any, activations: Activations) -> Activations:
-        """For `inspect`. Without blocks, the weights over depth are the first head's."""
-        if self.config.drafts_only:
-            activations = replace(activations, depth_weights=self.future.heads[0].mix(activations.hidden_states)[1])
-        return replace(activations, future_features=self.guess_ahead(activations))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.experimental import checkify
 from jaxtyping import Array
 
 from minillm.errors import require
@@ -15,8 +16,18 @@ Change = Callable[[Array], Array]
 PATHS = {"": (), ".attn": ("attn",), ".mlp": ("mlp",), ".heads": ("attn", "c_proj")}  # from a block to a site's module
 
 
-class Intervened(nnx.Module):
-    """Stands in for `inner`, and changes its output or, given a number of `heads`, its input."""
+class Wrapper(nnx.Module):
+    """Stands in for `inner`. Whoever holds it may still reach for that module's parts."""
+
+    def __init__(self, inner: Any):
+        self.inner = nnx.data(inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("inner") if name[0] != "_" else None, name)
+
+
+class Intervened(Wrapper):
+    """Changes a module's output or, given a number of `heads`, its input."""
 
     def __init__(self, inner: Any, site: str, function: Change, heads: int | None):
         def change(x: Array) -> Array:  # jit tells functions apart by identity, so each intervention makes its own
@@ -25,17 +36,14 @@ class Intervened(nnx.Module):
             require(found == x.shape, f"The function at {site} must keep the shape {x.shape}, but gave {found}.")
             return jnp.asarray(y, x.dtype)
 
-        self.inner, self.change, self.heads = nnx.data(inner), change, heads
+        super().__init__(inner)
+        self.change, self.heads = change, heads
 
     def __call__(self, x: Array, *rest: Any, **named: Any) -> Any:
         if self.heads:
             return self.inner(self.change(x.reshape(*x.shape[:2], self.heads, -1)).reshape(x.shape), *rest, **named)
         output = self.inner(x, *rest, **named)  # a block and attention also return their cache
         return (self.change(output[0]), *output[1:]) if isinstance(output, tuple) else self.change(output)
-
-    def __getattr__(self, name: str) -> Any:
-        """Whoever holds this module may still reach for its parts."""
-        return getattr(vars(self).get("inner") if name[0] != "_" else None, name)
 
 
 def with_changes(model: GPT, changes: Any) -> GPT:
@@ -55,8 +63,19 @@ def with_changes(model: GPT, changes: Any) -> GPT:
         require(callable(function), f"{site} needs a function from its value to a new one, such as lambda x: 0 * x.")
         owner, name = sites[site]
         heads = model.config.heads if site.endswith(".heads") else None
+        if heads:
+            _require_heads_exist(site, function, (1, min(model.config.context, 64), heads, model.config.head_dim))
         setattr(owner, name, nnx.data(Intervened(getattr(owner, name), site, function, heads)))
     return model
+
+
+def _require_heads_exist(site: str, function: Change, shape: tuple[int, ...]) -> None:
+    """JAX drops a write past an array's end in silence."""
+    try:
+        error = checkify.checkify(function, checkify.index_checks)(jnp.zeros(shape))[0].get() or ""
+    except (TypeError, ValueError, IndexError):  # it needs the shape of some text, or the values of a caller's trace
+        return
+    require("for axis 2 " not in error, f"The function at {site} names a head past the last, which is {shape[2] - 1}.")
 
 
 def _unwrapped(module: Any) -> Any:

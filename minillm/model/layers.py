@@ -1,4 +1,7 @@
-"""The small parts: norms, a linear layer, embeddings and positions, the KV cache and dropout."""
+"""The small parts: norms, a linear layer, embeddings and positions, the KV cache, dropout and the loss.
+
+In Flax, `self.weight[...]` is the array inside a parameter. A matrix is [inputs, outputs].
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
 from minillm.errors import require
-from minillm.model.arithmetic import matmul, remat
+from minillm.model.arithmetic import logsumexp, matmul, pick, remat
 from minillm.model.config import ModelConfig
 
 Hidden = Float[Array, "batch time width"]
@@ -59,9 +62,9 @@ def unit_rms(x: Array, epsilon: float) -> Array:
 
 
 class Linear(nnx.Module):
-    """x·W + b, where Llama has no b. A `zero_init` starts at zero."""
+    """x·W + b, where Llama has no b."""
 
-    transposed = False  # see `matmul`
+    transposed = False  # how W lies in memory, which decoding may change
 
     def __init__(
         self,
@@ -72,8 +75,9 @@ class Linear(nnx.Module):
         residual: bool = False,
         zero_init: bool = False,
     ):
-        # Each block adds to the residual stream twice. This scale keeps the sum's variance independent of depth.
-        std = INIT_STD / math.sqrt(2 * config.layers) if residual else 0.0 if zero_init else INIT_STD
+        std = 0.0 if zero_init else INIT_STD
+        if residual:  # each block adds to the stream twice, and the sum's variance should not grow with depth
+            std /= math.sqrt(2 * config.layers)
         self.weight = nnx.Param(std * rngs.normal((inputs, outputs)), role="zero_init" if zero_init else "matrix")
         self.bias = None if config.block == "llama" else nnx.Param(jnp.zeros(outputs), role="bias")
         self.config = config
@@ -90,16 +94,16 @@ class Embedding(nnx.Module):
         self.weight = nnx.Param(std * rngs.normal((rows, width)), role="table")
 
     def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
-        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)  # padding may run past the last position
+        rows = self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)  # NaN for an id that it lacks
+        return rows.astype(jnp.float32)
 
 
 def token_ids(tokens: ArrayLike, vocab_size: int) -> Array:
-    """JAX would accept an id outside the embedding. Under `jit` there are no values to check."""
+    """Refuses an id outside the embedding. Under `jit` there are no values to check."""
     if not isinstance(tokens, jax.core.Tracer):
         ids = np.asarray(tokens)
-        require(
-            ids.ndim == 2 and ids.dtype.kind in "iu", "Give ids as [batch, time], such as [tokenizer.encode(text)]."
-        )
+        is_batch = ids.ndim == 2 and ids.dtype.kind in "iu"
+        require(is_batch, "Give ids as [batch, time], such as [tokenizer.encode(text)].")
         require(((ids >= 0) & (ids < vocab_size)).all(), f"Token ids must be from 0 to {vocab_size - 1}.")
     return jnp.asarray(tokens)
 
@@ -151,26 +155,8 @@ class KVCache:
 
 def positions_in(mask: Mask) -> tuple[Int[Array, "#batch 1 queries 1"], Int[Array, "#batch 1 queries keys"]]:
     """Of the queries and the keys. A token sees all up to itself, wherever they are stored, so it can count them."""
-    keys = mask[:, None].cumsum(-1) - 1
-    return keys[..., -1:], keys
-
-
-def run_blocks(
-    blocks: Iterable[Callable],
-    x: Hidden,
-    positions: Positions,
-    caches: list | None,
-    rng: DropoutRng,
-    config: ModelConfig,
-) -> tuple[list[Array], list[KVCache]]:
-    """Returns x followed by every block's output, and the blocks' new caches."""
-    states, new_caches = [x], []
-    for index, block in enumerate(blocks):
-        call = jax.checkpoint(block) if config.remat else block  # the backward pass then runs it again, to save memory
-        x, cache = call(x, positions, caches[index] if caches else None, fold_in(rng, index))
-        states.append(x)
-        new_caches.append(cache)
-    return states, new_caches
+    kv_idx = mask[:, None].cumsum(-1) - 1
+    return kv_idx[..., -1:], kv_idx
 
 
 def dropout(x: Array, rate: float, rng: DropoutRng) -> Array:
@@ -180,6 +166,27 @@ def dropout(x: Array, rate: float, rng: DropoutRng) -> Array:
     return jnp.where(keep, x / (1 - rate), 0)
 
 
-def fold_in(rng: DropoutRng, index: ArrayLike) -> DropoutRng:
-    """Other random numbers for each index."""
-    return None if rng is None else jax.vmap(jax.random.fold_in, (0, None))(rng, index)
+def fold_in(rng: DropoutRng, *path: ArrayLike) -> DropoutRng:
+    """Other random numbers for each path of indices. JAX has no global seed: randomness is passed by hand."""
+    if rng is not None:
+        for index in path:
+            rng = jax.vmap(jax.random.fold_in, (0, None))(rng, index)
+    return rng
+
+
+def cross_entropy(logits: Float[Array, "*shape vocab"], targets: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The surprise at each target: −ln softmax(logits)[target], which is ln Σ exp(logits) − the target's logit."""
+    return logsumexp(logits) - pick(logits, targets)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Activations:
+    """What the model computed. Arrays are [batch, time, width] unless noted."""
+
+    hidden_states: list[Array]  # the embedding, then each block's output
+    features: Array  # the final hidden state, after the last norm: it predicts the next token
+    depth_weights: Array | None = None  # [batch, time, layers + 1]: the future encoder's weight on each hidden state
+    encoder_output: Array | None = None  # the future encoder's part of `features`
+    future_features: tuple[Array, ...] = ()  # from `inspect`: what predicts the token 1, 2 ... lookahead places on
+    attention: list[Array | None] | None = None  # from `inspect`: each layer's weights, [batch, heads, time, time]

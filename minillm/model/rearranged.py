@@ -1,4 +1,4 @@
-"""Two ways to run a model faster from outside, which leave its code as it is: a KV cache, and transposed matrices."""
+"""Ways to run a model from outside, which leave its code as it is: a KV cache, transposed matrices, and remat."""
 
 import functools
 import weakref
@@ -11,9 +11,11 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from minillm.model.gpt import GPT
-from minillm.model.intervention import changes_tokens_alike
+from minillm.model.intervention import Wrapper, changes_tokens_alike
 from minillm.model.layers import KVCache, Linear, Mask, Positions
-from minillm.model.weights import has_own_parts
+from minillm.model import source
+from minillm.model.auxiliary import AuxLoss, with_aux_losses
+from typing import Any
 from minillm.system import hardware
 
 
@@ -33,23 +35,27 @@ def lengthen(caches: list[KVCache], more: int) -> list[KVCache]:
 
 
 def works_from_a_cache(model: GPT, length: int, tree: bool = False) -> bool:
-    """Whether a cache gives what the model as written does, on a text of this length.
+    """Whether a cache gives what the whole model as written does, on a text of this length.
 
     It does not if a layer looks back by its own means, or takes a key's index in the cache for its position.
     """
+    if source.is_stock(model):
+        return True
     if not changes_tokens_alike(model, length):
         return False
-    if not has_own_parts(model):  # all blocks then run the same code, edited or not, so the first speaks for them
-        model = jax.tree.map(lambda x: x, model)
-        model.h, model.future = nnx.List([model.h[0]]), None
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, min(length, model.config.context)))
-    return bool(_cache_error(model, tokens, tree) < (1e-4 if model.config.dtype == "float32" else 2e-2))
+    try:
+        with jax.default_matmul_precision("highest"):
+            error = _cache_error(model, tokens, tree)
+    except (TypeError, ValueError, IndexError, AttributeError):  # it was written with no cache in mind
+        return False
+    return bool(error < (1e-4 if model.config.dtype == "float32" else 2e-2))
 
 
 @functools.partial(jax.jit, static_argnames="tree")
 def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
     whole, caches = model.forward(tokens)
-    if not all(isinstance(cache, KVCache) for cache in caches):
+    if not caches or not all(isinstance(cache, KVCache) for cache in caches):
         return jnp.array(jnp.inf)
     last, caches = tokens.shape[1] - 1, lengthen(caches, 32)
     if tree:  # other texts' tokens stand between the last token and those before it
@@ -101,3 +107,23 @@ def _stored_transpose(array: Array) -> Array:
         _copies[id(array)] = array.T
         weakref.finalize(array, _copies.pop, id(array))
     return _copies[id(array)]
+
+
+class Rematerialized(Wrapper):
+    """A block that the backward pass runs again, instead of keeping its activations."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        def run() -> Any:
+            copy = jax.tree.map(lambda x: x, self.inner)  # Flax lets a module sow only in the trace that made it
+            return with_aux_losses(lambda block: block(*arguments, **named), copy)
+
+        output, losses = jax.checkpoint(run)()
+        for name, loss in losses.items():
+            self.sow(AuxLoss, name, loss)
+        return output
+
+
+def rematerialize(model: GPT) -> None:
+    for blocks in model.h, getattr(model.future, "h", []):
+        for index, block in enumerate(blocks):
+            blocks[index] = Rematerialized(block)

@@ -1,30 +1,70 @@
-"""Causal attention without holding all its scores at once: the formula on a span of queries at a time, or cuDNN's."""
+"""Attention and the loss without holding all their scores at once. Each way here gives what the formula does."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
 
+from minillm.model import source
 from minillm.model.config import ModelConfig
 from minillm.model.layers import DropoutRng, fold_in
 from minillm.system import hardware
+from minillm.system.progress import log
 
 SPAN = 256  # queries
+MOST_KEPT = 2**27  # of logits in chunks. Past that, the backward pass computes each chunk again.
 
 
-def in_spans(attention: Callable[..., Array], q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+def causal_attention(attention: nnx.Module, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+    """An `Attention`'s formula: by cuDNN's kernel, or a span of queries at a time, or else whole."""
+    config, formula = attention.config, attention.formula  # type: ignore[attr-defined]
+    *_, time, head_dim = q.shape
+    whole, spans = functools.partial(_whole, formula), functools.partial(_in_spans, formula)
+
+    def is_exact(fast: Callable[..., Array], name: str) -> bool:
+        if source.is_stock(attention) or _agree(fast, whole, q, k):
+            return True
+        _note(f"This model's attention differs from {name}, so it runs as written, which takes more time and memory.")
+        return False
+
+    if config.plain:
+        return whole(q, k, v, rng)
+    has_cudnn = rng is None and hardware.has_flash_attention(config.dtype, head_dim, time)
+    if has_cudnn and is_exact(lambda q, k, v, _: _library_attention(q, k, v, "xla"), "cuDNN's"):
+        return _library_attention(*(x.astype(jnp.bfloat16) for x in (q, k, v)), "cudnn")
+    if time > SPAN and is_exact(spans, "itself in spans of queries, or has weights that cannot be tried"):
+        return spans(q, k, v, rng)
+    return whole(q, k, v, rng)
+
+
+_note = functools.cache(log.warning)
+
+
+def _whole(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+    return formula(q, k, v, jnp.tri(q.shape[2], dtype=bool)[None], rng)
+
+
+def _library_attention(q: Array, k: Array, v: Array, implementation: Any) -> Array:
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation).swapaxes(1, 2)
+
+
+def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
     batch, heads, time, _ = q.shape
-    if time <= SPAN:
-        return attention(q, k, v, jnp.tri(time, dtype=bool)[None], rng)
 
     def span(q: Array, k: Array, v: Array, begin: Array | int) -> Array:
         mask = jnp.arange(k.shape[2]) <= begin + jnp.arange(q.shape[2])[None, :, None]
-        return attention(q, k, v, mask, fold_in(rng, begin))
+        return formula(q, k, v, mask, fold_in(rng, begin))
 
     if time <= 8 * SPAN and rng is None:
         # Each span gets only the keys up to its end, which skips most of what the mask would remove.
-        ends = range(size := max(SPAN, time // 4), time + size, size)
+        size = max(SPAN, time // 4)
+        ends = range(size, time + size, size)
         return jnp.concatenate([span(q[:, :, e - size : e], k[:, :, :e], v[:, :, :e], e - size) for e in ends], axis=2)
 
     # In this loop only one span's scores exist at a time. The backward pass computes them again.
@@ -34,17 +74,33 @@ def in_spans(attention: Callable[..., Array], q: Array, k: Array, v: Array, rng:
     return jnp.moveaxis(spans, 0, 2).reshape(batch, heads, -1, spans.shape[-1])[:, :, :time]
 
 
-def can_flash(config: ModelConfig, score_mod: Callable[..., Array], q: Array) -> bool:
-    """cuDNN knows nothing of `score_mod`, so that must compute nothing."""
-    batch, heads, time, size = q.shape
-    if not hardware.has_flash_attention(config.dtype, size, time):
-        return False
-    positions = jax.ShapeDtypeStruct((1, 1, time, time), jnp.int32)
-    return not jax.make_jaxpr(score_mod)(
-        jax.ShapeDtypeStruct((batch, heads, time, time), "f"), positions, positions
-    ).eqns
+def _agree(fast: Callable[..., Array], whole: Callable[..., Array], q: Array, k: Array) -> bool:
+    """Tried while the program is being traced, on made-up inputs that bfloat16 holds exactly."""
+    time, random = min(q.shape[2], 8 * SPAN), np.random.default_rng(0)
+    q, k, v = (np.round(8 * random.standard_normal((1, x.shape[1], time, x.shape[3]), "f")) / 8 for x in (q, k, k))
+    sharpness = np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)  # from even to one-hot
+    with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
+        inputs = *map(jnp.asarray, (q * sharpness, k, v)), None
+        written = whole(*inputs)
+        if isinstance(written, jax.core.Tracer):  # it reads weights, which have no values yet
+            return False
+        error = jnp.linalg.norm(fast(*inputs) - written, axis=-1)
+        return bool((error <= 0.01 * jnp.linalg.norm(written, axis=-1)).all())
 
 
-def flash_attention(q: Array, k: Array, v: Array) -> Array:
-    q, k, v = (x.swapaxes(1, 2).astype(jnp.bfloat16) for x in (q, k, v))
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn").swapaxes(1, 2)
+def in_chunks(
+    function: Callable[[Array, Array], Any],
+    hidden: Float[Array, "batch time width"],
+    targets: Int[Array, "batch time"],
+    config: ModelConfig,
+) -> Any:
+    """function(hidden, targets), a chunk of time at a time if the logits that it makes would be too many."""
+    batch, time = targets.shape
+    size = targets.size * config.vocab_size * config.lookahead / jax.device_count()
+    if config.plain or size <= hardware.logits_at_once():
+        return function(hidden, targets)
+    count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)
+    chunks = [x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets)]
+    each = jax.checkpoint(function) if size > MOST_KEPT else function
+    results = jax.lax.map(lambda chunk: each(*chunk), chunks)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, time), results)

@@ -1,14 +1,20 @@
 """A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
 
 import functools
+import hashlib
+import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from minillm.errors import require
+from minillm.model import source
+from minillm.model.auxiliary import ignore_sowing
+from minillm.system import devices
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.intervention import interventions
@@ -18,14 +24,15 @@ MATRICES = ("table", "matrix", "zero_init")  # the roles that decay in training,
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:
-    """The leaves of any tree by their paths. A Flax variable counts as one."""
+    """The leaves of any tree by their paths. A Flax variable counts as one, unless it only holds what was sown."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    kept = ((path, leaf) for path, leaf in leaves if not isinstance(leaf, nnx.Intermediate))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in kept}
 
 
 def params_of(model: GPT) -> Params:
     """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
-    return dict(zip(named_arrays(model), jax.tree.leaves(model), strict=True))
+    return {name: jax.tree.leaves(leaf)[0] for name, leaf in named_arrays(model).items()}
 
 
 def roles_of(model: GPT) -> dict[str, str]:
@@ -47,11 +54,10 @@ def require_model_class(model_class: Any) -> None:
         isinstance(model_class, type) and issubclass(model_class, GPT),
         "model= takes a subclass of GPT: the class, not an instance.",
     )
-    for method in ["__call__"]:
-        require(
-            getattr(model_class, method) is getattr(GPT, method),
-            f"{model_class.__name__} overrides {method}, which training never calls. Override forward or logits.",
-        )
+    require(
+        model_class.__call__ is GPT.__call__,
+        f"{model_class.__name__} overrides __call__, which training never calls. Override forward or logits.",
+    )
 
 
 def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
@@ -61,6 +67,8 @@ def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GP
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.core.Tracer):
                 setattr(module, name, nnx.data(value))
+    if not source.is_stock(model):
+        ignore_sowing(model)
     return model
 
 
@@ -83,15 +91,17 @@ def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
     return jax.eval_shape(build)
 
 
-def assemble(config: ModelConfig, weights: Params, model_class: type[GPT] = GPT) -> GPT:
+def assemble(config: ModelConfig, params: Params, model_class: type[GPT] = GPT) -> GPT:
     model = abstract_model(config, model_class)
-    return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in params_of(model)])
+    return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in params_of(model)])
 
 
-def without_drafter(model: GPT) -> GPT:
-    """The model that a drafter was attached to."""
-    config = model.config
-    return assemble(replace(config, future=None), params_of(model), type(model)) if config.drafts_only else model
+def without_heads(model: GPT) -> GPT:
+    """The ordinary model under look-ahead heads. An encoder with blocks stays, since it changes the next token."""
+    future = model.config.future
+    if future is None or future.layers:
+        return model
+    return assemble(replace(model.config, future=None), params_of(model), type(model))
 
 
 def require_rebuildable(model: GPT) -> None:
@@ -108,53 +118,28 @@ def require_rebuildable(model: GPT) -> None:
     require(not changed, f"This model's {''.join(changed[:1])} is not what {type(model).__name__} builds. {remedy}")
 
 
-def has_own_parts(model: GPT) -> bool:
-    """Whether a user wrote any of it."""
-    classes = {type(module) for _, module in nnx.iter_modules(model)} - {nnx.List}
-    return bool(interventions(model)) or any(not part.__module__.startswith("minillm.") for part in classes)
+def fingerprint(traced: Any) -> str:
+    """Of a traced program. Equal ones compute the same in this process."""
+    constants = [np.asarray(devices.numbers_of(x)).tobytes() for x in traced.consts]
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode() + b"".join(constants)).hexdigest()
 
 
-TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
+_LAST_SEEN: dict[object, str] = {}
 
 
-@dataclass(frozen=True)
-class ParameterCount:
-    total: int
-    non_embedding: int  # without the token, position and output tables
-    future: int
-    estimate: int  # 12·L·D² + 2·V·D
-    groups: dict[str, int]
-    estimate_groups: dict[str, int]  # the estimate's share of each group, to show where the two differ
+def notice_edits(config: ModelConfig, model_class: type[GPT]) -> str:
+    """The model's fingerprint. After an edit in this process, JAX would go on running the programs from before it."""
+    config = replace(config, dtype="float32", plain=False)
 
+    def logits(tokens: jax.Array) -> jax.Array:
+        key = jax.random.key(0)
+        return construct(model_class, replace(config, plain=True), key)(tokens, key=key)
 
-def _group(path: list[str], role: str) -> str:
-    by_owner = TABLES | {"future": "future encoder"}
-    by_role = {"norm": "layer norms", "bias": "biases"}
-    by_place = "attention" if "attn" in path else "mlp" if "mlp" in path else "other"
-    return by_owner.get(path[0]) or by_role.get(role) or by_place
-
-
-def count_parameters(model: GPT | ModelConfig) -> ParameterCount:
-    """Count a model's parameters exactly. Given a config, nothing is allocated."""
-    model = abstract_model(model) if isinstance(model, ModelConfig) else model
-    table = model.config.vocab_size * model.config.width
-    squares = model.config.layers * model.config.width**2
-    estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
-    groups = dict.fromkeys([*TABLES.values(), "attention", "mlp", "biases", "layer norms", "future encoder"], 0)
-    weights = params_of(model)
-    for name, role in roles_of(model).items():
-        if role != "constant":
-            group = _group(name.split("."), role)
-            groups[group] = groups.get(group, 0) + weights[name].size
-    total = sum(groups.values())
-    non_embedding = total - sum(groups[name] for name in TABLES.values())
-    return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
-
-
-def flops_per_token(model: GPT, trained: Container[str], length: int) -> int:
-    """Of training on sequences of this length: 2 for each weight of each product, and 4 more for its gradients."""
-    config, roles = model.config, roles_of(model)
-    sizes = {name: x.size for name, x in params_of(model).items() if roles[name] in ("matrix", "zero_init")}
-    lm_head, attention = config.lookahead * config.vocab_size * config.width, config.blocks * length * config.width
-    sizes["wte.weight"] = lm_head + attention  # these are trained if the trunk is
-    return sum((6 if name in trained else 2) * size for name, size in sizes.items())
+    tokens = jax.ShapeDtypeStruct((1, config.context), "int32")
+    stock = source.is_stock(abstract_model(config, model_class))
+    now = "stock" if stock else fingerprint(jax.make_jaxpr(logits)(tokens))
+    if _LAST_SEEN.setdefault((config, model_class), now) != now:
+        _LAST_SEEN[config, model_class] = now
+        abstract_model.cache_clear()
+        jax.clear_caches()
+    return now

@@ -1,4 +1,4 @@
-"""`python eval.py ...` is `minillm eval ...`."""
+"""`python eval.py ...` is `minillm eval ...`. To see how a text is scored, read minillm/evaluation/perplexity.py."""
 
 import sys
 

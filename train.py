@@ -1,4 +1,4 @@
-"""`python train.py ...` is `minillm train ...`."""
+"""`python train.py ...` is `minillm train ...`. To see how a model is trained, read minillm/training/train.py."""
 
 import sys
 

@@ -17,12 +17,14 @@ from matplotlib.figure import Figure
 import minillm
 from benchmarks import novels
 from benchmarks.common import Study, spread, table
+from benchmarks.steps import plan_for
 from minillm.cli import runtime
-from minillm.future import losses
-from minillm.model.future import FutureEncoder
+from minillm.model.future import Drafter
 from minillm.model.weights import assemble, params_of
-from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING, resolve
-from minillm.training.optimizer import learning_rate
+from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING
+from minillm.training.data import Batch
+from minillm.training.objectives import Distillation, guesses
+from minillm.training.train import learning_rate, next_token_loss
 
 ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch
 HEADS, SEEDS = DRAFT_LOOKAHEAD - 1, (1, 2, 3)
@@ -56,28 +58,27 @@ def read(model: minillm.GPT, tokens: np.ndarray, judged: bool) -> tuple:
 @jax.jit
 def judge(model: minillm.GPT, trunk: minillm.Activations, targets: jax.Array, chosen: jax.Array) -> tuple:
     """Which guesses are the model's own choice, and each head's mean weight on each layer."""
-    best, times = losses.guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
+    best, times = guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
     right = [best[head, :, times] == chosen[:, 1 + head :][:, times] for head in range(HEADS)]
     return right, [head.mix(trunk.hidden_states)[1].mean((0, 1)) for head in model.future.heads]
 
 
 def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> minillm.GPT:
     future = minillm.FutureConfig(layers=0, input=reads, lookahead=DRAFT_LOOKAHEAD, drafts_only=True)
-    config, recipe = replace(base.config, future=future), resolve(replace(DRAFTING, steps=len(batches)))
-    rates = jax.numpy.array([learning_rate(recipe, step) for step in range(recipe.steps)])
+    config = replace(base.config, future=future)
+    plan = plan_for(config, steps=len(batches), learning_rate=DRAFTING.learning_rate)
+    rates = jax.numpy.array([learning_rate(plan, step + 1) for step in range(plan.steps)])
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: rates[step], b2=0.95))
-    weights = losses.shifted(np.ones((ROWS, CONTEXT)), DRAFT_LOOKAHEAD)
-    weights /= weights.sum((1, 2), keepdims=True)
+    objective = Distillation(plan, next_token_loss)
 
     @functools.partial(jax.jit, donate_argnums=(1, 2))
     def step(frozen: dict, heads: dict, state: optax.OptState, trunk: minillm.Activations, targets: jax.Array) -> tuple:
-        grads = jax.grad(lambda x: losses.with_heads(assemble(config, frozen | x), trunk, targets, weights, {})[0])(
-            heads
-        )
+        batch = Batch(jax.numpy.pad(targets, ((0, 0), (1, 0))), np.ones((ROWS, CONTEXT)))
+        grads = jax.grad(lambda x: objective.loss(assemble(config, frozen | x), trunk, batch, batch)[0])(heads)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(heads, updates), state
 
-    heads = {f"future.{name}": x for name, x in params_of(FutureEncoder(config, minillm.Block, nnx.Rngs(seed))).items()}
+    heads = {f"future.{name}": x for name, x in params_of(Drafter(config, nnx.Rngs(seed), mixes=True)).items()}
     frozen, state = params_of(base), optimizer.init(heads)
     for index in np.random.default_rng(seed).permutation(len(batches)):
         heads, state = step(frozen, heads, state, *batches[index][:2])

@@ -163,8 +163,8 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
         from minillm.text.batches import Batches
         from minillm.text.store import TokenStore
         from minillm.text.tokenizer import Tokenizer
-        from minillm.training.config import TrainConfig, resolve
         from minillm.training.compiled import Trainer
+        from minillm.training.config import TrainConfig, resolve
 
         config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
         store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from jax._src import xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from benchmarks.common import table
+from benchmarks.steps import plan_for
 from benchmarks.traffic import kernels
 from minillm import GPT, ModelConfig, Sample, TrainConfig, UsageError
 from minillm.cli.parser import MODEL_FLAGS, Parser, add_settings, given
@@ -25,8 +26,7 @@ from minillm.errors import check_range, flag, require
 from minillm.evaluation import spans
 from minillm.model.weights import MATRICES, abstract_model, assemble, params_of, roles_of
 from minillm.system import devices, hardware
-from minillm.training.config import model_config, resolve
-from minillm.training.compiled import Trainer
+from minillm.training.train import compile_step
 
 STEP_FLAGS = ("accumulate", "optimizer", "shard", "remat", "weight_decay", "clip")
 # Compute capability, multiprocessors, GHz, memory, bytes a second, L2 cache, and each one's shared memory and threads.
@@ -104,13 +104,12 @@ def decoding(config: ModelConfig, rows: int, sample: Sample | None) -> tuple[jax
 
 def measure(args: Any) -> tuple[dict[str, Any], str]:
     asked = TrainConfig(**given(args, [field.name for field in fields(TrainConfig) if field.name in args]))
-    config = resolve(asked)
-    model = model_config(config)
-    model, turns = replace(model, dtype=config.dtype or hardware.fastest_dtype(model.width)), 1
+    plan = plan_for(**asked.given())
+    model, turns = plan.model, 1
     if args.work == "train":
-        trainer = Trainer(config, model)
-        count, *programs = trainer.compile(model.context)
-        more = {"state_bytes": trainer.bytes_per_device(), "accumulate": count}
+        step_fn = compile_step(plan)
+        programs = [step_fn.compile(model.context)]
+        more = {"state_bytes": step_fn.state_bytes, "accumulate": step_fn.accumulate}
     else:
         for name in given(args, STEP_FLAGS):
             require(False, f"{flag(name)} applies to training. Drop it or --work.")

@@ -5,25 +5,22 @@ import gzip
 import json
 import shutil
 import tempfile
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import jax
 
 from benchmarks.common import command, table
-from minillm import TrainConfig, count_parameters
-from minillm.training.config import model_config, resolve
-from minillm.training.compiled import Trainer
+from benchmarks.steps import plan_for
+from minillm import count_parameters
+from minillm.training.train import compile_step
 
 
 def step(**settings: object) -> tuple[str, str]:
     """Bytes of state for each parameter, and the megabytes that XLA reserves for a step, on one device."""
-    config = resolve(TrainConfig(**settings))
-    model = replace(model_config(config), dtype=config.dtype or "float32")
-    trainer = Trainer(config, model)
-    scratch = trainer.compile(model.context)[1].memory_analysis().temp_size_in_bytes / 2**20
-    return f"{trainer.bytes_per_device() / count_parameters(model).total:.2f}", f"{scratch:,.0f}"
+    step_fn = compile_step(plan := plan_for(**settings))
+    scratch = step_fn.compile(plan.context).memory_analysis().temp_size_in_bytes / 2**20
+    return f"{step_fn.state_bytes / count_parameters(plan.model).total:.2f}", f"{scratch:,.0f}"
 
 
 def state() -> None:

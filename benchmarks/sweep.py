@@ -11,8 +11,8 @@ from benchmarks import novels
 from benchmarks.common import Study, command, table
 from minillm import TrainConfig
 from minillm.system import hardware
-from minillm.training.minutes import work_of_a_step
 from minillm.training.config import as_flags, vocab_size
+from minillm.training.minutes import work_of_a_step
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)

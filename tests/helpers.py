@@ -4,7 +4,6 @@ import os
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -111,22 +110,26 @@ def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | changes), "utf-8")
 
 
-def trainer_for(model, loss=None, **settings):
-    """For a model's config and class. Its `state` is left to the caller."""
-    from minillm.training.config import TrainConfig, resolve
-    from minillm.training.compiled import Trainer
+def step_for(model, loss=None, **settings):
+    """The compiled step for a model's config and class."""
+    from benchmarks.steps import plan_for
+    from minillm.training.plan import OwnCode
+    from minillm.training.train import compile_step
 
-    config = resolve(TrainConfig(**dict(context=model.config.context, batch_size=8, optimizer="adamw") | settings))
-    return Trainer(config, model.config, type(model), loss)
+    settings = dict(batch_size=8, optimizer="adamw") | settings
+    return compile_step(plan_for(model.config, OwnCode(type(model), loss), **settings))
 
 
-def first_step(model, rows, **settings):
-    """The metrics of a real step on these rows of tokens."""
-    trainer = trainer_for(model, batch_size=len(rows), **settings)
-    store = SimpleNamespace(tokens=lambda begins, length: np.int32(rows)[begins])
-    batches = SimpleNamespace(store=store, at=lambda step: (np.arange(len(rows)), np.ones_like(rows[:, 1:], "f")))
-    trainer.start(batches, {name: np.array(x) for name, x in params_of(model).items()})
-    return jax.tree.map(float, trainer.advance(0))
+def first_step(model, rows, loss_weights=None, **settings):
+    """The metrics of a real step on these rows of tokens, and the optimizer's state after it."""
+    from benchmarks.steps import batch_of
+    from minillm.training.data import dropout_rng
+
+    step_fn, batch = step_for(model, batch_size=len(rows), **settings), batch_of(rows)
+    batch = batch if loss_weights is None else batch._replace(loss_weights=np.float32(loss_weights))
+    state = step_fn.make_state(jax.tree.map(np.array, params_of(model)))
+    state, metrics = step_fn(state, batch, dropout_rng(step_fn.plan, 1), 0.01)
+    return jax.tree.map(float, metrics), state.opt_state
 
 
 def with_attention(**methods):

@@ -16,11 +16,11 @@ from minillm.cli import runtime, views
 from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, TASK_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage import runs
-from minillm.storage.sources import on_device, read_checkpoint, read_config
+from minillm.storage.sources import read_checkpoint, read_config
 from minillm.system import disk, hardware, progress
 from minillm.system.progress import log
 from minillm.text.files import ReadOptions
-from minillm.training.config import TrainConfig, model_config, resolve
+from minillm.training.config import TrainConfig, model_config, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MOST_SHOWN = 10**6  # characters
@@ -34,10 +34,10 @@ def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
 
 
 def train(args: Namespace) -> None:
-    from minillm.training import minutes as budget  # the other commands need not wait for optax
+    from minillm.training import minutes  # the other commands need not wait for optax
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
-    sizes = config if config.minutes and not config.preset else resolve(config)  # --minutes has yet to choose
+    sizes = config if config.minutes and not config.preset else with_defaults(config)  # --minutes has yet to choose
     if not runtime.join_hosts(args):
         # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
         if config.shard == "fsdp" or config.drafts_only or _width(sizes) < 512:
@@ -45,15 +45,21 @@ def train(args: Namespace) -> None:
             runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
         runtime.reuse_memory()
     context = contextvars.copy_context()
-    context.run(budget.COMMAND_BEGAN.set, args.began)
+    context.run(minutes.COMMAND_BEGAN.set, args.began)
     result = context.run(minillm.train, config, progress=True)
-    present(args, result, lambda _: views.training(result, bool(minillm.load_tokenizer(result.run).chat_template)))
+    if jax.process_index() == 0:
+        header = runs.read_header(runs.step_folder(Path(result.run), result.step))
+        present(args, result, lambda _: views.training(result, header))
 
 
 def _width(config: TrainConfig) -> int:
     with contextlib.suppress(minillm.UsageError):  # `train` will explain, or go on from its own checkpoint
-        return read_config(config.init).width if config.init else config.width or 0
+        return read_config(str(config.init)).width if config.init else config.width or 0
     return 512
+
+
+def _load(args: Namespace) -> "minillm.Checkpoint":
+    return minillm.load(args.model, dtype=args.dtype, plain=args.plain, allow_changed_code=args.allow_changed_code)
 
 
 def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts: bool = False) -> "minillm.Checkpoint":
@@ -61,7 +67,7 @@ def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts:
         config = read_config(args.model)
         runtime.split_cpu(rows, 48 * config.layers * config.width**2 + 4 * config.vocab_size * config.width)
         runtime.reuse_memory()
-    return on_device(read_checkpoint(args.model), args.dtype, args.plain)
+    return _load(args)
 
 
 def evaluate(args: Namespace) -> None:
@@ -152,7 +158,7 @@ def chat(args: Namespace) -> None:
     require(len(prompts) < 2, "chat answers one --prompt. For several turns, pipe them in, one a line.")
     require(prompts or not args.json, "--json prints one answer. Add --prompt.")
     options = Options(**_decoding_options(args))
-    checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
+    checkpoint = _load(args)
     turns = [] if args.system is None else [{"role": "system", "content": args.system}]
     turns += [{"role": "user", "content": prompt} for prompt in prompts]
     if args.json:
@@ -165,7 +171,7 @@ def chat(args: Namespace) -> None:
 
 def generate(args: Namespace) -> None:
     options, prompts = _decoding_options(args), args.prompt or [""]
-    checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
+    checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
         log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
     if args.dtype == "bfloat16" and hardware.platform() == "cpu" and len(prompts) == 1:
@@ -180,14 +186,12 @@ def generate(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     sample = minillm.Sample(**given(args, FILTERS))
-    result = minillm.predict(
-        minillm.load(args.model, dtype=args.dtype, plain=args.plain), args.prompt, strategy=sample, top=args.top
-    )
+    result = minillm.predict(_load(args), args.prompt, strategy=sample, top=args.top)
     present(args, result, lambda result: views.prediction(result, filtered=bool(given(args, FILTERS))))
 
 
 def params(args: Namespace) -> None:
-    config = resolve(TrainConfig(init=args.model, **given(args, MODEL_FLAGS)))
+    config = with_defaults(TrainConfig(init=args.model, **given(args, MODEL_FLAGS)))
     if args.model:
         base = read_config(args.model)
         for name in given(args, ["vocab_size", "context"]):
@@ -217,7 +221,8 @@ def compare(args: Namespace) -> None:
             figure = stack.enter_context(plots.picture(args.out))
             axes = {run: plots.axis_of(run, args.x) for run in args.models}
         reading, options = ReadOptions(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)
-        result = compare_on(args.models, args.data, reading, args.checkpoints, minillm.GPT, args.plain, options, True)
+        opening = given(args, ["plain", "allow_changed_code"])
+        result = compare_on(args.models, args.data, reading, args.checkpoints, minillm.GPT, opening, options, True)
         if args.out:
             plots.checkpoints(figure, result, axes, args.x)
     present(args, result, views.comparison)

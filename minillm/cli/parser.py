@@ -14,6 +14,15 @@ from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
 READING_FLAGS = ("text_field", "prompt_field", "encoding")
+TRAIN_GROUPS = {  # each by the field of TrainConfig that begins it
+    "data": "the text",
+    "out": "where to start",
+    "tokenizer": "the model",
+    "future_layers": "looking ahead",
+    "steps": "the steps and the optimizer",
+    "eval_every": "validating and saving",
+    "shard": "memory and speed",
+}
 TASK_FLAGS = ("limit", "shots", "shots_from")
 
 
@@ -64,13 +73,15 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
             options = {"action": "store_true", "default": None}
         elif name == "keep":
             options = {"metavar": "N|all"}
+        elif name in ("out", "init"):
+            options = {"metavar": "FOLDER" if name == "out" else "MODEL"}
         elif name in ("text_field", "prompt_field"):
             options = {"action": Once, "metavar": "NAME"}
         elif name in CHOICES:
             options = {"choices": CHOICES[name]}
         elif name in ("data", "val_data"):
             options = {"nargs": "+", "action": "extend", "metavar": "DATA"}
-        parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata["help"]), **options)
+        parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata.get("help")), **options)
 
 
 def add_data(parser: Parser, more: str = "") -> None:
@@ -130,6 +141,9 @@ def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
         }
         for argument in shared:
             new.add_argument(argument, **options[argument])
+        if name == "compare" or ("model" in shared and name != "export"):
+            explanation = "run the weights, though today's source computes something else from them"
+            new.add_argument("--allow-changed-code", action="store_true", help=explanation)
         return new
 
     return command
@@ -141,7 +155,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     command = group_of_commands(parser, "command")
 
     train = command("train", "train a model, or resume a run", "--json")
-    add_settings(train, [field.name for field in fields(TrainConfig)])
+    group: Any = train
+    for field in fields(TrainConfig):
+        if field.name in TRAIN_GROUPS:
+            group = train.add_argument_group(TRAIN_GROUPS[field.name])
+        add_settings(group, [field.name])
     add_hosts(train)
 
     evaluate = command("eval", "measure perplexity on your text", "model", "--json", "--dtype", "--plain")

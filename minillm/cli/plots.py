@@ -46,12 +46,13 @@ def draw(args: Namespace) -> None:
             positions(figure)
         elif args.kind == "runs":
             runs(figure, args.runs, args.x)
-        elif args.kind == "attention":
-            inner_plots.attention(figure, load(args.model), args.prompt, args.layer)
-        elif args.kind == "lens":
-            inner_plots.lens(figure, load(args.model), args.prompt)
         else:
-            (layers if args.kind == "layers" else temperature)(figure, load(args.model), args.prompt)
+            checkpoint = load(args.model, allow_changed_code=args.allow_changed_code)
+            if args.kind == "attention":
+                inner_plots.attention(figure, checkpoint, args.prompt, args.layer)
+            else:
+                drawings = {"lens": inner_plots.lens, "layers": layers, "temperature": temperature}
+                drawings[args.kind](figure, checkpoint, args.prompt)
 
 
 def temperature(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
@@ -87,7 +88,7 @@ def positions(figure: Figure) -> None:
 
 def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     model, tokens = checkpoint.model, visible_tokens(checkpoint, prompt)
-    require(model.config.future, "This model has no future encoder. Train one with --drafts-only or --future-layers 1.")
+    require(model.config.future, "This model has no future encoder. Train one with --lookahead or --future-layers.")
     require(len(tokens) <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens. Shorten --prompt.")
     read = jax.jit(lambda model, ids: model.inspect(ids, attention=False).depth_weights[0])
     weights = read(model, np.array([tokens]))
@@ -124,8 +125,9 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
         log.warning(
             "These runs have different tokenizers, so their losses do not compare. `compare` uses bits per byte."
         )
-    left.set(xlabel=x or "steps", ylabel="loss (nats per token)", title="Training")
-    right.set(xlabel=x or "steps", title="Validation")
+    scale = "log" if x == "flops" else "linear"
+    left.set(xlabel=x or "steps", xscale=scale, ylabel="loss (nats per token)", title="Training")
+    right.set(xlabel=x or "steps", xscale=scale, title="Validation")
     right.legend(lines, map(printable, folders))
 
 
@@ -135,5 +137,6 @@ def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, 
         kept = [entry for entry in result.models if Path(entry.model).parent == Path(run) and entry.step in place]
         points = sorted((float(place[entry.step]), getattr(entry.result or entry.task, measure)) for entry in kept)
         lines += axes.plot(*np.reshape(points, (-1, 2)).T, "o-")
+    axes.set_xscale("log" if x == "flops" else "linear")
     axes.set(xlabel=x or "steps", ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
     axes.legend(lines, map(printable, places))

@@ -17,14 +17,15 @@ from minillm.system.progress import console, printable, quoted
 if TYPE_CHECKING:  # importing these for real would slow every command's start
     from minillm.decoding.generation import Completion
     from minillm.decoding.prediction import Prediction, Tokenization
+    from minillm.evaluation.breakdown import TokenScore
     from minillm.evaluation.comparison import Comparison
     from minillm.evaluation.noise import Difference
-    from minillm.evaluation.perplexity import Evaluation, TokenScore
+    from minillm.evaluation.perplexity import Evaluation
     from minillm.evaluation.tasks import TaskResult
     from minillm.model.config import ModelConfig
-    from minillm.model.weights import ParameterCount
+    from minillm.model.counts import ParameterCount
     from minillm.text.tokenizer import Tokenizer
-    from minillm.training.train import TrainResult
+    from minillm.training.run import TrainResult
 
 # Up to this many bits: a colour, and the mark that stands for it where there is no colour.
 SURPRISE = [
@@ -81,23 +82,25 @@ def task(result: "TaskResult") -> None:
     _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
-def training(result: "TrainResult", chats: bool) -> None:
+def training(result: "TrainResult", header: dict) -> None:
+    """`header` is that of the run's last checkpoint."""
     from minillm.training.data import coverage
 
-    run, steps = printable(shlex.quote(result.run)), int(result.flags[result.flags.index("--steps") + 1])
+    run, steps, model = printable(shlex.quote(result.run)), result.steps, header["model"]
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
-    print(f"{result.parameters:,} parameters, {result.tokens_per_second:,.0f} tokens/s.")
-    print(f"It read {coverage(result.epochs)}.")
+    print(f"{result.parameters:,} parameters, {result.tokens:,} tokens, {result.flops:.3g} FLOPs.")
+    print(f"It read {coverage(result.epochs)}, at {result.tokens_per_second:,.0f} tokens/s.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
+    evaluation(result.validation, "float32")
+    if result.validation.window != model["context"]:
+        print(f"That is not `eval`'s window, {model['context']}. To match it, add --window {result.validation.window}.")
     if drafts := result.drafts:
+        print("\nHow often the look-ahead heads guess the model's own later choice")
         _table(["Token", "Guessed right"], ([f"+{n}", f"{x:.1%}"] for n, x in enumerate(drafts.accuracy, 2)))
         print(f"That makes {drafts.tokens_per_pass:.2f} tokens a pass, and more where a text repeats itself.")
-        print("The model's own predictions are as they were.")
-    else:
-        evaluation(result.validation, "float32")
     if result.best_step != result.step:
         print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
-    command = f"chat {run}" if chats else f'generate {run} --prompt "The"'
+    command = f"chat {run}" if header["chat_template"] else f'generate {run} --prompt "The"'
     print(f"\nNext: minillm {command}{' --greedy --speculative' if drafts else ''}")
     if result.step < steps:
         print("Or carry on, by the same command without --pause-at.")
@@ -196,7 +199,8 @@ def comparison(result: "Comparison") -> None:
     columns = []
     for entry in result.models:
         cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
-        cells |= {"tokens trained": entry.tokens_trained, "perplexity": None, "loss": None, "bits per byte": None}
+        cells |= {"tokens trained": entry.tokens_trained, "FLOPs": entry.flops and f"{entry.flops:.3g}"}
+        cells |= {"perplexity": None, "loss": None, "bits per byte": None}
         if scored := entry.result:
             cells |= {"perplexity": _figure(scored.perplexity), "loss": _figure(scored.loss, 4)}
             cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
@@ -214,7 +218,16 @@ def comparison(result: "Comparison") -> None:
         _table(["", *(name[folder:] for name in names)], rows)
     else:  # a row for each, with the figures that rank; --json has the rest
         ranked = str(result.ranked_by).replace("_", " ")
-        kept = [*result.models[0].settings, "step", ranked, "task accuracy", *_difference(None)]
+        kept = [
+            *result.models[0].settings,
+            "parameters",
+            "tokens trained",
+            "FLOPs",
+            "step",
+            ranked,
+            "task accuracy",
+            *_difference(None),
+        ]
         kept = [name for name in dict.fromkeys(kept) if name in columns[0]]
         _table(
             ["", *kept],

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from minillm.errors import flag, require
+from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import Difference, Figure, difference
 from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
+from minillm.model.counts import count_parameters
 from minillm.model.gpt import GPT
-from minillm.model.weights import count_parameters, require_model_class
-from minillm.storage import native, runs, sources
-from minillm.storage.runs import LATER
+from minillm.model.weights import require_model_class
+from minillm.storage import behaviour, native, runs, sources
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, quiet, reporting
 from minillm.text.corpus import Corpus
@@ -36,6 +37,7 @@ class Entry:
     parameters: int
     step: int
     tokens_trained: int | None
+    flops: float | None  # of training, up to `step`
     result: Evaluation | None
     task: TaskResult | None = None
     difference: Difference | None = None  # from the best model, if both were scored on the same data
@@ -65,7 +67,7 @@ class _Measured:
     tokenizer: object
     units: np.ndarray | None  # of the text
     correct: np.ndarray | None  # of the task
-    code: str | None  # a digest of what trained it
+    training: dict[str, Any]  # what its checkpoint says of that
     steps_taken: int  # by its run, of which `entry.step` may be an earlier and better one
 
     def figure(self, name: str) -> Figure:
@@ -90,6 +92,7 @@ def compare(
     shots: int | None = None,
     shots_from: Place | None = None,
     plain: bool = False,
+    allow_changed_code: bool = False,
     progress: Reporter | bool = quiet,
 ) -> Comparison:
     """Score models on the same text or task files or, without any, set finished runs' final validations side by side.
@@ -98,7 +101,8 @@ def compare(
     """
     options = dict(limit=limit, shots=shots, shots_from=shots_from)
     given = {name: value for name, value in options.items() if value is not None}
-    return compare_on(models, data, ReadOptions(), checkpoints, model, plain, given, progress)
+    opening = dict(plain=plain, allow_changed_code=allow_changed_code)
+    return compare_on(models, data, ReadOptions(), checkpoints, model, opening, given, progress)
 
 
 def compare_on(
@@ -107,7 +111,7 @@ def compare_on(
     reading: ReadOptions,
     checkpoints: bool,
     model_class: type[GPT] | Sequence[type[GPT]],
-    plain: bool,
+    opening: dict[str, Any],
     task_options: dict[str, Any],
     progress: Reporter | bool,
 ) -> Comparison:
@@ -123,13 +127,14 @@ def compare_on(
         require_model_class(each)
     corpus, tasks = (data, []) if isinstance(data, Corpus) else _text_and_tasks(data, reading, bool(task_options))
     require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
-    require(corpus or tasks or not plain, "--plain needs --data: without it, nothing is computed.")
+    for option, is_set in opening.items():
+        require(corpus or tasks or not is_set, f"{flag(option)} needs --data: without it, nothing is computed.")
     for option in task_options:
         require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
     with reporting(progress) as report:
         task = functools.partial(evaluate_task, data=tasks, encoding=reading.encoding, progress=report, **task_options)
         rows = [
-            _measure(source, each, plain, corpus, task if tasks else None, report)
+            _measure(source, each, opening, corpus, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)
             for source in (_kept_checkpoints(name) if checkpoints else [name])
         ]
@@ -164,7 +169,12 @@ def _kept_checkpoints(name: str) -> list[str]:
 
 
 def _measure(
-    name: str, model_class: type[GPT], plain: bool, corpus: Corpus | None, run_task: Callable | None, progress: Reporter
+    name: str,
+    model_class: type[GPT],
+    opening: dict,
+    corpus: Corpus | None,
+    run_task: Callable | None,
+    progress: Reporter,
 ) -> _Measured:
     path = Path(name).expanduser()
     stored = {} if corpus or run_task else runs.read_result(path)
@@ -172,11 +182,10 @@ def _measure(
     header = runs.read_header(folder) if folder else {}
     units, correct, task = None, None, None
     if stored and folder:  # all is on record, so no weights and no class are needed
-        config, tokenizer = native.read_config(folder), native.read_tokenizer(folder)
+        config, tokenizer = native.config_of(header), native.read_tokenizer(folder)
         parameters, result = stored["parameters"], Evaluation(**stored["validation"])
     else:
-        checkpoint = sources.on_device(sources.read_checkpoint(folder or name, model_class), plain=plain)
-        native.warn_of_other_code(folder, checkpoint.model)
+        checkpoint = sources.load(folder or name, model=sources.class_for(name, model_class), **opening)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
         parameters, result = count_parameters(checkpoint.model).total, None
         if run_task:
@@ -185,17 +194,16 @@ def _measure(
             correct = np.array([example.correct for example in examples], float)
         if corpus:
             with TokenStore.temporary(corpus, tokenizer, progress) as store:
-                result, units = evaluate(checkpoint.model, corpus, store, SlidingWindow.choose(config), progress)
+                breakdown = Breakdown(corpus, store)
+                result = evaluate(checkpoint.model, store, SlidingWindow.choose(config), breakdown, progress)
+                units = breakdown.units
 
-    settings = LATER | header["training"]["settings"] if header.get("training") else {}
-    shape, future = native.stored_config(config), config.future
-    del shape["future"]
-    shape |= {"future_layers": future.layers if future else 0, "future_input": future and future.input}
-    shape |= {"lookahead": config.lookahead, "drafts_only": config.drafts_only}
-    settings |= {key: value for key, value in shape.items() if key != "context" or not settings.get(key)}
-    entry = Entry(name, settings, parameters, header.get("step", 0), header.get("tokens_trained"), result, task)
-    code, steps_taken = (header.get("training") or {}).get("code"), max([entry.step, *runs.saved_steps(path)])
-    return _Measured(entry, tokenizer.identity, units, correct, code, steps_taken)
+    settings = native.settings_of(header) if header else native.model_settings(native.stored_config(config))
+    step, has_metrics = header.get("step", 0), folder and (folder.parent / runs.METRICS).is_file()
+    flops = runs.progress_along(folder.parent, "flops").get(step) if folder and has_metrics else None
+    entry = Entry(name, settings, parameters, step, header.get("tokens_trained"), flops, result, task)
+    steps_taken = max([step, *runs.saved_steps(path)])
+    return _Measured(entry, tokenizer.identity, units, correct, header.get("training") or {}, steps_taken)
 
 
 def _but_for_the_seed(row: _Measured) -> str:
@@ -204,14 +212,23 @@ def _but_for_the_seed(row: _Measured) -> str:
 
 def _name_the_variants(rows: list[_Measured]) -> None:
     """Two lambdas, or a class before and after an edit, have equal settings. Then their code is one more setting."""
-    if len({(_but_for_the_seed(row), row.code) for row in rows}) > len(set(map(_but_for_the_seed, rows))):
-        for row in rows:
-            row.entry.settings["code"] = row.code
+
+    def same_code(a: dict, b: dict) -> bool:
+        differs = behaviour.first_difference(a.get("behaviour", {}), b.get("behaviour", {}))
+        return not differs and a.get("code") == b.get("code")
+
+    alike: dict[str, list[_Measured]] = {}
+    for row in rows:
+        alike.setdefault(_but_for_the_seed(row), []).append(row)
+    for group in alike.values():
+        for row in group:
+            first = next(n for n, other in enumerate(group, 1) if same_code(other.training, row.training))
+            row.entry.settings["code"] = f"variant {first}"
 
 
 def _with_differing_settings(entries: list[Entry]) -> list[Entry]:
     names = dict.fromkeys(name for entry in entries for name in entry.settings)
-    differing = [name for name in names if len({entry.settings.get(name) for entry in entries}) > 1]
+    differing = [name for name in names if len({str(entry.settings.get(name)) for entry in entries}) > 1]
     return [replace(entry, settings={name: entry.settings.get(name) for name in differing}) for entry in entries]
 
 

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from minillm.errors import RunError, require
 from minillm.evaluation.packing import PackedSequence, Span, pack
+from minillm.model.arithmetic import is_likeliest
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.layers import KVCache, Mask, Positions, cross_entropy
-from minillm.model.tiling import in_chunks
-from minillm.model.arithmetic import is_likeliest
 from minillm.model.rearranged import works_from_a_cache
+from minillm.model.tiling import in_chunks
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 
@@ -126,10 +126,14 @@ def _score_batch(
     tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
     tokens = stacked([row.tokens for row in batch], length)
     picks, targets = stacked([row.picks for row in batch], picked), stacked([row.targets for row in batch], picked)
-    trunk = final_hidden_states.lower(model, tokens, *tree).compile()
-    head = losses_at.lower(model, trunk.out_info, picks, targets, judge).compile()
-    if (needed := max(map(devices.memory_needed, (trunk, head)))) <= free:
-        losses, correct = map(devices.to_host, head(model, trunk(model, tokens, *tree), picks, targets))
+    trunk = final_hidden_states.lower(model, tokens, *tree)
+    needed = devices.memory_needed(trunk.compile)
+    if needed <= free:
+        head = losses_at.lower(model, trunk.compile().out_info, picks, targets, judge)
+        needed = devices.memory_needed(head.compile)
+    if needed <= free:
+        hidden = trunk.compile()(model, tokens, *tree)
+        losses, correct = map(devices.to_host, head.compile()(model, hidden, picks, targets))
         return list(zip(losses, correct, strict=True))[: len(batch)]
     count = jax.device_count()
     sizes = devices.shortfall(needed, free)

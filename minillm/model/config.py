@@ -62,8 +62,9 @@ class ModelConfig:
     plain: bool = False  # take every formula whole, and no faster branch beside it
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rope_scaling", self.rope_scaling and tuple(self.rope_scaling))  # JSON has lists
         for name, value in vars(self).items():
+            if isinstance(value, list):  # as JSON has it
+                object.__setattr__(self, name, tuple(value))
             require(value is not None or getattr(ModelConfig, name) is None, f"A model's {name} must be set.")
             if name in RANGES:
                 check_range(name, value, *RANGES[name])

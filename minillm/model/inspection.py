@@ -10,7 +10,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from minillm.errors import require
-from minillm.model.config import ModelConfig
 from minillm.model.future import LookAhead, Trunk
 from minillm.model.layers import Activations
 from minillm.system import hardware
@@ -51,10 +50,10 @@ def _with_attention(model: Model, tokens: Int[Array, "batch time"]) -> Activatio
 
     for layer, block in enumerate(model.h):
         for _, module in nnx.iter_modules(block):
-            if hasattr(type(module), "attend"):
-                config: ModelConfig = module.config
-                vars(module)["config"] = replace(config, plain=True)  # a fused kernel would hide them
-                vars(module)["attend"] = watched(module.attend, layer)
+            if attend := getattr(type(module), "attend", None):
+                own = vars(module)
+                own["config"] = replace(own["config"], plain=True)  # a fused kernel would hide them
+                own["attend"] = watched(attend.__get__(module), layer)
     return replace(model.forward(tokens)[0], attention=probs)
 
 

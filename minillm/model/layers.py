@@ -4,7 +4,6 @@ In Flax, `self.weight[...]` is the array inside a parameter. A matrix is [inputs
 """
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import jax

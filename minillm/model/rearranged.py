@@ -3,19 +3,18 @@
 import functools
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Int
 
+from minillm.model import source
+from minillm.model.auxiliary import AuxLoss, with_aux_losses
 from minillm.model.gpt import GPT
 from minillm.model.intervention import Wrapper, changes_tokens_alike
 from minillm.model.layers import KVCache, Linear, Mask, Positions
-from minillm.model import source
-from minillm.model.auxiliary import AuxLoss, with_aux_losses
-from typing import Any
 from minillm.system import hardware
 
 

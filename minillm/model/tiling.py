@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from minillm.model import source
@@ -20,9 +19,9 @@ SPAN = 256  # queries
 MOST_KEPT = 2**27  # of logits in chunks. Past that, the backward pass computes each chunk again.
 
 
-def causal_attention(attention: nnx.Module, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+def causal_attention(attention: Any, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
     """An `Attention`'s formula: by cuDNN's kernel, or a span of queries at a time, or else whole."""
-    config, formula = attention.config, attention.formula  # type: ignore[attr-defined]
+    config, formula = attention.config, attention.formula
     *_, time, head_dim = q.shape
     whole, spans = functools.partial(_whole, formula), functools.partial(_in_spans, formula)
 
@@ -36,7 +35,8 @@ def causal_attention(attention: nnx.Module, q: Array, k: Array, v: Array, rng: D
         return whole(q, k, v, rng)
     has_cudnn = rng is None and hardware.has_flash_attention(config.dtype, head_dim, time)
     if has_cudnn and is_exact(lambda q, k, v, _: _library_attention(q, k, v, "xla"), "cuDNN's"):
-        return _library_attention(*(x.astype(jnp.bfloat16) for x in (q, k, v)), "cudnn")
+        q, k, v = (x.astype(jnp.bfloat16) for x in (q, k, v))
+        return _library_attention(q, k, v, "cudnn")
     if time > SPAN and is_exact(spans, "itself in spans of queries, or has weights that cannot be tried"):
         return spans(q, k, v, rng)
     return whole(q, k, v, rng)
@@ -77,10 +77,10 @@ def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: 
 def _agree(fast: Callable[..., Array], whole: Callable[..., Array], q: Array, k: Array) -> bool:
     """Tried while the program is being traced, on made-up inputs that bfloat16 holds exactly."""
     time, random = min(q.shape[2], 8 * SPAN), np.random.default_rng(0)
-    q, k, v = (np.round(8 * random.standard_normal((1, x.shape[1], time, x.shape[3]), "f")) / 8 for x in (q, k, k))
-    sharpness = np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)  # from even to one-hot
+    qkv = [np.round(8 * random.standard_normal((1, x.shape[1], time, x.shape[3]), "f")) / 8 for x in (q, k, k)]
+    qkv[0] *= np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)  # attention from even to sharp
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
-        inputs = *map(jnp.asarray, (q * sharpness, k, v)), None
+        inputs = *map(jnp.asarray, qkv), None
         written = whole(*inputs)
         if isinstance(written, jax.core.Tracer):  # it reads weights, which have no values yet
             return False

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,10 +13,10 @@ from flax import nnx
 from minillm.errors import require
 from minillm.model import source
 from minillm.model.auxiliary import ignore_sowing
-from minillm.system import devices
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.intervention import interventions
+from minillm.system import devices
 
 Params = dict[str, Any]  # arrays on a device or on the host, or only their shapes
 MATRICES = ("table", "matrix", "zero_init")  # the roles that decay in training, and that bfloat16 rounds

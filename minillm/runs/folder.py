@@ -1,45 +1,38 @@
 """Holding a run's folder and writing to it. Every write leaves it fit to resume from."""
 
 import contextlib
+import itertools
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import filelock
+import jax
 
-from minillm.errors import UsageError, import_extra, require
+from minillm.errors import UsageError, require
+from minillm.model import source
 from minillm.model.weights import Params
+from minillm.runs.events import Events
+from minillm.runs.resuming import Settings, steps_before_decay
 from minillm.storage import native, runs
+from minillm.storage.behaviour import Figures
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
-
-Figures = dict[str, float]  # a row of metrics.jsonl
-Settings = dict[str, Any]  # as stored in checkpoint.json
+from minillm.system.progress import log
 
 
-class Run:
-    """Among several processes, all read the folder and only the `writer` changes it."""
+class RunFolder:
+    """Among several processes, all read it and only the first changes it."""
 
-    def __init__(self, path: Path, writer: bool):
-        self.path, self.writer = path, writer
-        self.settings: Settings = {}
-        self.order = 0  # the seed of the batches
-        self.keep: int | str | None = None
-        self.step = 0  # of the checkpoint that training would go on from
-        self.best_step: int | None = None
-        self.best_loss: float | None = None
-        self.behaviour: Figures = {}  # what checks.py found of the code, at the checkpoint that training goes on from
-        self.code = ""  # a digest that tells `compare` two variants from two seeds
-        self.lacks_before_decay = False  # at `step`, as the folder was found
+    def __init__(self, path: Path):
+        self.path = path
+        self.writer = jax.process_index() == 0
         self.events: Events | None = None
-        # A run that is made longer leaves the shorter one whole until it first saves, and so holds its rows back.
-        self.held_rows: list[Figures] | None = None
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator["Run"]:
+    def claimed(self) -> Iterator["RunFolder"]:
         """Hold the folder against other trainers. The system frees the lock however this process ends."""
         if not self.writer:
             yield self
@@ -57,7 +50,7 @@ class Run:
                 yield self
         finally:
             if self.events:
-                self.events.close()
+                self.events.writer.close()
             if created and disk.contents(self.path) <= {runs.LOCK}:  # refused before it began
                 shutil.rmtree(self.path, ignore_errors=True)  # only now, since Windows keeps an open file
 
@@ -68,76 +61,85 @@ class Run:
         saved = (runs.is_checkpoint(runs.step_folder(self.path, step)) for step in runs.saved_steps(self.path))
         return bool(runs.read_marker(self.path)) or not leftovers or any(saved)
 
-    def begin(self, budget: dict[str, Any] | None, tensorboard: bool) -> None:
+    def begin(self, step: int, settings: Settings, chosen: Settings, is_longer: bool, tensorboard: bool) -> None:
+        """Make the folder that of a run at `step`. What lies past that is damaged, or the end of a shorter run."""
         if not self.writer:
             return
-        marker = {"program": "minillm", "format": runs.FORMAT} | (runs.read_marker(self.path) if self.step else {})
-        disk.replace_text(self.path / runs.MARKER, json.dumps(marker | ({"budget": budget} if budget else {})) + "\n")
-        for kind in runs.STEP, runs.BEFORE_DECAY:
-            for leftover in self.path.glob(f".{kind}-*"):
+        path = self.path
+        marker = {"program": "minillm", "format": runs.FORMAT}
+        if "minutes" in chosen:
+            marker["budget"] = {"minutes": chosen["minutes"], "chosen": chosen}
+        disk.replace_text(path / runs.MARKER, json.dumps(marker | (runs.read_marker(path) if step else {})) + "\n")
+        for kind in runs.STEP, runs.BEFORE_DECAY, runs.EARLIER:
+            for leftover in path.glob(f".{kind}-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-        self.events = Events(self.path / runs.EVENTS) if tensorboard else None
-        if self.held_rows is None:
-            self._rewind_metrics([])
-            self._drop_later(self.step)
+        if not step and (path / runs.SOURCE).exists():  # of an attempt that saved nothing
+            disk.remove_folder(path / runs.SOURCE)
+        if not (path / runs.SOURCE).exists():
+            with disk.new_folder(path / runs.SOURCE) as folder:
+                for name, text in source.AS_IMPORTED.items():
+                    (folder / name).write_bytes(text)
 
-    def _rewind_metrics(self, rows: list[Figures]) -> None:
-        """Drop the rows after the checkpoint that training went on from, so that none appears twice. Others' stay."""
+        if is_longer and (runs.read_result(path) or max(runs.saved_steps(path), default=0) > step):
+            self._set_aside()
+        (path / runs.RESULT).unlink(missing_ok=True)
+        for kind in runs.STEP, runs.BEFORE_DECAY:
+            for later in runs.saved_steps(path, kind):
+                if later > step:
+                    disk.remove_folder(runs.step_folder(path, later, kind))
+        self._rewind_metrics(step)
+        before_decay = runs.step_folder(path, step, runs.BEFORE_DECAY)
+        if 0 < step == steps_before_decay(settings) < settings["steps"] and not before_decay.exists():
+            with disk.new_folder(before_decay) as folder:  # a kill came between the two checkpoints of that step
+                shutil.copytree(runs.step_folder(path, step), folder, dirs_exist_ok=True)
+        if tensorboard:
+            self.write_events()
+
+    def _set_aside(self) -> None:
+        """A whole copy of the shorter run, which opens like any other."""
+        names = (self.path / f"{runs.EARLIER}-{number}" for number in itertools.count(1))
+        earlier = next(name for name in names if not name.exists())
+        with disk.new_folder(earlier) as folder:
+            for name in runs.MARKER, runs.METRICS, runs.SECONDS, runs.RESULT:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copy(self.path / name, folder)
+            for kept in self.path / runs.SOURCE, *(runs.step_folder(self.path, x) for x in runs.saved_steps(self.path)):
+                shutil.copytree(kept, folder / kept.name)
+        log.info(f"The shorter run is kept whole in {earlier}.")
+
+    def _rewind_metrics(self, step: int) -> None:
+        """So that no row appears twice. Lines that others wrote stay."""
         file = self.path / runs.METRICS
         lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-        kept = [x for x in lines if x.endswith(b"\n") and runs.metrics_row(x).get("step", 0) <= self.step]
-        text = b"".join(kept).decode(errors="surrogateescape")
-        disk.replace_text(file, text + "".join(json.dumps(row) + "\n" for row in rows))
-        if self.events:
-            self.events.restart(runs.read_metrics(self.path))
+        kept = [x for x in lines if x.endswith(b"\n") and runs.metrics_row(x).get("step", 0) <= step]
+        disk.replace_text(file, b"".join(kept).decode(errors="surrogateescape"))
 
-    def _drop_later(self, step: int) -> None:
-        """They are damaged, or the end of a shorter run."""
-        (self.path / runs.RESULT).unlink(missing_ok=True)
-        for kind in runs.STEP, runs.BEFORE_DECAY:
-            for saved in runs.saved_steps(self.path, kind):
-                if saved > self.step and (saved, kind) != (step, runs.STEP):
-                    disk.remove_folder(runs.step_folder(self.path, saved, kind))
+    def write_events(self) -> None:
+        if self.writer:
+            self.events = Events(self.path / runs.EVENTS, runs.read_metrics(self.path))
 
     def record(self, row: Figures, seconds: float) -> None:
-        if self.writer:
-            with disk.explained(self.path / runs.SECONDS), disk.open_text(self.path / runs.SECONDS, "a") as file:
-                file.write(f"{row['step']} {seconds:.3f}\n")
-        if self.held_rows is not None:
-            self.held_rows.append(row)
-        elif self.writer:
-            with disk.explained(self.path / runs.METRICS), disk.open_text(self.path / runs.METRICS, "a") as file:
-                file.write(json.dumps(row) + "\n")
-            if self.events:
-                self.events.add(row)
+        if not self.writer:
+            return
+        for name, line in (runs.SECONDS, f"{row['step']} {seconds:.3f}"), (runs.METRICS, json.dumps(row)):
+            with disk.explained(self.path / name), disk.open_text(self.path / name, "a") as file:
+                file.write(line + "\n")
+        if self.events:
+            self.events.add(row)
 
-    def save(self, checkpoint: Checkpoint, optimizer: Params, kind: str = runs.STEP) -> None:
+    def save(
+        self, kind: str, checkpoint: Checkpoint, predictions: Figures | None, opt_state: Params, training: Settings
+    ) -> None:
         """Write a checkpoint, and only then remove what it makes needless."""
-        if self.writer:
-            folder = runs.step_folder(self.path, checkpoint.step, kind)
-            names = "settings", "best_step", "best_loss", "order", "keep", "behaviour", "code"
-            training = {name: getattr(self, name) for name in names}
-            if self.held_rows is None:
-                disk.sync(self.path / runs.METRICS)
-                native.write_checkpoint(checkpoint, folder, optimizer, training)
-            else:  # the shorter run may have a checkpoint of the same name
-                native.write_checkpoint(
-                    checkpoint, aside := folder.with_name(f".{folder.name}.new"), optimizer, training
-                )
-                self._rewind_metrics(self.held_rows)
-                if folder.exists():
-                    disk.remove_folder(folder)
-                aside.rename(folder)
-                self._drop_later(checkpoint.step)
-            self._prune(checkpoint.step, kind)
-        if kind == runs.STEP:
-            self.step, self.held_rows = checkpoint.step, None
+        if not self.writer:
+            return
+        disk.sync(self.path / runs.METRICS)
+        folder = runs.step_folder(self.path, checkpoint.step, kind)
+        native.write_checkpoint(checkpoint, folder, predictions, opt_state, training)
 
-    def _prune(self, newest: int, kind: str) -> None:
-        steps = runs.saved_steps(self.path, kind)
-        kept = {newest}
+        steps, keep, kept = runs.saved_steps(self.path, kind), training["keep"], {checkpoint.step}
         if kind == runs.STEP:
-            kept |= {*steps[: None if self.keep == "all" else int(self.keep or 2)], self.best_step or newest}
+            kept |= {*steps[: None if keep == "all" else keep or 2], training["best_step"]}
             for previous in kept.intersection(steps[1:2]):  # falling back to it makes its best the best again
                 with contextlib.suppress(runs.DamagedError):
                     kept.add(runs.read_header(runs.step_folder(self.path, previous))["training"]["best_step"])
@@ -145,38 +147,9 @@ class Run:
             folder = runs.step_folder(self.path, step, kind)
             if step not in kept:
                 disk.remove_folder(folder)
-            elif self.keep and step not in steps[:2]:
+            elif keep and step not in steps[:2]:
                 runs.drop_optimizer(folder)
 
     def finish(self, result: dict[str, Any]) -> None:
         if self.writer:
             disk.replace_text(self.path / runs.RESULT, json.dumps(result) + "\n")
-
-
-def tensorboardx() -> ModuleType:
-    return import_extra("tensorboardX", "tensorboard", "--tensorboard needs")
-
-
-class Events:
-    """The metrics for TensorBoard."""
-
-    def __init__(self, folder: Path):
-        self.folder = folder
-        self.writer: Any = None
-
-    def restart(self, rows: list[dict[str, float]]) -> None:
-        """Events cannot be taken back, so after a resume they are written anew, and no step stands twice."""
-        for file in self.folder.glob("events.out.tfevents.*"):
-            file.unlink()
-        self.writer = tensorboardx().SummaryWriter(str(self.folder.resolve()), flush_secs=10)
-        for row in rows:
-            self.add(row)
-
-    def add(self, row: dict[str, float]) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, row["step"])
-
-    def close(self) -> None:
-        if self.writer:
-            self.writer.close()

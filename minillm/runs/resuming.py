@@ -3,94 +3,53 @@
 Two commands are the same run if the settings that decide the result are equal, with data known by its content.
 """
 
+import contextlib
 import hashlib
-import os
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from minillm.errors import flag, require
-from minillm.model.weights import Params, params_of
+from minillm.errors import UsageError, flag, require
+from minillm.model.weights import Params
 from minillm.storage import native, runs
-from minillm.storage.checkpoint import Checkpoint, read_arrays
-from minillm.storage.runs import LATER
-from minillm.system.disk import as_paths
+from minillm.storage.migrate import Header
 from minillm.system.progress import log
-from minillm.text.corpus import Corpus
-from minillm.training import data
-from minillm.training.config import Resolved, TrainConfig
-from minillm.training.optimizer import steps_before_decay
-from minillm.runs.folder import Run, Settings
+from minillm.text.batches import Batches
 
-Texts = tuple[Corpus, Corpus]  # to train on and to validate on
-# A default folder is named by a hash of these, in this order. Changing either would orphan users' runs.
-FIRST = ("init", "tokenizer", "positions", "layers", "heads", "width", "context", "dropout", "untied", "future_layers",
-         "future_input", "lookahead", "freeze_trunk", "steps", "batch_size", "learning_rate", "optimizer", "seed",
-         "dtype", "val_tokens", "data", "val_data")  # fmt: skip
-_SAME_AS_UNSET = {"future_layers": 0, "future_input": "all", "lookahead": 1}
+Settings = dict[str, Any]  # by the names of `train`'s flags
+DEFAULT_PLACE = Path("checkpoints")
 
 
-def deciding_settings(config: TrainConfig, texts: Texts, known: Settings) -> Settings:
-    """`known` holds what a config cannot: a digest of --init, and the names of a user's functions."""
-    values = vars(config) | known | {"data": texts[0].stats.digest, "val_data": texts[1].stats.digest}
-    first = {name: None if values[name] == _SAME_AS_UNSET.get(name) else values[name] for name in FIRST}
-    return first | {name: usual if values[name] is None else values[name] for name, usual in LATER.items()}
+class Saved(NamedTuple):
+    """One of a run's checkpoints."""
+
+    folder: Path
+    header: Header
+    run: Path
+    step: int
+    training: dict[str, Any]
+    settings: Settings
+
+    @classmethod
+    def read(cls, folder: Path) -> "Saved":
+        header = runs.read_header(folder)
+        require(header["training"], f"{folder.parent} exists and is not a minillm run. Choose another --out.")
+        return cls(folder, header, folder.parent, header["step"], header["training"], native.settings_of(header))
 
 
-def default_folder(config: TrainConfig, settings: Settings) -> Path:
-    """The same command finds the same folder, and any other command a new one."""
-    hashed = {name: value for name, value in settings.items() if name not in LATER or value != LATER[name]}
-    hashed |= {name: value for name in ("minutes", "epochs") if (value := getattr(config, name))}
-    data = Path(as_paths(config.data)[0]).resolve().stem if config.data else "pydoc"
-    data = data.replace(":", "-") if os.name == "nt" else data  # as in wikitext-2:train
-    return Path("checkpoints", f"{data}-{hashlib.sha256(repr(hashed).encode()).hexdigest()[:6]}")
+class ReadOtherwise(UsageError):
+    def __init__(self, saved: Saved):
+        super().__init__(
+            f"{saved.run} holds a run of an earlier release, and its files give other text now: they have changed, or "
+            f"that release read them otherwise (see CHANGELOG.md). Choose a new --out, with --init {saved.run} to "
+            "build on it, or finish it with that release."
+        )
 
 
-def changes(before: Settings, now: Settings) -> list[str]:
-    before, content = LATER | before, {"data": "text", "val_data": "text", "init": "model"}
-    labels = {"model_class": "the model's class", "loss": "the loss"}
-
-    if "()" in f"{before.get('optimizer')}{now['optimizer']}":  # a user's, which no flag can give
-        labels["optimizer"] = "train's optimizer="
-
-    def shown(value: object) -> str:
-        return "not set" if value is None else str(value)
-
-    return [
-        f"the {content[name]} of {flag(name)} differs"
-        if name in content
-        else f"{labels.get(name, flag(name))} was {shown(before.get(name))} and is now {shown(value)}"
-        for name, value in now.items()
-        if before.get(name) != value
-    ]
-
-
-def weights_digest(checkpoint: Checkpoint) -> str:
-    digest = hashlib.sha256()
-    for array in params_of(checkpoint.model).values():
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
-
-
-def function_name(function: object) -> str | None:
-    function = getattr(function, "func", function)  # of a functools.partial
-    return None if function is None else getattr(function, "__name__", type(function).__name__)
-
-
-def find_run(config: TrainConfig, known: Settings, suffix: str) -> tuple[Path, Texts]:
-    settings = deciding_settings(config, texts := data.open_corpora(config), known)
-    path = Path(config.out or f"{default_folder(config, settings)}{suffix}").expanduser()
-    _refuse_if_read_anew(config, deciding_settings(config, texts, known), path, texts)
-    return path, texts
-
-
-def _refuse_if_read_anew(config: TrainConfig, settings: Settings, path: Path, texts: Texts) -> None:
-    """Other text means another default folder, so an unfinished run would be started again in silence."""
-    for run in [path] if config.out or runs.saved_steps(path) else sorted(path.parent.glob("*")):
-        if data.is_older(run) and (config.out or not runs.read_result(run)) and (stored := stored_settings(run)):
-            then = settings | {name: stored[1][name] for name in ("data", "val_data")}
-            if config.out or default_folder(config, then) == run:
-                data.refuse_if_read_anew(config, stored[0], texts, same_text=then == settings)
+def steps_before_decay(settings: Settings) -> int:
+    """A longer run would have taken these too."""
+    return int(settings["steps"] * (1 - settings["decay"]))
 
 
 def _folders(run: Path) -> list[Path]:
@@ -99,69 +58,106 @@ def _folders(run: Path) -> list[Path]:
     return [runs.step_folder(run, step, kind) for step, kind in sorted(saved, reverse=True)]
 
 
-def stored_settings(run: Path) -> tuple[Path, Settings] | None:
-    """The latest checkpoint whose description opens, and its settings."""
-    for folder in _folders(run):
-        if runs.opens(folder, weights=False):
-            training = runs.read_header(folder)["training"]
-            require(training, f"{run} exists and is not a minillm run. Choose another --out.")
-            return folder, training["settings"]
-    return None
+def latest(run: Path) -> Saved | None:
+    """The latest checkpoint whose description opens."""
+    return next((Saved.read(folder) for folder in _folders(run) if runs.opens(folder, weights=False)), None)
 
 
-def refuse_changes(run: Path, before: Settings, now: Settings) -> None:
-    """More steps carry a run on."""
-    found = changes(before, now | {"steps": min(before["steps"], now["steps"] or before["steps"])})
+def stored_runs(out: Path | None) -> list[Saved]:
+    """The latest checkpoint of the run in `out` or, without one, of each in the default place, oldest format first."""
+    if out:
+        return list(filter(None, [latest(out)]))
+    found: list[Saved] = []
+    for run in sorted(DEFAULT_PLACE.glob("*")):
+        with contextlib.suppress(UsageError, OSError):  # it is no run that this command could mean
+            found += filter(None, [latest(run)])
+    return sorted(found, key=lambda saved: saved.header["format"])
+
+
+def default_folders(settings: Settings, name: str) -> Iterator[Path]:
+    """Those that hold a run of these settings, and then a new one."""
+    yield from (saved.run for saved in stored_runs(None) if not _changed(saved.settings, settings))
+    stem = f"{name}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:6]}"
+    paths = (DEFAULT_PLACE / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    yield next(path for path in paths if not latest(path))
+
+
+def _changed(before: Settings, now: Settings) -> list[str]:
+    """A setting that only one side knows was added by an edit. Whether it matters is for the probe to judge."""
+    still_open = [name for name in ("steps", "context") if not now[name]]
+    return [
+        name for name in now if name not in ("vocab_size", *still_open) and before.get(name, now[name]) != now[name]
+    ]
+
+
+def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) -> None:
+    before = saved.settings
+    changed = _changed(before, now | {"steps": min(before["steps"], now["steps"])} if may_be_longer else now)
+    if changed and saved.header["format"] < runs.FORMAT and set(changed) <= {"data", "val_data"}:
+        raise ReadOtherwise(saved)
+
+    def described(name: str) -> str:
+        if name in ("data", "val_data", "init"):
+            return f"the {'model' if name == 'init' else 'text'} of {flag(name)} differs"
+        values = ["not set" if x[name] is None else str(x[name]) for x in (before, now)]
+        labels = {"model_class": "the model's class", "loss": "the loss"}
+        label = "train's optimizer=" if "()" in "".join(values) else labels.get(name, flag(name))
+        return f"{label} was {values[0]} and is now {values[1]}"
+
     remedy = "Repeat its flags and --preset to resume, or choose another --out (with --init to build on this run)."
-    require(not found, f"{run} holds a run with other settings: {'; '.join(found)}. {remedy}")
+    require(not changed, f"{saved.run} holds a run with other settings: {'; '.join(map(described, changed))}. {remedy}")
 
 
-def resume(run: Run, config: Resolved) -> tuple[Params, int] | None:
-    """The latest whole checkpoint that a run of this length would have passed through: its state and tokens.
+def require_same_tokens(saved: Saved, batches: Batches) -> None:
+    """An earlier release may have marked other targets in the same pairs or chats."""
+    if saved.header["format"] < runs.FORMAT and batches.store.has_loss_mask and not runs.read_result(saved.run):
+        targets = sum(int(batches.at(step)[1].sum()) for step in range(saved.step))
+        if targets != saved.header["tokens_trained"]:
+            raise ReadOtherwise(saved)
+
+
+def read_latest(run: Path, settings: Settings) -> tuple[Saved | None, Params, Params]:
+    """The latest whole checkpoint that a run of these settings would have passed through, with its arrays.
 
     One from a shorter run counts only from before its decay. Failing that, the latest of all serves.
     """
-    on_course: list[tuple[Path, dict]] = []
-    decayed: list[tuple[Path, dict]] = []
-    for folder in _folders(run.path):
-        try:
-            header = runs.read_header(folder)
-        except runs.DamagedError as error:
-            log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
+    found = []
+    for folder in _folders(run):
+        with _passing_over_damage():
+            found.append(Saved.read(folder))
+            require_same_run(found[-1], settings)
+
+    def has_decayed(saved: Saved) -> bool:
+        return saved.settings["steps"] < settings["steps"] and saved.step > steps_before_decay(saved.settings)
+
+    for saved in sorted(found, key=has_decayed):
+        if runs.was_pruned(saved.folder):
             continue
-        refuse_changes(run.path, before := header["training"]["settings"], run.settings)
-        fits = before["steps"] == config.steps or header["step"] <= steps_before_decay(before["steps"], config.decay)
-        (on_course if fits else decayed).append((folder, header))
-    for folder, header in on_course + decayed:
-        if runs.was_pruned(folder):
-            continue
-        try:
-            saved = read_arrays(runs.verified(folder / runs.WEIGHTS)) | native.read_optimizer(folder)
-            native.read_tokenizer(folder)
-        except runs.DamagedError as error:
-            log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
-            continue
-        training = header["training"]
-        run.step, run.best_step, run.best_loss = header["step"], training["best_step"], training["best_loss"]
-        run.order, run.behaviour = training.get("order", config.seed), training.get("behaviour", {})
-        run.keep = run.keep or (on_course + decayed)[0][1]["training"].get("keep")  # forgetting the flag loses nothing
-        if decayed or training["settings"]["steps"] < config.steps:
-            run.held_rows = []
-            start = (
-                "which was kept from before the learning rate's decay"
-                if on_course
-                else "whose learning rate had already decayed"
-            )
-            log.info(f"Carrying {run.path} on to {config.steps:,} steps from step {run.step:,}, {start}.")
-        run.lacks_before_decay = run.held_rows is None and run.step not in runs.saved_steps(run.path, runs.BEFORE_DECAY)
-        _recover_best(run, announce=run.held_rows is None)
-        return saved, header["tokens_trained"] or 0
-    require(not _folders(run.path), f"Every checkpoint in {run.path} is damaged. Restore one, or choose another --out.")
-    return None
+        with _passing_over_damage():
+            native.read_tokenizer(saved.folder)
+            arrays = native.read_params(saved.folder), native.read_opt_state(saved.folder)
+            if found[0].settings["steps"] < settings["steps"]:
+                how = "whose learning rate had already decayed" if has_decayed(saved) else "from before its decay"
+                log.info(f"Carrying {run} on to {settings['steps']:,} steps from step {saved.step:,}, {how}.")
+            return saved, *arrays
+    require(not _folders(run), f"Every checkpoint in {run} is damaged. Restore one, or choose another --out.")
+    return None, {}, {}
 
 
-def _recover_best(run: Run, announce: bool) -> None:
-    if run.best_step and not runs.opens(lost := runs.step_folder(run.path, run.best_step)):
-        run.best_step, run.best_loss = runs.best_surviving(run.path, run.step) or (None, None)
-        if announce:
-            log.warning(f"{lost} is damaged or missing. The best that survives is step {run.best_step or run.step}.")
+@contextlib.contextmanager
+def _passing_over_damage() -> Iterator[None]:
+    try:
+        yield
+    except runs.DamagedError as error:
+        log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
+
+
+def surviving_best(saved: Saved, announce: bool) -> tuple[int | None, float | None]:
+    """The best step and its loss, as of a checkpoint."""
+    best = saved.training["best_step"]
+    if not best or runs.opens(lost := runs.step_folder(saved.run, best)):
+        return best, saved.training["best_loss"]
+    found = runs.best_surviving(saved.run, saved.step) or (None, None)
+    if announce:
+        log.warning(f"{lost} is damaged or missing. The best that survives is step {found[0] or saved.step}.")
+    return found

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -24,11 +24,17 @@ class Checkpoint:
     tokenizer: Tokenizer
     step: int = 0
     tokens_trained: int | None = None  # None for a model trained elsewhere
+    folder: Path | None = field(default=None, compare=False)  # where `load` found it, if it is one of ours
 
     def __post_init__(self) -> None:
         require_model_class(type(self.model))
         ours, theirs = self.model.config.vocab_size, self.tokenizer.vocab_size
         require(theirs <= ours, f"The tokenizer has {theirs:,} tokens, and the model only {ours:,}.")
+
+    def __repr__(self) -> str:
+        config = self.model.config
+        shape = f"{config.layers} layers × {config.width}, context {config.context:,}, {config.vocab_size:,} tokens"
+        return f"Checkpoint({type(self.model).__name__} of {shape}, step {self.step:,})"
 
 
 def require_checkpoint(given: object) -> None:
@@ -92,7 +98,10 @@ def read_arrays(file: Path) -> Params:
         raise UsageError(f"{file} is damaged ({error}). Download or save it again.") from None
 
 
-def require_shapes(source: object, found: Params, expected: dict[str, tuple[int, ...]], by: str) -> None:
-    for name in expected | found:
-        have, want = found[name].shape if name in found else "absent", expected.get(name, "absent")
-        require(have == want, f"{source}: weight {name} is {have}, but for {by} it should be {want}.")
+def misfit(stored: Params, wanted: Params) -> str | None:
+    """The first array whose shape differs, if any does."""
+    for name in wanted | stored:
+        before, now = (arrays[name].shape if name in arrays else "absent" for arrays in (stored, wanted))
+        if before != now:
+            return f"its weight {name} is {before}, and should now be {now}"
+    return None

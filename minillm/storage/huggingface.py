@@ -9,10 +9,10 @@ import numpy as np
 
 from minillm.errors import UsageError, require
 from minillm.model.config import MAX_CONTEXT, ModelConfig
-from minillm.model.weights import Params, assemble
+from minillm.model.weights import Params
 from minillm.storage import layouts
-from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
-from minillm.storage.huggingface_tokenizer import Files, read_tokenizer, write_tokenizer
+from minillm.storage.checkpoint import Checkpoint, misfit, read_arrays, write_arrays
+from minillm.storage.huggingface_tokenizer import Files, write_tokenizer
 from minillm.system import disk
 from minillm.system.progress import log
 
@@ -123,7 +123,7 @@ def read_config(files: Files) -> ModelConfig:
     return config
 
 
-def _read_weights(files: Files, config: ModelConfig) -> Params:
+def read_params(files: Files, config: ModelConfig) -> Params:
     source, names = files.source, ["model.safetensors"]
     if not files.find(names[0]):
         names = sorted(set(files.json("model.safetensors.index.json").get("weight_map", {}).values()))
@@ -145,14 +145,9 @@ def _read_weights(files: Files, config: ModelConfig) -> Params:
         weights.setdefault(place, weights[output])
         if output != place and np.array_equal(weights[place], weights[output]):
             del weights[output]
-    require_shapes(source, weights, layouts.their_shapes(config), "its config.json")
+    cause = misfit(weights, layouts.their_shapes(config))
+    require(not cause, f"{source} does not fit its config.json under today's code: {cause}.")
     return layouts.to_ours(config, weights)
-
-
-def read_checkpoint(files: Files) -> Checkpoint:
-    config = read_config(files)
-    tokenizer = read_tokenizer(files, config.vocab_size)  # first, so that a refusal costs no download of weights
-    return Checkpoint(assemble(config, _read_weights(files, config)), tokenizer)
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:

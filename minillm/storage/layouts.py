@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +13,8 @@ from minillm.errors import require
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.layers import sinusoids
-from minillm.model.weights import Params, abstract_model, params_of, require_rebuildable, roles_of, without_drafter
+from minillm.model.weights import Params, abstract_model, params_of, require_rebuildable, roles_of, without_heads
+from minillm.storage import behaviour
 from minillm.storage.checkpoint import require_unrounded
 
 
@@ -65,6 +67,8 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
     for name, role in roles_of(abstract_model(config)).items():
         *path, leaf = name.split(".")
         prefix, module = (f"{names['h'][0]}.{path[1]}.", ".".join(path[2:])) if path[0] == "h" else ("", path[0])
+        if module not in names or leaf not in ("weight", "bias"):  # an edit to the source added it
+            continue
         columns: Sequence[np.ndarray | slice] = (
             [slice(inner), slice(inner, None)] if names[module][1:] else [slice(None)]
         )
@@ -75,18 +79,20 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
     return parts
 
 
-def their_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def their_shapes(config: ModelConfig) -> Params:
     ours, shapes = params_of(abstract_model(config)), {}
     for name, part in layout(config).items():
         *rows, columns = ours[part.ours].shape
-        shapes[name] = (*rows, len(np.arange(columns)[part.columns]))[:: -1 if part.transposed else 1]
+        shape = *rows, len(np.arange(columns)[part.columns])
+        shapes[name] = jax.ShapeDtypeStruct(shape[::-1] if part.transposed else shape, np.float32)
     return shapes
 
 
 def to_ours(config: ModelConfig, theirs: Params) -> Params:
     """Empties `theirs` as it goes, to save memory."""
-    ours = {name: np.empty(x.shape, np.float32) for name, x in params_of(abstract_model(config)).items()}
-    for name, part in layout(config).items():
+    shapes, parts = params_of(abstract_model(config)), layout(config)
+    ours = {part.ours: np.empty(shapes[part.ours].shape, np.float32) for part in parts.values()}
+    for name, part in parts.items():
         array = theirs.pop(name)
         ours[part.ours][..., part.columns] = array.T if part.transposed else array
     return ours
@@ -96,13 +102,18 @@ def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Params]:
     """An equal model in a form that other programs have, under their names."""
     require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
     require_rebuildable(model)
-    model = without_drafter(model)
+    model = without_heads(model)
     config, weights = model.config, params_of(model)
     require_unrounded(weights)
     require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"
     require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")
     require(config.block == "llama" or not config.rope_scaling, "No other format scales RoPE in GPT-2's block.")
+    require(
+        behaviour.computes(model, None),
+        "Other programs would run the stock architecture, which computes something else than this edited code does. "
+        "Such a model cannot be exported.",
+    )
     if config.positions == "sinusoidal":
         # GPT-2 does not scale its embeddings, so the table takes the factor. If the output shares that table,
         # the last norm gives the factor back.

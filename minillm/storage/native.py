@@ -1,26 +1,20 @@
 """Our checkpoint: a folder of safetensors and JSON with checksums. docs/checkpoints.md specifies it."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from minillm.errors import require
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
-from minillm.model.weights import Params, abstract_model, assemble, params_of
+from minillm.model.weights import Params, params_of
 from minillm.storage import runs
-from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, write_arrays
-from minillm.system import devices, disk
-from minillm.system.progress import log
+from minillm.storage.behaviour import Figures
+from minillm.storage.checkpoint import Checkpoint, read_arrays, write_arrays
+from minillm.storage.migrate import Header
+from minillm.system import disk
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import Tokenizer
-
-PREDICTIONS_AGREE = 5e-5  # to this share of their size, on any device
 
 
 def class_name(model_class: type[GPT]) -> str | None:
@@ -29,92 +23,78 @@ def class_name(model_class: type[GPT]) -> str | None:
 
 
 def stored_config(config: ModelConfig) -> dict[str, Any]:
-    return {name: value for name, value in asdict(config).items() if name not in ("dtype", "remat", "plain")}
+    stored = {name: value for name, value in asdict(config).items() if name not in ("dtype", "plain")}
+    return json.loads(json.dumps(stored, default=lambda number: number.item()))
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint, path: Path, optimizer: Params | None = None, training: dict[str, Any] | None = None
+    checkpoint: Checkpoint,
+    path: Path,
+    predictions: Figures | None,
+    opt_state: Params | None = None,
+    training: dict[str, Any] | None = None,
 ) -> None:
     model, tokenizer = checkpoint.model, checkpoint.tokenizer
-    header = {"format": runs.FORMAT, "step": checkpoint.step, "tokens_trained": checkpoint.tokens_trained}
+    header = {
+        "format": runs.FORMAT,
+        "step": checkpoint.step,
+        "tokens_trained": checkpoint.tokens_trained,
+        "model": stored_config(model.config),
+        "class": class_name(type(model)),
+        "predictions": predictions,
+        "tokenizer": getattr(tokenizer, "settings", None),
+        "token_roles": tokenizer.roles,
+        "chat_template": tokenizer.chat_template,
+        "training": training,
+    }
     with disk.new_folder(path) as folder:
+        disk.write_json(folder / runs.HEADER, header)
         if isinstance(tokenizer, ForeignTokenizer):
             disk.write_json(folder / runs.TOKENIZER, tokenizer.definition)
         else:
             disk.write_json(folder / runs.VOCABULARY, tokenizer.vocabulary)
-        described = {"model": stored_config(model.config), "class": class_name(type(model))}
-        settings = {"tokenizer": getattr(tokenizer, "settings", None), "training": training}
-        settings |= {"token_roles": tokenizer.roles, "chat_template": tokenizer.chat_template}
-        disk.write_json(folder / runs.HEADER, {**header, **described, **settings})
         write_arrays(folder / runs.WEIGHTS, params_of(model))
-        if optimizer is not None:
-            write_arrays(folder / runs.OPTIMIZER, optimizer)
+        if opt_state is not None:
+            write_arrays(folder / runs.OPTIMIZER, opt_state)
         runs.write_checksums(folder)
 
 
-def read_config(path: Path) -> ModelConfig:
-    """Format 1 lacks the later settings, whose defaults describe its models."""
-    stored = runs.read_header(path)["model"]
-    stored["rope_scaling"] = tuple(stored.get("rope_scaling") or ()) or None
-    return ModelConfig(**stored | {"future": stored["future"] and FutureConfig(**stored["future"])})
+def unknown_fields(header: Header) -> list[str]:
+    """Of a ModelConfig that someone had added to."""
+    return sorted(header["model"].keys() - {field.name for field in fields(ModelConfig)})
 
 
-def require_class(path: Path, model_class: type[GPT]) -> None:
-    name = runs.read_header(path).get("class")
-    remedy = f"Its code is not stored, so open it from Python, with model={name}."
-    require(name in (None, class_name(model_class)), f"{path} holds a {name}, not a {model_class.__name__}. {remedy}")
+def config_of(header: Header) -> ModelConfig:
+    """A field that was added since has its default, and one that is gone is dropped."""
+    stored = {name: x for name, x in header["model"].items() if name not in unknown_fields(header)}
+    stored["future"] = stored["future"] and FutureConfig(**stored["future"])
+    return ModelConfig(**stored)
+
+
+def model_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config by the names of `train`'s flags."""
+    settings = stored_config(ModelConfig()) | stored
+    future = settings.pop("future") or {"layers": 0, "input": None, "lookahead": 1, "drafts_only": False}
+    return settings | {f"future_{name}" if name in ("layers", "input") else name: x for name, x in future.items()}
+
+
+def settings_of(header: Header) -> dict[str, Any]:
+    """All that decided a checkpoint."""
+    return model_settings(header["model"]) | (header["training"] or {}).get("settings", {})
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
     header = runs.read_header(path)
-    settings = header.get("tokenizer")
+    settings = header["tokenizer"]
     stored = json.loads(runs.verified(path / (runs.TOKENIZER if settings else runs.VOCABULARY)).read_bytes())
     tokenizer = ForeignTokenizer(stored, **settings) if settings else Tokenizer.from_vocabulary(stored)
-    tokenizer.roles, tokenizer.chat_template = header.get("token_roles", {}), header.get("chat_template")
+    tokenizer.roles, tokenizer.chat_template = header["token_roles"], header["chat_template"]
     return tokenizer
 
 
-def read_optimizer(path: Path) -> Params:
+def read_params(path: Path) -> Params:
+    return read_arrays(runs.verified(path / runs.WEIGHTS))
+
+
+def read_opt_state(path: Path) -> Params:
     return read_arrays(runs.verified(path / runs.OPTIMIZER))
-
-
-def as_class(source: object, config: ModelConfig, weights: Params, model_class: type[GPT]) -> GPT:
-    shapes = {name: x.shape for name, x in params_of(abstract_model(config, model_class)).items()}
-    require_shapes(source, weights, shapes, model_class.__name__)
-    return assemble(config, weights, model_class)
-
-
-def read_checkpoint(path: Path, model_class: type[GPT] = GPT) -> Checkpoint:
-    """A stock model stays a GPT, whatever `model_class` is."""
-    require_class(path, model_class)
-    header, weights = runs.read_header(path), read_arrays(runs.verified(path / runs.WEIGHTS))
-    model = as_class(path, read_config(path), weights, model_class if header.get("class") else GPT)
-    return Checkpoint(model, read_tokenizer(path), header["step"], header["tokens_trained"])
-
-
-def predictions(model: GPT, length: int, changed_from: int | None = None) -> dict[str, float]:
-    """A few log-probabilities on a made-up text, by position. A small change to a model would cancel in their mean.
-
-    With `changed_from`, the model is fed other tokens from that position on.
-    """
-    text, places = np.arange(length + 1) ** 2 * 31 // 7, np.linspace(0, length - 1, 16, dtype=int)
-    fed = text[:-1] + (np.arange(length) >= (changed_from or length))
-    logprobs = _logprobs(model, fed[None] % model.config.vocab_size, places, text[places + 1] % model.config.vocab_size)
-    return {f"predictions:{place}": x for place, x in zip(places, devices.to_host(logprobs).tolist(), strict=True)}
-
-
-@jax.jit
-def _logprobs(model: GPT, tokens: jax.Array, places: jax.Array, targets: jax.Array) -> jax.Array:
-    logits = model.logits(model.forward(tokens)[0].features[:, places])[0]
-    return jax.nn.log_softmax(logits)[jnp.arange(len(places)), targets]
-
-
-def warn_of_other_code(path: Path | None, model: GPT) -> None:
-    """A checkpoint names its class, but not what that class did."""
-    behaviour = (path and runs.read_header(path)["training"] or {}).get("behaviour", {})
-    if places := [int(name.partition(":")[2]) for name in behaviour if name.startswith("predictions:")]:
-        now = predictions(model, max(places) + 1)
-        if any(abs(now[name] - behaviour[name]) > PREDICTIONS_AGREE * max(1, -behaviour[name]) for name in now):
-            log.warning(
-                f"{path} predicts otherwise than when it was trained: this {type(model).__name__} is other code."
-            )

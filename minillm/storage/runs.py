@@ -5,24 +5,24 @@ docs/checkpoints.md specifies it.
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from minillm.errors import UsageError, require
+from minillm.storage import migrate
 from minillm.system import disk
 from minillm.system.progress import log
 
-FORMAT = 3
+FORMAT = 4
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
 SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
-# What a run had if its files do not name these settings. These facts never follow a later default.
-LATER = {"block": "gpt2", "rope_base": 10000.0, "kv_heads": None, "mlp_width": None, "model_class": None, "loss": None}
-LATER |= {"drafts_only": False, "warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
+SOURCE, EARLIER = "source", "earlier"  # the model's files as they were, and the runs that this one carries on
 
 
 class DamagedError(UsageError):
@@ -116,12 +116,12 @@ def was_pruned(folder: Path) -> bool:
 def read_header(folder: Path) -> dict[str, Any]:
     header = json.loads(verified(folder / HEADER).read_bytes())
     require(header["format"] <= FORMAT, f"{folder} has format {header['format']}, from a later minillm. Upgrade.")
-    return header
+    return migrate.upgrade(header, read_marker(folder.parent), _read_object(folder.parent / RESULT))
 
 
 def opens(folder: Path, weights: bool = True) -> bool:
     with contextlib.suppress(DamagedError):
-        verified(folder / (TOKENIZER if read_header(folder).get("tokenizer") else VOCABULARY))
+        verified(folder / (TOKENIZER if read_header(folder)["tokenizer"] else VOCABULARY))
         return not weights or bool(verified(folder / WEIGHTS))
     return False
 
@@ -130,24 +130,38 @@ def best_surviving(run: Path, up_to: int, weights: bool = True) -> tuple[int, fl
     """The step and validation loss of the best checkpoint that opens, or the newest if none was validated."""
     rows = read_metrics(run) if (run / METRICS).is_file() else []
     losses = {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
-    ranked = sorted(saved_steps(run), key=lambda step: losses.get(step, float("inf")))
+    ranked = sorted(saved_steps(run), key=lambda step: losses.get(step, math.inf))
     whole = (step for step in ranked if step <= up_to and opens(step_folder(run, step), weights))
     return next(((step, losses.get(step)) for step in whole), None)
 
 
-def best_step(run: Path, weights: bool = True) -> int:
-    """The checkpoint that a run stands for. Without `weights`, those are not read to check them."""
-    steps = saved_steps(run)
-    require(steps, f"{run} has no checkpoint yet. Train on.")
-    best = steps[0]  # before the first validation, the latest stands in
+def earlier_runs(run: Path) -> list[Path]:
+    """The shorter runs that were set aside when this one was made longer."""
+    return sorted(filter(read_marker, run.glob(f"{EARLIER}-*")))
+
+
+def best_checkpoint(run: Path, weights: bool = True) -> Path:
+    """The best that a run ever validated, at any length. Without `weights`, those are not read to check them."""
+    parts = [part for part in (run, *earlier_runs(run)) if saved_steps(part)]
+    require(parts, f"{run} has no checkpoint yet. Train on.")
+    found = [best for part in parts if (best := _best_of(part, weights))]
+    require(found, f"{run} holds only damaged checkpoints. Restore one, or train again.")
+    return min(found, key=lambda best: math.inf if best[1] is None else best[1])[0]
+
+
+def _best_of(run: Path, weights: bool) -> tuple[Path, float | None] | None:
+    latest = saved_steps(run)[0]
+    training: dict[str, Any] = {}
     with contextlib.suppress(DamagedError):
-        best = (read_header(step_folder(run, best))["training"] or {}).get("best_step") or best
-    if opens(step_folder(run, best), weights):
-        return best
-    if not (found := best_surviving(run, steps[0], weights)):
-        raise UsageError(f"{run} holds only damaged checkpoints. Restore one, or train again.")
-    log.warning(f"{step_folder(run, best)} is damaged or missing. The best that survives is step {found[0]}.")
-    return found[0]
+        training = read_header(step_folder(run, latest))["training"] or {}
+    best = step_folder(run, training.get("best_step") or latest)  # before the first validation, the latest stands in
+    if training and opens(best, weights):
+        return best, training["best_loss"]
+    if not (found := best_surviving(run, latest, weights)):
+        return None
+    if not opens(best, weights):
+        log.warning(f"{best} is damaged or missing. The best that survives is step {found[0]}.")
+    return step_folder(run, found[0]), found[1]
 
 
 def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -158,10 +172,12 @@ def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
         require(not same, f"{flag} {path} would overwrite the data. {remedy}")
         inside = source.is_dir() and source.resolve() in target.parents
         require(not inside, f"{flag} {path} would become part of the data in {source}. Choose another folder.")
-    own = {MARKER, METRICS, SECONDS, RESULT, LOCK, EVENTS}
+    own = {MARKER, METRICS, SECONDS, RESULT, LOCK, EVENTS, SOURCE}
     for inner in target, *target.parents:
         folder, name = inner.parent, inner.name.lower()
-        in_run = read_marker(folder) and (name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-")))
+        in_run = read_marker(folder) and (
+            name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-", f"{EARLIER}-"))
+        )
         in_checkpoint = (folder / HEADER).exists() and (folder / CHECKSUMS).exists()
         require(not (in_run or in_checkpoint), f"{flag} {path} would land on the files of {folder}. {remedy}")
     of_model = (target.parent / "config.json").exists() and any(target.parent.glob("*.safetensors"))

@@ -12,31 +12,38 @@ from minillm.errors import UsageError, check_choice, require
 from minillm.model.config import DTYPES, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import MATRICES, assemble, params_of, require_model_class, require_rebuildable, roles_of
-from minillm.storage import huggingface, llama_cpp, native, runs
+from minillm.storage import behaviour, compatibility, huggingface, llama_cpp, native, runs
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
+from minillm.storage.migrate import Header
 from minillm.system.disk import Place
 from minillm.system.hub import fetch
 from minillm.text.tokenizer import Tokenizer
 
 
-def load(source: Place, *, model: type[GPT] = GPT, dtype: str = "float32", plain: bool = False) -> Checkpoint:
-    """Open a run folder at its best checkpoint, one checkpoint, or a Hugging Face model in a folder or on the hub."""
+def load(
+    source: Place,
+    *,
+    model: type[GPT] = GPT,
+    dtype: str = "float32",
+    plain: bool = False,
+    allow_changed_code: bool = False,
+) -> Checkpoint:
+    """Open a run folder at its best checkpoint, one checkpoint, or a Hugging Face model in a folder or on the hub.
+
+    It is refused if today's code computes something else from those weights than their own did.
+    """
     check_choice("dtype", dtype, DTYPES)
     require_model_class(model)
-    checkpoint = read_checkpoint(source, model)
-    built = native.as_class(source, checkpoint.model.config, params_of(checkpoint.model), model)
-    if type(checkpoint.model) is not GPT:
-        native.warn_of_other_code(locate(source, weights=False), built)
-    return on_device(replace(checkpoint, model=built), dtype, plain)
+    return on_device(read_checkpoint(source, model, allow_changed_code), dtype, plain)
 
 
 def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = False) -> Checkpoint:
     config = replace(checkpoint.model.config, dtype=dtype, plain=plain)
-    weights, roles = params_of(checkpoint.model), roles_of(checkpoint.model)
+    params, roles = params_of(checkpoint.model), roles_of(checkpoint.model)
     # The matrices are rounded once here, instead of in every product.
-    weights |= {name: x.astype(dtype, copy=False) for name, x in weights.items() if roles[name] in MATRICES}
-    return replace(checkpoint, model=assemble(config, jax.device_put(weights), type(checkpoint.model)))
+    params |= {name: x.astype(dtype, copy=False) for name, x in params.items() if roles[name] in MATRICES}
+    return replace(checkpoint, model=assemble(config, jax.device_put(params), type(checkpoint.model)))
 
 
 def load_tokenizer(source: Place) -> Tokenizer:
@@ -53,15 +60,38 @@ def load_tokenizer(source: Place) -> Tokenizer:
 
 def read_config(source: Place) -> ModelConfig:
     if folder := locate(source, weights=False):
-        native.require_class(folder, GPT)
-        return native.read_config(folder)
+        return native.config_of(_header(folder, GPT))
     return huggingface.read_config(_files(source))
 
 
-def read_checkpoint(source: Place, model_class: type[GPT] = GPT) -> Checkpoint:
-    """As `load`, but the weights stay in host memory, and a stock model stays a GPT."""
-    folder = locate(source)
-    return native.read_checkpoint(folder, model_class) if folder else huggingface.read_checkpoint(_files(source))
+def read_checkpoint(source: Place, model_class: type[GPT] = GPT, allow_changed_code: bool = False) -> Checkpoint:
+    """As `load`, but the weights stay in host memory."""
+    if folder := locate(source):
+        header = _header(folder, model_class)
+        config, tokenizer, params = native.config_of(header), native.read_tokenizer(folder), native.read_params(folder)
+        history = header["step"], header["tokens_trained"]
+    else:
+        files, history = _files(source), (0, None)
+        config = huggingface.read_config(files)
+        tokenizer = read_tokenizer(files, config.vocab_size)  # first, so that a refusal costs no download of weights
+        params = huggingface.read_params(files, config)
+    model = compatibility.build(source, folder, config, params, model_class, allow_changed_code)
+    return Checkpoint(model, tokenizer, *history, folder)
+
+
+def class_for(source: Place, model_class: type[GPT]) -> type[GPT]:
+    """Among models of a user's class, one that was stored as a GPT stays one."""
+    folder = locate(source, weights=False)
+    return model_class if folder and runs.read_header(folder)["class"] else GPT
+
+
+def _header(folder: Path, model_class: type[GPT]) -> Header:
+    header = runs.read_header(folder)
+    name = header["class"]
+    remedy = f"Its code is not stored, so open it from Python, with model={name}."
+    fits = name in (None, native.class_name(model_class))
+    require(fits, f"{folder} holds a {name}, not a {model_class.__name__}. {remedy}")
+    return header
 
 
 def locate(source: Place, weights: bool = True) -> Path | None:
@@ -70,7 +100,7 @@ def locate(source: Place, weights: bool = True) -> Path | None:
     if runs.is_checkpoint(path):
         return path
     if runs.saved_steps(path) or (path / runs.MARKER).exists():
-        return runs.step_folder(path, runs.best_step(path, weights))
+        return runs.best_checkpoint(path, weights)
     return None
 
 
@@ -100,7 +130,7 @@ def save(checkpoint: Checkpoint, path: Place) -> None:
     require_rebuildable(checkpoint.model)
     require_unrounded(params_of(checkpoint.model))
     runs.check_output("The folder", Path(path).expanduser())
-    native.write_checkpoint(checkpoint, Path(path).expanduser())
+    native.write_checkpoint(checkpoint, Path(path).expanduser(), behaviour.record(checkpoint.model))
 
 
 def export(checkpoint: Checkpoint, out: Place, *, quantize: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,12 +84,16 @@ def from_first_host(value: float) -> float:
     return float(multihost_utils.broadcast_one_to_all(np.float32(value))) if jax.process_count() > 1 else value
 
 
-def memory_needed(program: jax.stages.Compiled) -> int:
-    """On each device, by the compiler's own figures."""
-    sizes: Any = program.memory_analysis()
-    return (
-        sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    )
+def memory_needed(compile: Callable[[], jax.stages.Compiled]) -> float:
+    """On each device, by the compiler's own figures. A TPU's compiler, or a GPU's autotuner, may give up instead."""
+    try:
+        sizes: Any = compile().memory_analysis()
+    except (RuntimeError, ValueError, MemoryError) as error:
+        if _is_out_of_memory(error):
+            return math.inf
+        raise
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return held + sizes.temp_size_in_bytes
 
 
 def memory_free() -> float:
@@ -96,8 +101,13 @@ def memory_free() -> float:
     return from_first_host(0.9 * hardware.memory_per_device())
 
 
-def shortfall(needed: int, free: float) -> str:
-    return f"needs {needed / 1e9:,.3g} GB on each device, which can spare {free / 1e9:,.3g}"
+def shortfall(needed: float, free: float) -> str:
+    size = "too much" if needed == math.inf else f"{needed / 1e9:,.3g} GB"
+    return f"needs {size} on each device, which can spare {free / 1e9:,.3g}"
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 @contextlib.contextmanager
@@ -105,6 +115,6 @@ def explain_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:  # XLA's error arrives as any of these
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        if _is_out_of_memory(error):
             raise RunError(f"The device ran out of memory. {remedy}") from error
         raise

@@ -89,7 +89,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         with explained(path):
             yield aside
-            for file in aside.iterdir():
+            for file in filter(Path.is_file, aside.rglob("*")):
                 sync(file)
             _sync_folder(aside)
             if exists:

@@ -1,165 +1,187 @@
-"""The training state on the devices, and the compiled step that advances it."""
+"""A pure training step as a program for the devices: sharded, fit in memory, and compiled once in a process."""
 
 import functools
 import math
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from minillm.errors import require
-from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.weights import Params, abstract_model, assemble, flops_per_token, params_of, roles_of
+from minillm.model.counts import MARKED_LENGTH, forward_flops
+from minillm.model.weights import (
+    Params,
+    abstract_model,
+    construct,
+    fingerprint,
+    named_arrays,
+    notice_edits,
+    params_of,
+    roles_of,
+)
 from minillm.system import devices, hardware
 from minillm.system.progress import log
-from minillm.text.batches import Batches
-from minillm.training.config import Resolved
-from minillm.training.optimizer import learning_rate, muon_or_adamw, users_own
-from minillm.training.programs import programs_for
-from minillm.training.step import Batch, Loss, Metrics, Optimizer, State, by_name, named_values
+from minillm.training.data import Batch
+from minillm.training.objectives import Objective
+from minillm.training.optimizer import make_optimizer
+from minillm.training.plan import Metrics, Plan, TrainState
 
+MEMORY_REMEDY = "Raise --accumulate or lower --batch-size or --context; or add --remat, or --shard fsdp."
 Shape = jax.ShapeDtypeStruct
+_PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # by the plan, and also by their text, for sweeps
 
 
-class Trainer:
-    """Until `start`, it holds only shapes, so what cannot work is refused before any memory is taken."""
+def by_name(state: TrainState) -> Params:
+    """A state's arrays, or their shapes or shardings, as one flat dictionary."""
+    return state.params | state.frozen | named_arrays(state.opt_state)
 
-    def __init__(
-        self,
-        config: Resolved,
-        model: ModelConfig,
-        model_class: type[GPT] = GPT,
-        loss: Loss | None = None,
-        optimizer: Optimizer | None = None,
-    ):
-        abstract_model.cache_clear()  # the class may have been edited since
-        self.config, self.abstract, self.loss = config, abstract_model(model, model_class), loss
-        shapes, roles = params_of(self.abstract), roles_of(self.abstract)
-        self.own_optimizer, self.optimizer = optimizer, functools.partial(muon_or_adamw, config, roles, model.width)
-        if optimizer is not None:
-            self.optimizer = functools.partial(users_own, optimizer)
-        trained = "future." if config.freeze_trunk or model.drafts_only else ""
-        frozen = {name: x for name, x in shapes.items() if roles[name] == "constant" or not name.startswith(trained)}
-        trainable = {name: x for name, x in shapes.items() if name not in frozen}
-        self.shapes = State(trainable, frozen, jax.eval_shape(self.optimizer(1.0).init, trainable))
-        self.shardings = devices.state_sharding(self.shapes, config.shard)
-        self.compiled: dict[int, tuple[int, jax.stages.Compiled]] = {}
-        self.futures: dict[tuple[int, int], Future[jax.stages.Compiled]] = {}
-        self.compile_seconds = 0.0
-        self.flops: dict[int, int] = {}  # for each token, by the length of a sequence
-        self.own_metrics: Metrics = {}
+
+def on_host(arrays: Params) -> Params:
+    """Every process must call this together."""
+    return {name: devices.to_host(x) for name, x in arrays.items()}
+
+
+class CompiledStep:
+    """It holds only shapes, so what cannot work is refused before any memory is taken."""
+
+    def __init__(self, train_step: Callable, plan: Plan, objective: Objective):
+        self.train_step, self.plan, self.objective = train_step, plan, objective
+        notice_edits(plan.model, plan.own.model)
+        self.model = abstract_model(plan.model, plan.own.model)
+        self.roles, shapes = roles_of(self.model), params_of(self.model)
+        trained = "" if objective.trains_trunk else "future."
+        params = {name: x for name, x in shapes.items() if name.startswith(trained) and self.roles[name] != "constant"}
+        frozen = {name: x for name, x in shapes.items() if name not in params}
+        opt_state = jax.eval_shape(make_optimizer(plan, 1.0).init, params)
+        self.shapes = TrainState(params, frozen, opt_state, Shape((), "int32"))
+        self.shardings = devices.state_sharding(self.shapes, plan.shard)
+        self.placed = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
+        self.state_bytes = _bytes_per_device(self.placed[:3])
+        self.fixed_bytes = self.state_bytes + _bytes_per_device(self.placed.params)  # with the gradient
         self._check()
-        self.programs = programs_for(self)
+        self.traced, self.code = self._trace()
+        self.fitted: dict[int, jax.stages.Compiled] = {}  # by the length of a sequence
+        self.compile_seconds = 0.0
+        self.flops = functools.cache(self._flops)
 
     def _check(self) -> None:
-        config, count = self.config, self.config.accumulate or 1
-        rows = config.batch_size // count
+        plan, count = self.plan, self.plan.accumulate or 1
+        rows = plan.batch_size // count
         split = f" / --accumulate {count} = {rows} rows" if count > 1 else ""
-        devices.check_divides(rows, f"--batch-size {config.batch_size}{split}")
-        require_room(self._state_and_gradient_bytes())
+        devices.check_divides(rows, f"--batch-size {plan.batch_size}{split}")
+        require_room(self.fixed_bytes)
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
-        if config.shard == "fsdp" and self.bytes_per_device() > 1.5 * whole / jax.device_count():
+        if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / jax.device_count():
             log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
-        if self.loss:
-            require(not config.drafts_only, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
-            logits, targets = Shape((2, 3, self.abstract.config.vocab_size), "float32"), Shape((2, 3), "int32")
-            self.own_metrics = named_values(jax.eval_shape(self.loss, logits, targets))
-            for name, value in self.own_metrics.items():
-                shape = getattr(value, "shape", None)
-                require(
-                    shape == (2, 3),
-                    f"For targets of shape (2, 3), the {name} had {shape}. Return a {name} for each target.",
-                )
 
-    def bytes_per_device(self, parts: slice = slice(None)) -> int:
-        placed = zip(jax.tree.leaves(self.shapes[parts]), jax.tree.leaves(self.shardings[parts]), strict=True)
-        return sum(math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize for x, sharding in placed)
+    def _trace(self) -> tuple[Any, str]:
+        """The program of a new model's loss, and a fingerprint of that and of a user's optimizer."""
+        plan, (params, _, opt_state, _) = self.plan, self.shapes
 
-    def _state_and_gradient_bytes(self) -> int:
-        return self.bytes_per_device() + self.bytes_per_device(slice(1))
+        def loss(batch: Batch) -> object:
+            rng = jax.random.split(jax.random.key(0), 1)
+            model = construct(plan.own.model, replace(plan.model, dtype="float32", plain=True), rng[0])
+            activations, _ = model.forward(batch.inputs, jnp.arange(MARKED_LENGTH)[None], None, rng)
+            return self.objective.loss(model, activations, batch, batch)
 
-    def start(self, batches: Batches, given: Params, tokens: int = 0) -> None:
-        """From the given host arrays, and newly made ones where they lack any. `tokens` were trained on before."""
-        self.batches, self.tokens, self.state = batches, tokens, State({}, {}, {})
-        placement = by_name(self.shardings)
-        missing = tuple(name for name in placement if name not in given)
-        arrays = self.programs.initialise(np.uint32(self.config.seed), missing) if missing else {}
-        shapes = by_name(self.shapes)
-        arrays |= {name: devices.place(x, placement[name], shapes[name].dtype) for name, x in given.items()}
-        self.state = jax.tree.unflatten(jax.tree.structure(self.shapes), [arrays[name] for name in shapes])
+        def update(lr: Array, *arguments: Any) -> object:
+            return plan.own.optimizer and make_optimizer(plan, lr).update(*arguments, step=0)
 
-    def snapshot(self, parts: slice = slice(None)) -> Params:
-        """The state as host arrays, which `start` takes back. Every process must call this together."""
-        return {name: devices.to_host(x) for name, x in by_name(self.state[parts]).items()}
+        traced = jax.make_jaxpr(loss)(Batch(Shape((1, MARKED_LENGTH + 1), "int32"), Shape((1, MARKED_LENGTH), "f")))  # type: ignore[arg-type]
+        return traced, fingerprint(traced) + fingerprint(jax.make_jaxpr(update)(1.0, params, opt_state, params))
 
-    def misfit(self, given: Params) -> str | None:
-        """How a stored state differs from this one's shapes, if it does."""
-        wanted = {name: jax.eval_shape(devices.numbers_of, x).shape for name, x in by_name(self.shapes).items()}
-        for name in wanted | given:
-            if (stored := given[name].shape if name in given else "absent") != (needed := wanted.get(name, "absent")):
-                return f"its {name} is {stored}, and would now be {needed}"
-        return None
+    def _flops(self, length: int) -> int:
+        """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
+        forward = forward_flops(self.traced.jaxpr, length)
+        trained = sum(x.size for name, x in self.shapes.params.items() if self.roles[name] in ("matrix", "zero_init"))
+        return round(3 * forward if self.objective.trains_trunk else forward + 4 * trained)
 
-    def compile(self, length: int) -> tuple[int, jax.stages.Compiled]:
-        """The fewest micro-batches that fit in memory, and their step, for sequences of this many targets."""
-        if length not in self.compiled:
-            began, given = time.perf_counter(), self.config.accumulate
-            rows = self.config.batch_size // jax.device_count()
-            counts, free = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0], devices.memory_free()
-            fixed = self._state_and_gradient_bytes()
-            while (needed := devices.memory_needed(step := self._compiling(counts[0], length).result())) > free:
-                what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
-                remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
-                sizes = devices.shortfall(needed, free)
-                require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
-                likely = counts[0] * (needed - fixed) / max(1, free - fixed)  # the rest shrinks with the rows
-                counts = [n for n in counts[1:] if n >= likely] or counts[-1:]
-            if counts[0] > 1 and not given:
-                log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
-            self.compiled[length] = counts[0], step
-            self.flops[length] = flops_per_token(self.abstract, self.shapes.trainable, length)
-            self.compile_seconds += time.perf_counter() - began
-        return self.compiled[length]
+    def __call__(self, state: TrainState, batch: Batch, rng: Array, lr: float) -> tuple[TrainState, Metrics]:
+        """Returns at once, while the devices work. The given state is used up."""
+        return self.compile(batch.loss_weights.shape[1])(state, batch, rng, np.float32(lr))
 
-    def begin_compiling(self, length: int) -> None:
-        """Beside the other programs of a run's start. Not on a GPU, whose compiler times its kernels."""
-        if hardware.platform() == "cpu":
-            self._compiling(self.config.accumulate or 1, length)
+    def compile(self, length: int) -> jax.stages.Compiled:
+        """With the fewest micro-batches that fit in memory, for sequences of this many targets."""
+        if length in self.fitted:
+            return self.fitted[length]
+        began, given = time.perf_counter(), self.plan.accumulate
+        rows, free = self.plan.batch_size // jax.device_count(), devices.memory_free()
+        counts = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0]
+        while (needed := devices.memory_needed(self.begin_compiling(length, counts[0]).result)) > free:
+            what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
+            remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
+            sizes = devices.shortfall(needed, free)
+            require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
+            likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)  # the rest shrinks
+            counts = [n for n in counts[1:] if n >= likely or needed == math.inf] or counts[-1:]
+        if counts[0] > 1 and not given:
+            log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
+        self.fitted[length] = self.begin_compiling(length, counts[0]).result()
+        self.accumulate = counts[0]
+        self.compile_seconds += time.perf_counter() - began
+        return self.fitted[length]
 
-    def _compiling(self, count: int, length: int) -> Future[jax.stages.Compiled]:
-        if (count, length) not in self.futures:
-            self.futures[count, length] = ThreadPoolExecutor(1).submit(self._lower(count, length).compile)
-        return self.futures[count, length]
+    def begin_compiling(self, length: int, count: int) -> Future[jax.stages.Compiled]:
+        rows, whole = self.plan.batch_size, devices.split_along(None)
+        tokens: Any = Shape((rows, length + 1), "int32", sharding=devices.split_along(0))
+        batch = Batch(tokens, Shape((rows, length), "float32", sharding=whole))
+        rng, lr = Shape((rows,), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole), Shape((), "float32")
+        step = jax.jit(
+            functools.partial(self.train_step, replace(self.plan, accumulate=count), self.objective),
+            out_shardings=(self.shardings, whole),
+            donate_argnums=0,
+            compiler_options=hardware.compiler_options(self.plan.remat),
+        )
+        return self._program((self.train_step, length, count), step, self.placed, batch, rng, lr)
 
-    def _lower(self, count: int, length: int) -> jax.stages.Lowered:
-        state = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
-        rows = count, self.config.batch_size // count
-        tokens: Any = Shape((*rows, length + 1), "int32", sharding=devices.split_along(1))
-        weights: Any = Shape((*rows, length), "float32", sharding=devices.split_along(None))
-        scalars = (Shape((), dtype) for dtype in ("int32", "uint32", "float32"))
-        return self.programs.step.lower(state, Batch(tokens, weights), *scalars)
+    def _program(self, name: object, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
+        plan = self.plan
+        key = name, plan, plan.shard, plan.remat, self.code
+        if key not in _PROGRAMS:
+            with jax.default_matmul_precision("highest" if plan.dtype == "float32" else None):
+                lowered = function.lower(*shapes)
+            text = hash(lowered.as_text()), lowered.in_tree, lowered.out_tree, self.code
+            if text not in _PROGRAMS:
+                _PROGRAMS[text] = ThreadPoolExecutor(1).submit(lowered.compile)
+            _PROGRAMS[key] = _PROGRAMS[text]
+        return _PROGRAMS[key]
 
-    def advance(self, step: int, rate: float | None = None) -> Metrics:
-        """Start the update that follows `step` finished ones. Its metrics arrive when it is done."""
-        begins, weights = self.batches.at(step)
-        count, program = self.compile(length := weights.shape[1])
-        read = functools.partial(self.batches.store.tokens, length=length + 1)
-        tokens = devices.load_rows(begins.reshape(count, -1), length + 1, read)
-        batch = Batch(tokens, devices.place(weights.reshape(count, -1, length), devices.split_along(None)))
-        scalars = np.int32(step), np.uint32(self.config.seed), np.float32(rate or learning_rate(self.config, step))
-        self.state, metrics = program(self.state, batch, *scalars)
-        self.tokens += int(weights.sum())
-        self.last_flops = weights.size * self.flops[length]
-        return metrics
+    def random_params(self, names: Iterable[str], seed: int) -> Params:
+        """Those of a new model. Each device makes only its own part."""
+        everything = by_name(self.shardings)
+        shardings = {name: everything[name] for name in names}
 
-    def model(self) -> GPT:
-        """The current weights with float32 arithmetic, as `load` would give them."""
-        config = replace(self.abstract.config, dtype="float32", remat=False)
-        return assemble(config, self.state.trainable | self.state.frozen, type(self.abstract))
+        def initialise(seed: Array) -> Params:
+            params = params_of(construct(self.plan.own.model, self.plan.model, jax.random.key(seed)))
+            return {name: params[name] for name in shardings}
+
+        if not shardings:
+            return {}
+        function = jax.jit(initialise, out_shardings=shardings)
+        return self._program(tuple(shardings), function, Shape((), "uint32")).result()(np.uint32(seed))
+
+    def make_state(self, given: Params, step: int = 0) -> TrainState:
+        """From host arrays. The weights that they lack are drawn, and the optimizer's state begins anew."""
+        shapes = by_name(self.placed)
+        arrays = {name: devices.place(x, shapes[name].sharding, shapes[name].dtype) for name, x in given.items()}
+        arrays |= self.random_params([name for name in self.roles if name not in given], self.plan.seed)
+        params, frozen = ({name: arrays[name] for name in part} for part in self.shapes[:2])
+        if shapes.keys() - arrays.keys():
+            begin = jax.jit(make_optimizer(self.plan, 1.0).init, out_shardings=self.shardings.opt_state)
+            arrays = named_arrays(self._program("opt_state", begin, self.placed.params).result()(params)) | arrays
+        leaves = [arrays[name] for name in named_arrays(self.shapes.opt_state)]
+        opt_state = jax.tree.unflatten(jax.tree.structure(self.shapes.opt_state), leaves)
+        return TrainState(params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step))
+
+
+def _bytes_per_device(placed: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(placed))
 
 
 def require_room(needed: int) -> None:

@@ -1,10 +1,12 @@
 """Training's settings, each also a flag of `minillm train`, and the values that they take when not given."""
 
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from minillm.errors import check_choice, check_range, flag, require
+from minillm.errors import UsageError, check_choice, check_range, flag, require
 from minillm.model.config import (
     BLOCKS,
     DTYPES,
@@ -17,8 +19,11 @@ from minillm.model.config import (
 )
 from minillm.system.disk import Paths, Place, as_paths
 
+if TYPE_CHECKING:  # for real, these would slow `minillm --help`
+    from minillm.storage.checkpoint import Checkpoint
+    from minillm.text.corpus import Corpus
+
 T = TypeVar("T")
-Resolved = Any  # a TrainConfig after `resolve`, in which what a run needs is no longer None
 
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["steps", "eval_every", "save_every", "pause_at", "val_tokens"], (1, 10**9)),
@@ -32,6 +37,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "clip": (0.0, 1e38),
     "minutes": (0.1, 1e6),
     "epochs": (1e-9, 1e6),
+    "flops": (1.0, 1e30),
     "hold_out": (1, 10**12),
     "seed": (0, 2**32 - 1),
 }
@@ -58,16 +64,17 @@ def unset(explanation: str) -> T | None:
 class TrainConfig:
     """A setting left as None takes the preset's value or, with `init`, the model's own or the one for fine-tuning."""
 
-    data: Paths = setting("text, JSON, CSV or Parquet files, or folders (default: Python's help)", ())
-    val_data: Paths = setting("text to validate on (default: the data's last tenth, held out)", ())
+    data: "Paths | Corpus" = setting("text, JSON, CSV or Parquet files, or folders (default: Python's help)", ())
+    val_data: "Paths | Corpus" = setting("text to validate on (default: the data's last tenth, held out)", ())
     hold_out: int | None = unset("without --val-data, hold out at most this many characters (default: 1000000)")
     text_field: str | None = unset("the field of each row that holds its text, or its completion (default: text)")
     prompt_field: str | None = unset("the field of each row that holds its prompt, which is read but not learned")
     encoding: str | None = unset("of files without a byte-order mark (default: utf-8)")
-    out: Place | None = unset("the run's folder (default: one under checkpoints/, named after the data and a hash)")
+    out: Place | None = unset("the run's folder (default: one of its own under checkpoints/)")
     minutes: float | None = unset("choose every setting that is not given, for the best model in this time")
     preset: str | None = unset("the settings to start from (default: tiny)")
-    init: Place | None = unset("fine-tune this model: a run, a checkpoint, a Hugging Face folder or a hub name")
+    init: "Place | Checkpoint | None" = unset("tune this model: a run, a checkpoint, a Hugging Face folder or hub name")
+    allow_changed_code: bool = setting("start from --init's weights, though today's code computes otherwise", False)
     tokenizer: str | None = unset("bytes, gpt2, or bpe:SIZE to learn one from the training text")
     block: str | None = unset("gpt2 (the default), or llama: RMSNorm, SwiGLU and no biases")
     positions: str | None = unset("how the model knows where a token stands")
@@ -77,16 +84,17 @@ class TrainConfig:
     kv_heads: int | None = unset("heads of keys and values; fewer is grouped-query attention (default: --heads)")
     width: int | None = unset("the size of a token's vector")
     mlp_width: int | None = unset("units in each MLP (default: 4 × width, or about 8/3 × width for llama)")
-    context: int | None = unset("tokens in a training sequence")
+    context: int | None = unset("tokens in a training sequence (default: the preset's, or the longest pair's)")
     dropout: float | None = unset("the share of activations dropped in training")
     untied: bool | None = unset("give the LM head its own matrix, instead of the token embedding")
     future_layers: int | None = unset("add a future encoder of this many blocks")
     future_input: str | None = unset("the layers that the future encoder reads (default: all)")
-    lookahead: int | None = unset("tokens that the future encoder predicts, the next one included (default: 1, or 4)")
+    lookahead: int | None = unset("add heads, to predict this many tokens at each place (default: 1; 4 for drafts)")
     freeze_trunk: bool = setting("with --init, train only the future encoder", False)
     drafts_only: bool = setting("with --init, train only heads that guess ahead, for generate --speculative", False)
     steps: int | None = unset("optimizer steps; raise it to carry a run on")
     epochs: float | None = unset("passes over the text, instead of --steps")
+    flops: float | None = unset("train for this much compute, such as 1e13, instead of --steps")
     batch_size: int | None = unset("sequences in one step, over all devices")
     accumulate: int | None = unset("split each batch into this many micro-batches (default: as few as fit in memory)")
     learning_rate: float | None = unset("the peak, for Muon and AdamW alike")
@@ -108,8 +116,10 @@ class TrainConfig:
     plain: bool = setting("run each formula whole, and no faster branch beside it", False)
 
     def __post_init__(self) -> None:
-        for name in "data", "val_data":  # accept one path or several, as strings or Paths
-            object.__setattr__(self, name, as_paths(getattr(self, name) or ()))
+        for name in "data", "val_data":  # one path or several become a tuple of strings, and a Corpus stays
+            given = getattr(self, name)
+            if given is None or isinstance(given, Iterable | os.PathLike):
+                object.__setattr__(self, name, _as_paths(name, given))
         for name, (low, high) in _RANGES.items():
             check_range(name, value := getattr(self, name), low, high)
             object.__setattr__(self, name, None if value is None else type(low)(value))  # not NumPy's, for JSON
@@ -126,14 +136,17 @@ class TrainConfig:
 
     def _check_together(self) -> None:
         for name in "text_field", "prompt_field", "encoding":
-            require(self.data or self.val_data or not getattr(self, name), f"{flag(name)} needs --data.")
+            has_files = any(isinstance(given, tuple) and given for given in (self.data, self.val_data))
+            require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files.")
+        require(self.init or not self.allow_changed_code, "--allow-changed-code applies to --init's model. Drop it.")
         require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
         require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")
         require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained trunk. Give one with --init.")
         require(self.init or not self.drafts_only, "--drafts-only needs a trained model. Give one with --init.")
         require(not (self.drafts_only and self.dropout), "--drafts-only runs the model as it decodes. Drop --dropout.")
         require(not (self.hold_out and self.val_data), "With --val-data nothing is held out. Drop --hold-out.")
-        require(not (self.steps and self.epochs), "--steps and --epochs both set the run's length. Drop one.")
+        lengths = [flag(name) for name in ("steps", "epochs", "flops") if getattr(self, name)]
+        require(len(lengths) < 2, f"{' and '.join(lengths)} each set the run's length. Keep one.")
         if self.batch_size and self.accumulate:
             even = self.batch_size % self.accumulate == 0
             require(even, f"--accumulate {self.accumulate} must divide --batch-size {self.batch_size}.")
@@ -141,15 +154,23 @@ class TrainConfig:
             within = self.pause_at <= self.steps
             require(within, f"--pause-at {self.pause_at} is past the last of {self.steps} --steps.")
 
-    def given(self) -> dict[str, object]:
+    def given(self) -> dict[str, Any]:
         """The settings that differ from a bare TrainConfig()."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
-def as_flags(settings: dict[str, object]) -> list[str]:
+def _as_paths(name: str, given: Any) -> tuple[str, ...]:
+    try:
+        return as_paths(() if given is None or (isinstance(given, str) and not given) else given)
+    except TypeError:
+        raise UsageError(f"{name}= takes paths, or for rows in memory, Corpus.from_rows(rows).") from None
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """A Corpus or a Checkpoint in memory has no flag."""
     flags = []
     for name, value in settings.items():
-        if value is not False:
+        if value is not False and isinstance(value, int | float | str | tuple | os.PathLike):
             values = value if isinstance(value, tuple) else () if value is True else [value]
             flags += [flag(name), *map(str, values)]
     return flags
@@ -184,42 +205,47 @@ PRESETS = {
     "gpt2-xl": replace(_GPT2, layers=48, heads=25, width=1600, learning_rate=4e-4),
 }
 # With --init there is no preset. Trained weights need small steps; a new encoder on a frozen trunk takes larger ones.
-FINE_TUNING = TrainConfig(dropout=0.0, steps=200, batch_size=4, learning_rate=1e-4, optimizer="adamw", val_tokens=2**12)
+FINE_TUNING = TrainConfig(dropout=0.0, batch_size=4, learning_rate=1e-4, optimizer="adamw", val_tokens=2**12)
 FROZEN_TRUNK = replace(FINE_TUNING, learning_rate=3e-4)
 DRAFTING = replace(FINE_TUNING, steps=400, learning_rate=1e-3, val_tokens=2**10)
 DRAFT_LOOKAHEAD, DRAFT_HOLD_OUT = 4, 2**14
-LONG_CONTEXT = 1024  # a Llama with more is fine-tuned on sequences of SHORT_CONTEXT, to fit a laptop
-SHORT_CONTEXT = 128
-
-SHAPE = ("block", "positions", "rope_base", "layers", "heads", "kv_heads", "width", "mlp_width", "untied")
+TUNING_EPOCHS, TUNING_STEPS = 3, 200  # tuning ends at whichever comes first; past that, a small text is only memorised
 EVERY_RUN = {"warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
+
+# A field of one name in ModelConfig and TrainConfig is a flag of the model. --init fixes all of those but these.
+_NOT_FIXED = "context", "dropout", "dtype", "plain"
+SHAPE = [f.name for f in fields(ModelConfig) if f.name in TrainConfig.__annotations__ and f.name not in _NOT_FIXED]
 FUTURE = ("future_layers", "future_input", "lookahead")
 
 
-def fill(config: TrainConfig, defaults: dict[str, object]) -> TrainConfig:
-    unset = [name for name in defaults if getattr(config, name) is None and not (name == "steps" and config.epochs)]
-    return replace(config, **{name: defaults[name] for name in unset})  # type: ignore[arg-type]
+def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
+    """Only what is unset."""
+    names = [name for name in defaults if getattr(config, name, "gone") is None]
+    if config.epochs or config.flops:
+        names = [name for name in names if name != "steps"]
+    return replace(config, **{name: defaults[name] for name in names})
 
 
-def resolve(config: Resolved) -> Resolved:
-    """The config with its preset and the other defaults filled in. All that trains reads its settings from this."""
+def with_defaults(config: TrainConfig) -> TrainConfig:
+    """The config with its preset's values, or those of tuning. With --minutes, the steps are left to the clock."""
     defaults = PRESETS[config.preset or "tiny"]
     if config.init:
         defaults = FROZEN_TRUNK if config.freeze_trunk else FINE_TUNING
     if config.drafts_only:
         defaults = replace(DRAFTING, hold_out=None if config.val_data else DRAFT_HOLD_OUT)
-    config = fill(config, defaults.given() | EVERY_RUN)
+    config = fill(config, (replace(defaults, steps=None) if config.minutes else defaults).given() | EVERY_RUN)
     shares = f"--warm-up {config.warm_up} and --decay {config.decay}"
-    require(config.warm_up + config.decay <= 1 + 1e-9, f"{shares} are more than the whole run. Lower one.")
-    if config.tokenizer:
-        model_config(config)  # a shape that cannot be built is refused at once
+    require(
+        (config.warm_up or 0) + (config.decay or 0) <= 1 + 1e-9, f"{shares} are more than the whole run. Lower one."
+    )
     return config
 
 
 def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelConfig:
-    """The model that a resolved config asks for: a new one, or `base` with at most a future encoder added."""
+    """The model that a config with its defaults asks for: a new one, or `base` with at most a future encoder added."""
+    given = config.given()
     if base is None:
-        shape = {name: value for name in (*SHAPE, "context") if (value := getattr(config, name)) is not None}
+        shape = {name: given[name] for name in (*SHAPE, "context") if name in given}
         base = ModelConfig(vocab_size=vocab_size(str(config.tokenizer)), **shape)
     fixed = {name: getattr(base, name) for name in SHAPE} | {"kv_heads": base.num_kv_heads, "mlp_width": base.mlp_dim}
     future = base.future
@@ -227,7 +253,7 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
         usable = future.drafts_only or not config.drafts_only
         require(usable, "The model already has a future encoder, which changes its predictions. Drop --drafts-only.")
         fixed |= dict(zip(FUTURE, (future.layers, future.input, future.lookahead), strict=True))
-    elif config.future_layers or config.drafts_only:
+    elif config.future_layers or config.drafts_only or (config.lookahead or 1) > 1:
         future = FutureConfig(
             layers=config.future_layers or 0,
             input=config.future_input or "all",
@@ -235,20 +261,13 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
             drafts_only=config.drafts_only,
         )
     for name, value in fixed.items():
-        require(getattr(config, name) in (None, value), f"The model has {name} = {value}. Drop {flag(name)}.")
-    for name in "future_input", "lookahead", "freeze_trunk":
-        require(future or not getattr(config, name), f"{flag(name)} needs a future encoder. Add --future-layers 1.")
+        require(given.get(name, value) == value, f"The model has {name} = {value}. Drop {flag(name)}.")
+    require(future or not config.future_input, "--future-input needs --lookahead or --future-layers. Add one.")
+    has_blocks = future and (future.layers or future.drafts_only)
+    require(has_blocks or not config.freeze_trunk, "--freeze-trunk needs --future-layers. Or use --drafts-only alone.")
     dropout = base.dropout if config.drafts_only else config.dropout or 0.0
-    model = replace(base, future=future, dropout=dropout, remat=config.remat, plain=config.plain)
+    model = replace(base, future=future, dropout=dropout, plain=config.plain)
     context = config.context or model.context
     require(context <= model.context, f"--context {context} exceeds the model's, {model.context}. Lower it.")
     require(context >= model.lookahead, f"--lookahead {model.lookahead} needs a --context at least as long.")
     return model
-
-
-def lengths(config: TrainConfig, model: ModelConfig) -> tuple[int, int]:
-    """Of a training sequence, and of a window in validation."""
-    if config.drafts_only or (config.init and model.block == "llama" and model.context > LONG_CONTEXT):
-        short = config.context or min(SHORT_CONTEXT, model.context)
-        return short, short
-    return config.context or model.context, model.context

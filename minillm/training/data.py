@@ -1,106 +1,178 @@
-"""The text, tokenizer and batches that a config asks for, and what the user should know of them."""
+"""The text that a run trains and validates on, its tokenizer, and its batches."""
 
+import functools
 import math
+import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from minillm.errors import require
-from minillm.model.config import ModelConfig
-from minillm.storage import native, runs
-from minillm.system.disk import as_paths
+from minillm.evaluation.perplexity import SlidingWindow
+from minillm.model.weights import Params
+from minillm.storage import runs, sources
+from minillm.storage.checkpoint import Checkpoint
+from minillm.system import devices
 from minillm.system.progress import log
 from minillm.text.batches import Batches
-from minillm.text.corpus import Corpus
-from minillm.text.files import ReadOptions, format_of
-from minillm.text.rows import MAYBE_ROWS
+from minillm.text.chat import with_template
+from minillm.text.corpus import HOLD_OUT, Corpus
+from minillm.text.documents import WIKITEXT
+from minillm.text.files import ReadOptions
 from minillm.text.splits import find_splits
 from minillm.text.store import TokenStore
-from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, train_bpe
-from minillm.training.config import TrainConfig, lengths, vocab_size
+from minillm.text.tokenizer import Tokenizer, train_bpe
+from minillm.training.config import TrainConfig, vocab_size
+from minillm.training.plan import Plan
+
+LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
+SHORT_CONTEXT = 128
+MOST_FITTED = 4096  # the longest context that a new model gets unasked, for its longest pair
 
 
-def open_corpora(config: TrainConfig) -> tuple[Corpus, Corpus]:
-    """Training and validation text."""
+class Batch(NamedTuple):
+    tokens: Int[Array, "batch time+1"]
+    loss_weights: Float[Any, "batch time"]  # how much each target counts: 0 for a prompt or padding
+
+    @property
+    def inputs(self) -> Int[Array, "batch time"]:
+        return self.tokens[:, :-1]
+
+    @property
+    def targets(self) -> Int[Array, "batch time"]:
+        return self.tokens[:, 1:]
+
+    def split(self, count: int) -> "Batch":
+        """With a first axis of micro-batches, each of which is spread over all devices."""
+        tokens, loss_weights = (x.reshape(count, -1, x.shape[1]) for x in self)
+        return Batch(jax.lax.with_sharding_constraint(tokens, devices.split_along(1)), loss_weights)
+
+
+@dataclass(frozen=True)
+class Data:
+    batches: Batches
+    val_text: Corpus
+    val_store: TokenStore
+    sliding: SlidingWindow  # of validation
+    init: Params  # --init's weights, until the devices have them
+
+    def batch(self, step: int) -> Batch:
+        """A function of the seed and the step alone, so resuming needs no state. The first step is 1."""
+        begins, loss_weights = self.batches.at(step - 1)
+        length = loss_weights.shape[1] + 1
+        read = functools.partial(self.batches.store.tokens, length=length)
+        return Batch(devices.load_rows(begins, length, read), loss_weights)
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.batches.size / self.batches.per_epoch
+
+
+def dropout_rng(plan: Plan, step: int) -> Array:
+    """One for each row, so that splitting a batch changes nothing."""
+    return _keys(np.uint32(plan.seed), step - 1, plan.batch_size)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _keys(seed: Array, index: int, rows: int) -> Array:
+    return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
+
+
+class Texts(NamedTuple):
+    train: Corpus
+    val: Corpus
+    name: str
+    hold_out: int | None  # the most that was held out, if not the default
+
+
+def open_texts(config: TrainConfig) -> Texts:
     reading = ReadOptions(config.text_field, config.prompt_field, config.encoding)
-    sources = as_paths(config.data), as_paths(config.val_data)
-    groups = find_splits(*sources, reading)
+    data, val_data = (given if isinstance(given, tuple) else () for given in (config.data, config.val_data))
+    for path in *data, *val_data:
+        remedy = "Give a file or a folder or, for strings in Python, Corpus.from_texts(texts)."
+        exists = path.startswith(WIKITEXT) or os.path.exists(os.path.expanduser(path))
+        require(exists, f"{path if len(path) < 200 else path[:60] + '…'!r} does not exist. {remedy}")
+    groups = find_splits(data, val_data, reading)
     text, val_text = Corpus.from_groups(groups, reading)
-    text = text if config.data else Corpus.embedded()
-    return (text, val_text) if groups[1] else text.split(config.hold_out)
+    if isinstance(config.data, Corpus):
+        text, name = config.data, "corpus"
+    elif data:
+        name = Path(data[0]).resolve().stem
+    else:
+        log.info("There is no --data, so the text is Python's help topics.")
+        text, name = Corpus.embedded(), "pydoc"
+    if os.name == "nt":
+        name = name.replace(":", "-")  # as in wikitext-2:train
+    if isinstance(config.val_data, Corpus):
+        return Texts(text, config.val_data, name, None)
+    if groups[1]:
+        return Texts(text, val_text, name, None)
+    hold_out = _unseen_by_the_base(config, text)
+    return Texts(*text.split(hold_out), name, hold_out)
 
 
-def is_older(run: Path) -> bool:
-    """Whether a run began before format 3, when some data was read in another way."""
-    return runs.read_marker(run).get("format") in (1, 2) and bool(runs.saved_steps(run))
+def _unseen_by_the_base(config: TrainConfig, text: Corpus) -> int | None:
+    """If --init's model was trained on this text, only what it held out can validate."""
+    init = config.init
+    folder = sources.locate(init, weights=False) if isinstance(init, str | os.PathLike) else init and init.folder
+    training = folder and folder.is_dir() and runs.read_header(folder)["training"]
+    if not training or config.drafts_only:
+        return config.hold_out
+    trained_on, theirs = training["settings"]["data"], training["hold_out"] or HOLD_OUT
+    require(trained_on != text.stats.digest, f"--init's model was trained on all of {text.name}. Give --val-data.")
+    if theirs < (config.hold_out or HOLD_OUT) and text.split(theirs)[0].stats.digest == trained_on:
+        log.info(f"--init's model was trained on this text, so only its {theirs:,} held-out characters validate.")
+        return theirs
+    return config.hold_out
 
 
-def refuse_if_read_anew(config: TrainConfig, checkpoint: Path, texts: tuple[Corpus, Corpus], same_text: bool) -> None:
-    """For a checkpoint of an older run that this command began, and would now continue on other tokens."""
-    paths = [Path(source).expanduser() for source in (*as_paths(config.data), *as_paths(config.val_data))]
-    suspects = [x for x in paths if x.is_dir() or format_of(x) in MAYBE_ROWS or x.suffix.lower() in (".xz", ".bz2")]
-    run, cause = checkpoint.parent, None
-    if suspects and not same_text:
-        cause = f"{suspects[0]} gives other text now. It has changed, or that release misread it"
-        cause += " (a sheet's header, a folder's splits or metadata, instruction rows, or a padded archive)"
-    elif same_text and texts[0].stats.has_loss_mask and not runs.read_result(run):
-        tokenizer = native.read_tokenizer(checkpoint)
-        ends = (END_OF_TEXT, *map(tokenizer.piece, tokenizer.ends))
-        if any(piece.text.endswith(ends) for piece in texts[0].pieces()):
-            cause = "that release gave a second end token to completions that have one"
-    remedy = f"Choose a new --out, with --init {run} to build on it, or finish it with that release."
-    require(not cause, f"{run} holds a run of an earlier release, and {cause}. {remedy}")
+def make_tokenizer(name: str | None, texts: Texts, start: Checkpoint | None) -> Tokenizer:
+    tokenizer = start.tokenizer if start else Tokenizer.named(str(name))
+    if not tokenizer:
+        tokenizer = train_bpe(texts.train.sample(), vocab_size(str(name)))
+        if tokenizer.vocab_size < vocab_size(str(name)):
+            log.info(f"The text is too short for {name}, so the vocabulary has {tokenizer.vocab_size} tokens.")
+    return with_template(tokenizer) if texts.train.stats.chats else tokenizer
 
 
-def warn_of_leaks(text: Corpus, val_text: Corpus) -> None:
-    held_out = list(val_text.fingerprints())
-    shared = set(held_out).intersection(text.fingerprints())
-    if count := sum(fingerprint in shared for fingerprint in held_out):
-        log.warning(
-            f"{count:,} of {len(held_out):,} validation documents ({share(count / len(held_out))}) also stand in the "
-            "training data, so validation will flatter the model."
-        )
-
-
-def make_tokenizer(name: str, text: Corpus) -> Tokenizer:
-    if fixed := Tokenizer.named(name):
-        return fixed
-    tokenizer = train_bpe(text.sample(), vocab_size(name))
-    if tokenizer.vocab_size < vocab_size(name):
-        log.info(f"The text is too short for {name}, so the vocabulary has {tokenizer.vocab_size} tokens.")
-    return tokenizer
-
-
-def check_batches(batches: Batches, text: Corpus) -> None:
-    store, context = batches.store, batches.context
+def choose_context(plan: Plan, store: TokenStore, val_store: TokenStore, name: str) -> tuple[int, int]:
+    """The length of a training sequence, and of a window in validation. Unasked, no pair or chat is cut."""
+    model = plan.model
+    is_long_llama = plan.init and model.block == "llama" and model.context > LONG_CONTEXT
+    is_short = is_long_llama or (model.future and model.future.drafts_only)
+    context = plan.context or min(SHORT_CONTEXT if is_short else model.context, model.context)
+    if store.has_loss_mask:
+        longest = int(max(store.lengths.max(), val_store.lengths.max() if val_store.has_loss_mask else 0))
+        fitting, most = 8 * math.ceil(longest / 8), model.context if plan.init else MOST_FITTED
+        kind = "chats" if store.template else "pairs"
+        if not plan.context and longest > context:
+            require(
+                longest <= most,
+                f"The longest of the {kind} has {longest:,} tokens, and at most {most:,} fit. "
+                f"Shorten it, or give --context {most} to cut what is longer.",
+            )
+            context = min(fitting, most)
+            log.info(f"The context is {context}, for the longest example. A lower --context takes less memory.")
+        if count := int((store.lengths > context).sum()):
+            log.warning(
+                f"{count:,} of {len(store.lengths):,} {kind} exceed the context of {context}. They lose the beginning "
+                f"of the prompt, and then the end of the answer. --context {fitting} fits them all."
+            )
     require(
         store.has_loss_mask or len(store) > context,
-        f"Too little text: {text.name} has {len(store) - 1} tokens, fewer than the context of {context}. "
+        f"Too little text: {name} has {len(store) - 1} tokens, fewer than the context of {context}. "
         "Give more text, or lower --context.",
     )
-    if store.has_loss_mask and (count := int((store.lengths > context).sum())):
-        examples = f"{count:,} of {batches.per_epoch:,} {'chats' if store.template else 'pairs'}"
-        log.warning(
-            f"{examples} exceed the context of {context}. They lose the beginning of the prompt, and then the end of "
-            f"the answer, so the model may not learn to stop. --context {fitting_context(store)} fits them all."
-        )
-
-
-def lengths_that_fit(config: TrainConfig, model: ModelConfig, store: TokenStore, run: Path) -> tuple[int, int]:
-    """`lengths`, but pairs are not cut to a default that --init's model could exceed. An older run keeps its own."""
-    context, window = lengths(config, model)
-    fitting = min(fitting_context(store), model.context) if store.has_loss_mask else 0
-    if fitting <= context or config.context or config.drafts_only or is_older(run):
-        return context, window
-    log.info(f"The context is {fitting}, for the longest example. A lower --context takes less memory.")
-    return fitting, max(window, fitting)
-
-
-def fitting_context(store: TokenStore) -> int:
-    return 8 * math.ceil(store.lengths.max() / 8)
-
-
-def share(fraction: float) -> str:
-    return f"{fraction:.0%}" if fraction >= 0.02 else f"{100 * fraction:.2g}%"
+    window = model.context if plan.init and not is_short else context
+    if plan.init and window != model.context:
+        log.info(f"Validation has a window of {window:,} tokens, where `eval` would use {model.context:,}.")
+    return context, window
 
 
 def coverage(epochs: float) -> str:
-    return f"{share(epochs)} of the text" if epochs < 0.995 else f"the text {epochs:,.1f} times"
+    if epochs >= 0.995:
+        return f"the text {epochs:,.1f} times"
+    return f"{epochs:.0%} of the text" if epochs >= 0.02 else f"{100 * epochs:.2g}% of the text"

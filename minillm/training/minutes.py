@@ -4,37 +4,21 @@ import math
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from minillm.errors import require
 from minillm.model.config import ModelConfig
-from minillm.model.weights import Params
-from minillm.storage import runs
 from minillm.system import devices, hardware
 from minillm.system.progress import log
-from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
-from minillm.training.config import (
-    COMMON,
-    DRAFTING,
-    EVERY_RUN,
-    PRESETS,
-    TrainConfig,
-    as_flags,
-    fill,
-    resolve,
-    vocab_size,
-)
-from minillm.training.run import Validation
-from minillm.training.compiled import Trainer
+from minillm.training.compiled import CompiledStep
+from minillm.training.config import COMMON, DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, fill, vocab_size
+from minillm.training.data import Data, dropout_rng
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
-MOST_EPOCHS, MOST_EPOCHS_TUNING = 20, 3  # past these, more steps only memorise
+MOST_EPOCHS = 20  # past these, more steps only memorise
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
@@ -76,15 +60,13 @@ def _power_of_two(value: float, low: int, high: int) -> int:
     return 2 ** int(math.log2(min(high, max(low, value))))
 
 
-@dataclass
-class Clock:
+def deadline(config: TrainConfig) -> float:
     """A program's time counts from `train`. The command's counts from before its imports."""
+    return COMMAND_BEGAN.get(time.monotonic()) + 60 * (config.minutes or 0)
 
-    minutes: float | None
-    began: float = field(default_factory=lambda: COMMAND_BEGAN.get(time.monotonic()))
 
-    def left(self) -> float:
-        return devices.from_first_host(60 * (self.minutes or 0) - (time.monotonic() - self.began))
+def _left(deadline: float) -> float:
+    return devices.from_first_host(deadline - time.monotonic())
 
 
 def _work_per_second() -> float:
@@ -102,12 +84,12 @@ def _work_per_second() -> float:
 def with_hold_out(request: TrainConfig) -> TrainConfig:
     """No more text is held out than can be scored in a small part of the time."""
     characters = int((request.minutes or 0) * (2_000 if request.init else 40_000))
-    return request if request.val_data else fill(request, {"hold_out": min(characters, 10**6)})
+    return request if request.val_data or not request.minutes else fill(request, {"hold_out": min(characters, 10**6)})
 
 
-def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: Clock) -> TrainConfig:
+def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadline: float) -> TrainConfig:
     """All but the steps, which are counted once real ones have been timed."""
-    work = _work_per_second() * max(3, clock.left() - 15)
+    work = _work_per_second() * max(3, _left(deadline) - 15)
     if base and request.drafts_only:
         chosen: dict[str, Any] = {"batch_size": DRAFTING.batch_size}
     elif base:  # at least a hundred steps, of at least 256 tokens
@@ -124,12 +106,12 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, clock: 
     else:
         chosen = {**COMMON.given(), **rule(work, text.stats.characters, request)}
         chosen |= _fitting_heads(chosen["width"], request)
-        if not text.stats.has_loss_mask and not request.context:
-            chosen["context"] = max(1, min(chosen["context"], text.stats.characters // 64))
+        context = max(1, min(chosen["context"], text.stats.characters // 64))
+        chosen["context"] = None if text.stats.has_loss_mask else context
     unit = jax.device_count() * (request.accumulate or 1)
     batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
     chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
-    return replace(resolve(fill(request, chosen)), steps=request.steps)
+    return fill(request, chosen)
 
 
 def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
@@ -140,47 +122,40 @@ def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
     return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // 64)))}
 
 
-def steps_that_fit(trainer: Trainer, batches: Batches, weights: Params, validation: Validation, clock: Clock) -> int:
+def steps_that_fit(step_fn: CompiledStep, data: Data, minutes: float, deadline: float) -> int:
     """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
-    config = trainer.config
+    plan = step_fn.plan
 
     def seconds(work: Callable[[], object]) -> float:
-        began, compiling = time.perf_counter(), trainer.compile_seconds
+        began = time.perf_counter() - step_fn.compile_seconds
         jax.block_until_ready(work())
-        return devices.from_first_host(time.perf_counter() - began - trainer.compile_seconds + compiling)
+        return devices.from_first_host(time.perf_counter() - step_fn.compile_seconds - began)
 
-    trainer.start(batches, weights)
-    seconds(lambda: trainer.advance(0, 1e-6))  # the first of each is slower
-    first_validation, one_validation = (seconds(lambda: validation.loss(trainer)) for _ in range(2))
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < min(10, 1 + config.minutes / 2):
-        times.append(seconds(lambda: trainer.advance(len(times) + 1, 1e-6)))
-    each, left = sum(times) / len(times), clock.left()
-    validations = math.ceil(left / each / config.eval_every) if config.eval_every else max(5, left / each / 1000)
-    final = max(1, len(validation.store) / config.val_tokens) * one_validation + first_validation  # it may compile too
-    saving = (validations + 1) * (each + trainer.bytes_per_device() / 2e8)
-    fitting = int((left - validations * one_validation - final - saving - 1) / each)
+    length, times = data.batch(1).loss_weights.shape[1], list[float]()
+    tracing = seconds(lambda: step_fn.begin_compiling(length, plan.accumulate or 1))  # the run itself repeats that
+    step_fn.compile(length)
+    state = step_fn.make_state(data.init)
+
+    def take_a_step() -> object:
+        nonlocal state
+        state, metrics = step_fn(state, data.batch(len(times) + 1), dropout_rng(plan, 1), 1e-6)
+        return metrics
+
+    seconds(take_a_step)  # the first of each is slower
+    first_validation, one_validation = (seconds(lambda: step_fn.objective.validate(state, data)) for _ in range(2))
+    while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
+        times.append(seconds(take_a_step))
+
+    each, left = sum(times) / len(times), _left(deadline)
+    validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
+    final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation  # it may compile too
+    saving = (validations + 1) * step_fn.state_bytes / 2e8
+    starting = 2 * tracing + 2 * each + 1
+    fitting = int((left - validations * one_validation - final - saving - starting) / each)
     if fitting < 10:
-        log.warning(f"--minutes {config.minutes:g} is too short for this model and text, so the run will take longer.")
-    epochs = MOST_EPOCHS_TUNING if config.init else MOST_EPOCHS
-    if (enough := max(10, epochs * batches.per_epoch // batches.size)) < fitting:
+        log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
+    epochs = TUNING_EPOCHS if plan.init else MOST_EPOCHS
+    enough = max(10, epochs * data.batches.per_epoch // data.batches.size)
+    if enough < fitting:
         log.info(f"This run ends early: it would overfit after reading the text {epochs} times. More text would help.")
-    return max(min(max(10, fitting), enough), config.pause_at or 0)
-
-
-def record(request: TrainConfig, config: TrainConfig) -> dict[str, Any] | None:
-    """For run.json, so that the same command resumes without measuring."""
-    if not request.minutes:
-        return None
-    chosen = {name: value for name, value in config.given().items() if getattr(request, name) is None}
-    log.info(f"--minutes {request.minutes:g} chose: {' '.join(as_flags(chosen))}")
-    return {"minutes": request.minutes, "chosen": chosen}
-
-
-def recall(request: TrainConfig, run: Path) -> TrainConfig:
-    stored = runs.read_marker(run).get("budget", {})
-    remedy = "Repeat its command, carry it on with its flags and more --steps, or choose another --out."
-    before = f"--minutes {stored['minutes']:g}" if stored else "no --minutes"
-    require(stored.get("minutes") == request.minutes, f"{run} holds a run that had {before}. {remedy}")
-    implied = {name: runs.LATER[name] for name in EVERY_RUN}
-    return fill(request, implied | stored["chosen"])
+    return max(min(max(10, fitting), enough), plan.pause_at or 0)

@@ -1,58 +1,35 @@
-"""What the heads learn: the text's later tokens or, if they only draft, what the frozen model itself will predict."""
+"""What a run trains, minimises and validates by: the next token, several tokens, or a frozen model's own guesses."""
 
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.errors import require
-from minillm.model.gpt import GPT, Activations
-from minillm.model.loss import token_losses
+from minillm.errors import UsageError, require
+from minillm.evaluation.breakdown import Breakdown
+from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
+from minillm.evaluation.spans import NotFinite
+from minillm.model.arithmetic import is_likeliest
+from minillm.model.auxiliary import with_aux_losses
+from minillm.model.gpt import GPT
+from minillm.model.layers import Activations, cross_entropy
+from minillm.model.rearranged import rematerialize
+from minillm.model.tiling import in_chunks
+from minillm.model.weights import Params, assemble
 from minillm.system import devices
-from minillm.text.store import TokenStore
+from minillm.system.progress import Reporter
+from minillm.training.data import Batch, Data
+from minillm.training.plan import Metrics, Plan, TrainState
 
-WEIGHT = 0.3  # of the heads' mean loss, beside the next token's
+HEADS_WEIGHT = 0.3  # of their mean loss, beside the next token's
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
-Metrics = dict[str, Array]
-
-
-def shifted(loss_weights: Float[Array, "*batch time"], lookahead: int) -> Float[Array, "lookahead *batch time"]:
-    """The loss weights of the token 1, 2 ... lookahead places on. Past the end they are 0."""
-    time = loss_weights.shape[-1]
-    padded = jnp.concatenate([loss_weights, jnp.zeros((*loss_weights.shape[:-1], lookahead))], axis=-1)
-    return jnp.stack([padded[..., offset : offset + time] for offset in range(lookahead)])
-
-
-def with_heads(
-    model: GPT, trunk: Activations, targets: Array, weights: Array, metrics: Metrics
-) -> tuple[Array, Metrics]:
-    """What to minimise, and the next token's `metrics` with the heads' added. `weights` are `shifted`."""
-    if model.config.drafts_only:
-        losses = (weights[1:] * guesses(model, trunk, targets)[0]).sum((1, 2))
-        return losses.mean(), {"loss": losses.mean()} | {f"loss_{n}": loss for n, loss in enumerate(losses, 2)}
-    hidden, total, heads = trunk.features, metrics["loss"], model.config.lookahead - 1
-    for head in range(heads):  # each is given the true token that the one before had to predict
-        hidden, targets = model.look_ahead(head, hidden, targets), jnp.roll(targets, -1, axis=1)
-        loss, accuracy = (
-            (weights[head + 1] * x).sum() for x in token_losses(model.logits, hidden, targets, model.config)
-        )
-        metrics = metrics | {f"loss_{head + 2}": loss, f"accuracy_{head + 2}": accuracy}
-        total += WEIGHT / heads * loss
-    return total, metrics
-
-
-def guesses(model: GPT, trunk: Activations, targets: Int[Array, "rows time"]) -> tuple[Array, Array]:
-    """Each head's KL divergence from the model's prediction, and its likeliest token. Both are [heads, rows, time]."""
-    wanted = jax.nn.log_softmax(model.draft_logits(trunk.features) / TEMPERATURE)
-    hidden, losses, best = trunk.features, [], []
-    for head in range(model.config.lookahead - 1):
-        hidden = model.look_ahead(head, hidden, jnp.roll(targets, -head, axis=1), trunk.hidden_states)
-        logits, wanted = model.draft_logits(hidden), jnp.roll(wanted, -1, axis=1)
-        losses.append((jnp.exp(wanted) * (wanted - jax.nn.log_softmax(logits / TEMPERATURE))).sum(-1))
-        best.append(logits.argmax(-1))
-    return jnp.stack(losses), jnp.stack(best)
+OUR_METRICS = re.compile(r"step|loss|val_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+")
 
 
 @dataclass(frozen=True)
@@ -64,24 +41,200 @@ class Drafts:
     loss: float
 
 
+def choose_objective(plan: Plan, next_token_loss: Callable[..., Array]) -> "Objective":
+    future = plan.model.future
+    if future and future.drafts_only:
+        require(not plan.own.loss, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
+        return Distillation(plan, next_token_loss)
+    return (MultiToken if plan.model.lookahead > 1 else Objective)(plan, next_token_loss)
+
+
+class Objective:
+    """The next token's loss: ours, or a user's."""
+
+    measures = "validation loss"
+
+    def __init__(self, plan: Plan, next_token_loss: Callable[..., Array]):
+        self.plan, self.next_token_loss = plan, next_token_loss
+        self.config = plan.model  # as it trains
+        self.trains_trunk = not plan.freeze_trunk
+        self.own_metrics: set[str] = set()
+        if plan.own.loss:
+            logits = jax.ShapeDtypeStruct((2, 3, plan.model.vocab_size), "float32")
+            values = _named(jax.eval_shape(plan.own.loss, logits, jax.ShapeDtypeStruct((2, 3), "int32")))
+            for name, value in values.items():
+                shape = getattr(value, "shape", None)
+                remedy = f"Return a {name} for each target."
+                require(shape == (2, 3), f"For targets of shape (2, 3), the {name} had {shape}. {remedy}")
+            self.own_metrics = set(values) - {"loss"}
+
+    def model(self, params: Params) -> GPT:
+        # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
+        gathered = jax.lax.with_sharding_constraint(params, devices.split_along(None))
+        model = assemble(self.config, gathered, self.plan.own.model)
+        if self.plan.remat:
+            rematerialize(model)
+        return model
+
+    def loss(self, model: GPT, activations: Activations, micro_batch: Batch, batch: Batch) -> tuple[Array, Metrics]:
+        """What is minimised, and what is logged."""
+        if not self.plan.own.loss:
+            loss = self.next_token_loss(model, activations, micro_batch, batch)
+            return loss, {"loss": loss}
+        values = _named(self.plan.own.loss(model.logits(activations.features), micro_batch.targets))
+        shares = _shares(micro_batch, batch, 0)
+        metrics = {name: jnp.where(shares > 0, shares * value, 0).sum() for name, value in values.items()}
+        return metrics["loss"], metrics
+
+    def trained_model(self, state: TrainState) -> GPT:
+        """With float32 arithmetic, as `load` would give it."""
+        return assemble(replace(self.plan.model, dtype="float32"), state.params | state.frozen, self.plan.own.model)
+
+    def one_in(self, data: Data) -> int:
+        """Validations on the way score a fixed sample of the windows."""
+        return math.ceil(len(data.val_store) / self.plan.val_tokens)
+
+    def validate(self, state: TrainState, data: Data) -> float:
+        scored = target_logprobs(self.trained_model(state), data.val_store, data.sliding, every=self.one_in(data))
+        try:
+            sample = [logprobs for _, logprobs in scored]
+        except NotFinite:
+            return math.nan
+        require(sample, "The sample of the validation text holds no target. Raise --val-tokens.")
+        return -float(np.concatenate(sample).mean(dtype=np.float64))
+
+    def report(self, state: TrainState, data: Data, progress: Reporter) -> tuple[Evaluation, Drafts | None]:
+        """On all the validation text."""
+        model, breakdown = self.trained_model(state), Breakdown(data.val_text, data.val_store)
+        return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data)
+
+    def drafts(self, model: GPT, data: Data) -> Drafts | None:
+        return None
+
+
+class MultiToken(Objective):
+    """Look-ahead heads learn the text's later tokens. Each is given the true one that the one before had to predict."""
+
+    def loss(self, model: GPT, activations: Activations, micro_batch: Batch, batch: Batch) -> tuple[Array, Metrics]:
+        def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
+            logits = model.logits(hidden)
+            return cross_entropy(logits, targets), is_likeliest(logits, targets)
+
+        total, metrics = super().loss(model, activations, micro_batch, batch)
+        ahead = _ahead(model, activations, micro_batch.targets)
+        for offset, hidden in enumerate(ahead, 1):
+            losses, right = in_chunks(score, hidden, jnp.roll(micro_batch.targets, -offset, axis=1), model.config)
+            shares = _shares(micro_batch, batch, offset)
+            loss = (shares * losses).sum()
+            metrics |= {f"loss_{offset + 1}": loss, f"accuracy_{offset + 1}": (shares * right).sum()}
+            total += HEADS_WEIGHT / len(ahead) * loss
+        return total, metrics
+
+    def drafts(self, model: GPT, data: Data) -> Drafts | None:
+        return _assess(model, data, self.one_in(data))
+
+
+class Distillation(Objective):
+    """A drafter learns what the frozen model itself will predict."""
+
+    measures = "the heads' validation loss"
+
+    def __init__(self, plan: Plan, next_token_loss: Callable[..., Array]):
+        super().__init__(plan, next_token_loss)
+        self.config = replace(plan.model, dropout=0.0)  # the model runs as it decodes
+        self.trains_trunk = False
+
+    def loss(self, model: GPT, activations: Activations, micro_batch: Batch, batch: Batch) -> tuple[Array, Metrics]:
+        divergences, _ = guesses(model, activations, micro_batch.targets)
+        losses = jnp.stack([(_shares(micro_batch, batch, n) * x).sum() for n, x in enumerate(divergences, 1)])
+        return losses.mean(), {"loss": losses.mean()} | {f"loss_{n}": loss for n, loss in enumerate(losses, 2)}
+
+    def validate(self, state: TrainState, data: Data) -> float:
+        drafts = _assess(self.trained_model(state), data, self.one_in(data))
+        if drafts is None:
+            raise UsageError("The validation text is too short to guess ahead in. Give more text.")
+        return drafts.loss
+
+    def drafts(self, model: GPT, data: Data) -> Drafts | None:
+        return _assess(model, data, 1)
+
+
+def plus_aux_losses(run: Callable[[GPT], tuple[Array, Metrics]], model: GPT, count: int) -> tuple[Array, Metrics]:
+    """The loss and the metrics of one of `count` micro-batches, with its part of the mean of what modules sow."""
+    (loss, metrics), sown = with_aux_losses(run, model)
+    for name, value in sown.items():
+        taken = name in metrics or OUR_METRICS.fullmatch(name)
+        require(not taken, f"The AuxLoss {name!r} needs another name, since metrics.jsonl has that one already.")
+        loss += value / count
+        metrics[name] = value / count
+    return loss, metrics
+
+
+def _named(returned: Any) -> Metrics:
+    """What a user's loss gave: the losses, or those and a dictionary of other values for each target."""
+    paired = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)
+    losses, others = returned if paired else (returned, {})
+    for name in others:
+        is_free = isinstance(name, str) and not OUR_METRICS.fullmatch(name)
+        require(is_free, f"The metric {name!r} needs another name: it must be text, and none of ours.")
+    return {"loss": losses} | others
+
+
+def _shares(micro_batch: Batch, batch: Batch, offset: int) -> Float[Array, "batch time"]:
+    """Each position's share in the batch's mean loss on the token `offset` places after its target."""
+    time = micro_batch.loss_weights.shape[1]
+    shifted = jnp.pad(micro_batch.loss_weights, ((0, 0), (0, offset)))[:, -time:]
+    return shifted / jnp.maximum(1e-9, batch.loss_weights[:, offset:].sum())
+
+
+def _ahead(model: GPT, trunk: Activations, targets: Int[Array, "batch time"]) -> list[Array]:
+    """Each head's hidden state."""
+    assert model.future
+    hidden = [trunk.features]
+    for head in range(model.config.lookahead - 1):
+        told = jnp.roll(targets, -head, axis=1)
+        hidden.append(model.future.look_ahead(model, head, hidden[-1], told, trunk.hidden_states))
+    return hidden[1:]
+
+
+def guesses(model: GPT, trunk: Activations, targets: Int[Array, "batch time"]) -> tuple[Array, Array]:
+    """Each head's KL divergence from the model's prediction, and its likeliest token. Both are [heads, batch, time]."""
+    assert model.future
+    wanted = jax.nn.log_softmax(model.future.logits(model, trunk.features) / TEMPERATURE)
+    divergences, best = [], []
+    for hidden in _ahead(model, trunk, targets):
+        logits, wanted = model.future.logits(model, hidden), jnp.roll(wanted, -1, axis=1)
+        divergences.append((jnp.exp(wanted) * (wanted - jax.nn.log_softmax(logits / TEMPERATURE))).sum(-1))
+        best.append(logits.argmax(-1))
+    return jnp.stack(divergences), jnp.stack(best)
+
+
 @jax.jit
-def _judge(model: GPT, tokens: Int[Array, "rows time+1"]) -> tuple[Array, Array]:
+def _judge(model: GPT, tokens: Int[Array, "1 time+1"]) -> tuple[Array, Array]:
     trunk = model.forward(tokens[:, :-1])[0]
     losses, best = guesses(model, trunk, tokens[:, 1:])
     chosen = model.logits(trunk.features).argmax(-1)  # of the whole vocabulary
     return losses, best == jnp.stack([jnp.roll(chosen, -1 - head, axis=1) for head in range(len(best))])
 
 
-def assess(model: GPT, store: TokenStore, context: int, every: int = 1) -> Drafts | None:
-    """Heads that only draft, on the store's sequences or one in `every`. None for any other model."""
-    if not model.config.drafts_only:
+def _assess(model: GPT, data: Data, every: int) -> Drafts | None:
+    """On one in `every` of the validation text's sequences. Of pairs and chats, only the answers count."""
+    store, context, heads = data.val_store, data.batches.context, model.config.lookahead - 1
+    if store.has_loss_mask:
+        spans = [(document.begin, document.end) for document in store.documents()]
+    else:
+        spans = [(begin, len(store)) for begin in range(0, len(store) - heads - 1, context)]
+    judged = []
+    for begin, end in spans[::every]:
+        targets = min(context, end - 1 - begin)
+        counts = store.mask(begin + 1, context + heads) & (np.arange(context + heads) < targets)
+        counted = np.array([counts[n : n + context] for n in range(1, heads + 1)])
+        if not store.has_loss_mask:
+            counted &= counted[-1]  # where every head has something to guess
+        losses, right = map(devices.to_host, _judge(model, store.tokens(np.array([begin]), context + 1)))
+        judged.append(np.array([counted, losses[:, 0] * counted, right[:, 0] * counted]))
+    if not judged or not (counted := np.dstack(judged)[0]).any(1).all():
         return None
-    heads, losses, right = model.config.lookahead - 1, [], []
-    require(len(store) > heads + 2, "The validation text is too short to guess ahead in. Give more text.")
-    for begin in range(0, len(store) - heads - 1, context * every):
-        usable = slice(min(context, len(store) - 1 - begin) - heads)  # where every head has something to guess
-        loss, correct = map(devices.to_host, _judge(model, store.tokens(np.array([begin]), context + 1)))
-        losses.append(loss[:, 0, usable])
-        right.append(correct[:, 0, usable])
-    hits = np.hstack(right)
-    return Drafts(hits.mean(1).tolist(), 1 + float(hits.cumprod(0).sum(0).mean()), float(np.hstack(losses).mean()))
+    _, losses, right = np.dstack(judged)
+    accuracy, loss = right.sum(1) / counted.sum(1), losses.sum() / counted.sum()
+    return Drafts(accuracy.tolist(), 1 + float(right.cumprod(0).sum() / counted[0].sum()), float(loss))

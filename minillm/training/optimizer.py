@@ -1,4 +1,4 @@
-"""The learning rate, and Muon for the blocks' matrices with AdamW for the rest, or AdamW alone.
+"""Muon for the blocks' matrices with AdamW for the rest, or AdamW alone, or a user's optimizer.
 
 optax does the arithmetic. The state is a flat dictionary of our own, so checkpoints do not depend on optax's classes.
 """
@@ -13,61 +13,55 @@ import optax
 from jaxtyping import Array, Float
 
 from minillm.errors import UsageError
-from minillm.model.weights import MATRICES, Params
+from minillm.model.weights import MATRICES, Params, abstract_model, roles_of
 from minillm.system import devices
-from minillm.training.config import Resolved
+from minillm.training.plan import Plan
 
 
-def learning_rate(config: Resolved, step: int) -> float:
-    """Warmup-stable-decay: up, level, then down toward zero. `step` counts from 0."""
-    rising = (step + 1) / max(1, config.warm_up * config.steps)
-    falling = (config.steps - step) / max(1, config.decay * config.steps)
-    return config.learning_rate * min(1, rising, falling)
+def make_optimizer(plan: Plan, lr: Any) -> optax.GradientTransformationExtraArgs:
+    if plan.own.optimizer is not None:
+        return users_own(plan.own.optimizer, lr)
+    return muon_or_adamw(plan, roles_of(abstract_model(plan.model, plan.own.model)), lr)
 
 
-def steps_before_decay(steps: int, decay: float) -> int:
-    """A longer run would have taken these too."""
-    return int(steps * (1 - decay))
-
-
-def users_own(optimizer: Callable[[Any], Any], rate: Any) -> optax.GradientTransformation:
+def users_own(optimizer: Callable[[Any], Any], lr: Any) -> optax.GradientTransformationExtraArgs:
     """Any of optax's, which is made anew in each step, from that step's learning rate."""
-    theirs = optimizer(rate) if callable(optimizer) else None
+    theirs = optimizer(lr) if callable(optimizer) else None
     if not isinstance(theirs, optax.GradientTransformation):
         raise UsageError("optimizer= takes a function from a learning rate to an optimizer, such as optax.lion.")
 
-    def update(grads: Params, state: Any, weights: Params, *, step: Any) -> tuple[Params, Any]:
-        if optax.tree.get_all_with_path(state, "learning_rate"):  # inject_hyperparams would keep the first for ever
-            state = optax.tree.set(state, learning_rate=optax.tree.get(theirs.init(weights), "learning_rate"))
-        return theirs.update(grads, state, weights)
+    def update(grads: Params, opt_state: Any, params: Params, *, step: Any) -> tuple[Params, Any]:
+        if optax.tree.get_all_with_path(opt_state, "learning_rate"):  # inject_hyperparams would keep the first for ever
+            opt_state = optax.tree.set(opt_state, learning_rate=optax.tree.get(theirs.init(params), "learning_rate"))
+        return theirs.update(grads, opt_state, params)
 
     return optax.GradientTransformationExtraArgs(theirs.init, update)  # type: ignore[arg-type]
 
 
-def muon_or_adamw(config: Resolved, roles: dict[str, str], width: int, rate: Any) -> optax.GradientTransformation:
+def muon_or_adamw(plan: Plan, roles: dict[str, str], lr: Any) -> optax.GradientTransformationExtraArgs:
     def uses_muon(name: str) -> bool:
-        return config.optimizer == "muon" and roles[name] == "matrix"
+        return plan.optimizer == "muon" and roles[name] == "matrix"
 
-    def init(weights: Params) -> Params:
-        momentum = {f"momentum.{name}": jnp.zeros_like(x) for name, x in weights.items()}
-        return momentum | {f"variance.{name}": jnp.zeros_like(x) for name, x in weights.items() if not uses_muon(name)}
+    def init(params: Params) -> Params:
+        momentum = {f"momentum.{name}": jnp.zeros_like(x) for name, x in params.items()}
+        return momentum | {f"variance.{name}": jnp.zeros_like(x) for name, x in params.items() if not uses_muon(name)}
 
-    def update(grads: Params, state: Params, weights: Params, *, step: Any) -> tuple[Params, Params]:
+    def update(grads: Params, opt_state: Params, params: Params, *, step: Any) -> tuple[Params, Params]:
         matrices = {name: grad for name, grad in grads.items() if uses_muon(name)}
         rest = {name: grad for name, grad in grads.items() if not uses_muon(name)}
 
-        moments = ({name: state[f"{moment}.{name}"] for name in rest} for moment in ("momentum", "variance"))
+        moments = ({name: opt_state[f"{moment}.{name}"] for name in rest} for moment in ("momentum", "variance"))
         directions, adam = optax.scale_by_adam(b2=0.95).update(rest, optax.ScaleByAdamState(step, *moments))
 
         # Muon is Nesterov momentum, orthogonalized: every direction in the update then moves at the same pace.
-        momentum = optax.TraceState({name: state[f"momentum.{name}"] for name in matrices})
+        momentum = optax.TraceState({name: opt_state[f"momentum.{name}"] for name in matrices})
         nesterov, muon = optax.trace(0.95, nesterov=True).update(matrices, momentum)
-        directions |= orthogonalize_each(nesterov, width)
+        directions |= orthogonalize_each(nesterov, plan.model.width)
 
-        decay = {name: config.weight_decay * (roles[name] in MATRICES) for name in weights}
-        updates = {name: -rate * (directions[name] + decay[name] * x) for name, x in weights.items()}
-        state = {f"momentum.{name}": x for name, x in (adam.mu | muon.trace).items()}
-        return updates, state | {f"variance.{name}": x for name, x in adam.nu.items()}
+        decay = {name: plan.weight_decay * (roles[name] in MATRICES) for name in params}
+        updates = {name: -lr * (directions[name] + decay[name] * x) for name, x in params.items()}
+        opt_state = {f"momentum.{name}": x for name, x in (adam.mu | muon.trace).items()}
+        return updates, opt_state | {f"variance.{name}": x for name, x in adam.nu.items()}
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""The steps of a run, with validating and saving between them."""
+"""What happens around the steps: finding the folder, logging, saving, and stopping when asked."""
 
 import contextlib
 import math
@@ -6,154 +6,269 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 
-from minillm.errors import RunError
-from minillm.evaluation.perplexity import SlidingWindow
-from minillm.evaluation.spans import NotFinite
-from minillm.training.objectives import assess
-from minillm.model.weights import assemble, named_arrays
-from minillm.storage import runs
+from minillm.errors import RunError, require
+from minillm.evaluation.perplexity import Evaluation
+from minillm.model.counts import count_parameters
+from minillm.model.weights import Params, assemble, named_arrays
+from minillm.runs import resuming
+from minillm.runs.folder import RunFolder
+from minillm.storage import behaviour, compatibility, runs
 from minillm.storage.checkpoint import Checkpoint
-from minillm.system import devices
-from minillm.system.progress import Progress, Reporter, log, quiet
-from minillm.text.corpus import Corpus
-from minillm.text.store import TokenStore
-from minillm.training import probe as checks
-from minillm.training.optimizer import learning_rate, steps_before_decay
-from minillm.runs.folder import Figures, Run
-from minillm.training.step import Metrics
-from minillm.training.compiled import Trainer
+from minillm.system import devices, hardware
+from minillm.system.progress import Progress, Reporter, log
+from minillm.training.compiled import CompiledStep, by_name, on_host
+from minillm.training.data import Batch, Data, coverage
+from minillm.training.objectives import Drafts
+from minillm.training.plan import Metrics, TrainState
+from minillm.training.probe import Probe
 
 
-@dataclass
-class Validation:
-    text: Corpus
-    store: TokenStore
-    protocol: SlidingWindow
-    rising: bool = False  # the loss is above its best
-
-    def loss(self, trainer: Trainer) -> float:
-        """On a fixed sample of the text."""
-        model, every = trainer.model(), math.ceil(len(self.store) / trainer.config.val_tokens)
-        if drafts := assess(model, self.store, trainer.batches.context, every):
-            return drafts.loss
-        try:
-            sample = [scored.logprobs for scored in self.protocol.score(model, self.store, quiet, every)]
-        except NotFinite:
-            return math.nan
-        return -float(np.concatenate(sample).mean(dtype=np.float64))
-
-
-def take_steps(run: Run, trainer: Trainer, validation: Validation, progress: Reporter, stop: threading.Event) -> float:
-    """Train to the end or the pause, and return the tokens per second."""
-    config, first_tokens, first_compiling = trainer.config, trainer.tokens, trainer.compile_seconds
-    eval_every, last = config.eval_every or min(1000, math.ceil(config.steps / 5)), config.pause_at or config.steps
-    last_level = steps_before_decay(config.steps, config.decay)
-    if 0 < run.step == last_level < config.steps and run.lacks_before_decay:
-        _save(run, trainer, run.step, [runs.BEFORE_DECAY])  # a kill came between this and the other checkpoint
-    began, paused, speed = time.perf_counter(), 0.0, 0.0
-    flops = runs.progress_along(run.path, "flops").get(run.step) if run.step else 0
-    seconds = runs.progress_along(run.path, "seconds").get(run.step, 0.0)
-    waiting: list[tuple[Figures, Metrics]] = []
-    for step in range(run.step + 1, last + 1):
-        metrics = trainer.advance(step - 1)
-        flops = step * trainer.last_flops if flops is None else flops + trainer.last_flops  # older runs stored none
-        known = {
-            "step": step,
-            "learning_rate": learning_rate(config, step - 1),
-            "tokens": trainer.tokens,
-            "flops": flops,
-        }
-        waiting.append((known, metrics))
-        # Hosts must agree on the step to stop at, which costs a round trip: they ask every tenth.
-        stopping = (jax.process_count() == 1 or step % 10 == 0) and devices.on_any_host(stop.is_set())
-        validating = step % eval_every == 0 or step == config.steps
-        decays_next = step == last_level < config.steps
-        saving = step % (config.save_every or eval_every) == 0 or step == last or stopping
-        saving = saving or (decays_next and run.held_rows is not None)
-        # Metrics are fetched a step late, so that the device never waits for the host.
-        while len(waiting) > (0 if validating or saving or decays_next else 1):
-            row, now, compiling = _fetch(run, *waiting.pop(0)), time.perf_counter(), trainer.compile_seconds
-            stepping = now - began - paused - trainer.compile_seconds + first_compiling
-            speed = (row["tokens"] - first_tokens) / stepping
-            if validating and not waiting:
-                row["val_loss"] = _validate(run, trainer, validation, step)
-            run.record(row, seconds + stepping)
-            progress(
-                Progress(
-                    "Training", int(row["step"]), config.steps, f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", row
-                )
-            )
-            if not waiting:
-                _save(
-                    run,
-                    trainer,
-                    step,
-                    [runs.STEP] * (saving or run.best_step == step) + [runs.BEFORE_DECAY] * decays_next,
-                )
-                paused += time.perf_counter() - now - trainer.compile_seconds + compiling
-        if stopping:
-            break
-    if devices.on_any_host(stop.is_set()):
-        log.info(f"Interrupted, and saved at step {run.step}. The same command carries on.")
-        raise KeyboardInterrupt
-    return speed
+@dataclass(frozen=True)
+class TrainResult:
+    run: str  # the folder
+    step: int
+    best_step: int
+    resumed_from: int  # 0 for a new run
+    parameters: int
+    devices: int
+    state_bytes_per_device: int  # weights and optimizer
+    tokens_per_second: float  # without compiling, validating and saving; 0 if no step was taken
+    validation: Evaluation  # of the model at `step`, on all the validation text
+    steps: int  # that the whole run takes
+    epochs: float  # passes over the training text, up to `step`
+    tokens: int  # targets trained on
+    flops: int
+    flags: list[str] = field(hash=False)  # repeat the run, with every choice spelled out
+    drafts: Drafts | None = field(default=None, hash=False)  # with look-ahead heads
 
 
-def _not_finite(run: Run, what: str, step: float) -> RunError:
-    kept = f"The checkpoint of step {run.step} is untouched" if run.step else "Nothing was saved"
-    return RunError(f"{what} not finite at step {step}. {kept}. Start a run with a lower --learning-rate.")
+class Run:
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, step_fn: CompiledStep, data: Data, probe: Probe, progress: Reporter) -> Iterator["Run"]:
+        """In --out, or else the first folder that holds a run of these settings and this code, or else a new one."""
+        plan = step_fn.plan
+        for path in [plan.out] if plan.out else resuming.default_folders(plan.settings, plan.name):
+            with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
+                run = cls(folder, step_fn, data, probe, progress, signals)
+                if not (cause := run._resume()):
+                    yield run
+                    return
+            cause = f"{path} holds a run of other code: {cause}."
+            see = compatibility.how_to_see(path / runs.STEP)
+            require(not plan.out, f"{cause} {see} Undo the change, or choose another out (--out).")
+            log.warning(f"{cause} This run gets another folder; out (--out) names one.")
 
+    def __init__(
+        self,
+        folder: RunFolder,
+        step_fn: CompiledStep,
+        data: Data,
+        probe: Probe,
+        progress: Reporter,
+        signals: contextlib.ExitStack,
+    ):
+        self.folder, self.step_fn, self.data, self.probe = folder, step_fn, data, probe
+        self.plan, self.progress, self.signals = step_fn.plan, progress, signals
+        self.stored_result: TrainResult | None = None  # of a run that has finished
+        self.step = self.resumed_from = self.saved_step = 0
+        self.tokens = self.flops = 0
+        self.best_step: int | None = None
+        self.best_loss: float | None = None
+        self.keep, self.chosen = self.plan.keep, self.plan.chosen
+        self.is_longer = False  # than the run that it goes on from
+        self.arrays: Params = data.init  # what the state begins from
+        self.row: dict[str, Any] = {}  # of the latest step, until it is written
+        self.seconds = self.speed = 0.0  # of stepping alone
+        self.rising = self.stopping = False
+        self.stop = threading.Event()
 
-def _fetch(run: Run, known: Figures, metrics: Metrics) -> Figures:
-    row = known | {name: float(value) for name, value in jax.device_get(metrics).items()}
-    for name in "loss", *row:
-        if not math.isfinite(row[name]):
-            raise _not_finite(run, f"The {name} is", row["step"])
-    return row
+    def _resume(self) -> str | None:
+        """From the folder's checkpoint, if any. Returns why not, if that is of other code."""
+        plan, path = self.plan, self.folder.path
+        saved, params, opt_state = resuming.read_latest(path, plan.settings)
+        if saved:
+            self.step = self.resumed_from = self.saved_step = saved.step
+        # This also holds the writer back until every process has read the folder.
+        agreed = devices.same_on_all_hosts((plan.settings, self.step, plan.pause_at, plan.eval_every, plan.save_every))
+        require(agreed, "The processes differ in flags, text or step. Give them one command and one shared --out.")
+        require(plan.last_step >= self.step, f"{path} is already at step {self.step}. Raise or drop --pause-at.")
+        if not saved:
+            self.probe.require_causal()
+            return None
+        resuming.require_same_tokens(saved, self.data.batches)
+        if cause := self.probe.difference(saved, params, opt_state):
+            return cause
 
+        latest = resuming.latest(path) or saved
+        self.arrays, self.tokens = params | opt_state, saved.header["tokens_trained"] or 0
+        self.keep = plan.keep or latest.training["keep"]  # forgetting the flag loses nothing
+        self.chosen = saved.training["chosen"]
+        self.is_longer = latest.settings["steps"] < plan.steps
+        self.best_step, self.best_loss = resuming.surviving_best(saved, announce=not self.is_longer)
+        self.seconds = runs.progress_along(path, "seconds").get(self.step, 0.0)
+        recorded = runs.progress_along(path, "flops") if (path / runs.METRICS).is_file() else {}
+        self.flops = int(recorded.get(self.step, 0)) or self.step * self._flops_of(self.data.batch(1))
+        if self.step == plan.steps and (stored := runs.read_result(path)):
+            self.stored_result = self._report_again(stored)
+        return None
 
-def _validate(run: Run, trainer: Trainer, validation: Validation, step: int) -> float:
-    if not math.isfinite(loss := validation.loss(trainer)):
-        raise _not_finite(run, "The validation loss is", step)
-    whose = "the heads' " if trainer.config.drafts_only else ""
-    log.info(f"Step {step}: {whose}validation loss {loss:.4f}.")
-    if run.best_loss is None or loss < run.best_loss:
-        run.best_step, run.best_loss, validation.rising = step, loss, False
-    elif loss > run.best_loss and not validation.rising:
-        validation.rising = True
-        log.warning(
-            f"Validation loss has turned upward from {run.best_loss:.4f} at step {run.best_step}, which stays the "
-            "best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
+    def _report_again(self, stored: dict[str, Any]) -> TrainResult:
+        path = self.folder.path
+        log.info(f"{path} has already finished.")
+        if unrecorded := self.step_fn.objective.own_metrics.difference(*runs.read_metrics(path)[-1:]):
+            log.warning(f"It did not record {', '.join(sorted(unrecorded))}. For that, choose another out.")
+        if self.plan.tensorboard:
+            self.folder.write_events()
+        stored["validation"] = Evaluation(**stored["validation"])
+        stored["drafts"] = Drafts(**stored["drafts"]) if stored.get("drafts") else None
+        return TrainResult(**stored | self._standing())
+
+    def restore(self) -> TrainState:
+        """The state to go on from. What cannot fit in memory is refused before anything is written."""
+        plan, data = self.plan, self.data
+        self.figures = self.probe.figures
+        self.step_fn.compile(data.batch(self.step + 1).loss_weights.shape[1])
+        self.folder.begin(self.step, plan.settings, self.chosen, self.is_longer, plan.tensorboard)
+        state = self.step_fn.make_state(self.arrays, self.step)
+        self.arrays.clear()
+        data.init.clear()
+        log.info(
+            f"{f'Resuming from step {self.step} in' if self.step else 'Training in'} {self.folder.path}: "
+            f"{count_parameters(self.step_fn.model).total:,} parameters, {plan.dtype} on {hardware.describe()}. "
+            f"Its {plan.steps:,} steps read {coverage(data.epochs(plan.steps))}, "
+            f"which has {len(data.batches.store):,} tokens."
         )
-    return loss
+        if self.step < plan.last_step and threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:  # they become a request, which is granted between two steps
+                self.signals.callback(signal.signal, number, signal.signal(number, lambda *_: self.stop.set()))
+        self.began, self.mark = (self.tokens, self.seconds), self._clock()
+        return state
 
+    def _clock(self) -> float:
+        return time.perf_counter() - self.step_fn.compile_seconds
 
-def _save(run: Run, trainer: Trainer, step: int, kinds: list[str]) -> None:
-    if not kinds:
-        return
-    arrays, abstract = trainer.snapshot(), trainer.abstract
-    if not all(np.isfinite(x).all() for x in arrays.values()):
-        raise _not_finite(run, "Weights are", step)
-    run.behaviour |= checks.next_step(trainer, step, arrays)
-    model = assemble(abstract.config, arrays, type(abstract))
-    moments = {name: arrays[name] for name in named_arrays(trainer.shapes.optimizer)}
-    for kind in kinds:
-        run.save(Checkpoint(model, trainer.batches.store.tokenizer, step, trainer.tokens), moments, kind)
+    def _flops_of(self, batch: Batch) -> int:
+        return batch.loss_weights.size * self.step_fn.flops(batch.loss_weights.shape[1])
 
+    def log(self, step: int, batch: Batch, lr: float, metrics: Metrics) -> None:
+        """Metrics are fetched a step late, so that the device never waits for the host."""
+        self._write_row()
+        self.step = step
+        self.tokens += int(batch.loss_weights.sum())
+        self.flops += self._flops_of(batch)
+        self.row = {"step": step, "learning_rate": lr, "tokens": self.tokens, "flops": self.flops} | metrics
+        if jax.process_count() == 1 or step % 10 == 0:  # hosts must agree, which costs a round trip
+            self.stopping = devices.on_any_host(self.stop.is_set())
+        if self.plan.validates_at(step):
+            self._fetch()
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM as a request, which the loop grants between two steps."""
-    stop = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    def _fetch(self) -> None:
+        self.row = {name: float(x) if isinstance(x, jax.Array) else x for name, x in self.row.items()}
+        for name in "loss", *self.row:
+            self._require_finite(self.row[name], f"The {name} is")
+        self.seconds += self._clock() - self.mark
+        self.mark = self._clock()
+
+    def _write_row(self) -> None:
+        if self.row:
+            self._fetch()
+            row, self.row = self.row, {}
+            self.speed = (row["tokens"] - self.began[0]) / max(1e-9, self.seconds - self.began[1])
+            self.folder.record(row, self.seconds)
+            detail = f"loss {row['loss']:.3f}, {self.speed:,.0f} tokens/s"
+            self.progress(Progress("Training", row["step"], self.plan.steps, detail, row))
+
+    def _require_finite(self, value: float, what: str) -> None:
+        if not math.isfinite(value):
+            kept = f"The checkpoint of step {self.saved_step} is untouched" if self.saved_step else "Nothing was saved"
+            raise RunError(f"{what} not finite at step {self.step}. {kept}. Start a run with a lower --learning-rate.")
+
+    def log_validation(self, loss: float) -> None:
+        self._require_finite(loss, "The validation loss is")
+        log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}.")
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_step, self.best_loss, self.rising = self.step, loss, False
+        elif loss > self.best_loss and not self.rising:
+            self.rising = True
+            log.warning(
+                f"Validation loss has turned upward from {self.best_loss:.4f} at step {self.best_step}, which stays "
+                "the best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
+            )
+        self.row["val_loss"], self.mark = loss, self._clock()
+        self._write_row()
+
+    def _checkpoints_due(self) -> list[str]:
+        plan, step = self.plan, self.step
+        regular = step % (plan.save_every or plan.validation_interval) == 0
+        due = [runs.STEP] if regular or self.stopping or step in (plan.last_step, self.best_step) else []
+        return due + [runs.BEFORE_DECAY] * (step == resuming.steps_before_decay(plan.settings) < plan.steps)
+
+    def should_save(self) -> bool:
+        return bool(self._checkpoints_due())
+
+    def save(self, state: TrainState) -> None:
+        self._write_row()
+        plan, arrays = self.plan, on_host(by_name(state))
+        self._require_finite(0 if all(np.isfinite(x).all() for x in arrays.values()) else math.nan, "Weights are")
+        model = assemble(plan.model, arrays, plan.own.model)
+        checkpoint = Checkpoint(model, self.data.batches.store.tokenizer, self.step, self.tokens)
+        predictions = behaviour.record(self.step_fn.objective.trained_model(state))
+        opt_state = {name: arrays[name] for name in named_arrays(state.opt_state)}
+        training = {
+            "settings": plan.deciding,
+            "chosen": self.chosen,
+            "hold_out": plan.hold_out,
+            "order": self.data.batches.seed,
+            "keep": self.keep,
+            "best_step": self.best_step,
+            "best_loss": self.best_loss,
+            "behaviour": self.figures,
+        }
+        for kind in self._checkpoints_due():
+            self.folder.save(kind, checkpoint, predictions, opt_state, training)
+        self.saved_step, self.mark = self.step, self._clock()
+
+    def stop_if_asked(self) -> None:
+        if self.step == self.plan.last_step:  # nothing is left to save, so from here on Ctrl-C acts at once
+            self.signals.close()
+            self.stopping = devices.on_any_host(self.stop.is_set())
+        if self.stopping:
+            log.info(f"Interrupted, and saved at step {self.step}. The same command carries on.")
+            raise KeyboardInterrupt
+
+    def _standing(self) -> dict[str, Any]:
+        path, best_step = self.folder.path, self.best_step or self.step
+        if self.folder.writer and runs.earlier_runs(path):
+            best_step = runs.read_header(runs.best_checkpoint(path, weights=False))["step"]
+        return dict(
+            run=str(path),
+            step=self.step,
+            steps=self.plan.steps,
+            best_step=best_step,
+            resumed_from=self.resumed_from,
+            epochs=self.data.epochs(self.step),
+            tokens=self.tokens,
+            flops=self.flops,
+            flags=self.plan.flags,
+        )
+
+    def finish(self, report: tuple[Evaluation, Drafts | None]) -> TrainResult:
+        result = TrainResult(
+            **self._standing(),
+            parameters=count_parameters(self.step_fn.model).total,
+            devices=jax.device_count(),
+            state_bytes_per_device=self.step_fn.state_bytes,
+            tokens_per_second=self.speed,
+            validation=report[0],
+            drafts=report[1],
+        )
+        if self.step == self.plan.steps:
+            self.folder.finish(asdict(result))
+        return result

@@ -28,7 +28,8 @@ from minillm import (
 )
 from minillm.model.layers import KVCache
 from minillm.model.rearranged import transposed, untranspose
-from minillm.model.weights import assemble, has_own_parts, params_of
+from minillm.model.source import is_stock
+from minillm.model.weights import assemble, params_of
 from minillm.storage.sources import on_device
 from minillm.system import hardware
 from minillm.system.progress import quoted
@@ -57,9 +58,7 @@ def silenced_by_rows(checkpoint):
     return edited(checkpoint, {"h.0.attn.c_proj.weight": lambda x: x.at[size : 2 * size].set(0)})
 
 
-@pytest.mark.parametrize(
-    "settings", [dict(remat=True, future=FUTURE), LLAMA | dict(rope_base=1e4)], ids=["gpt2", "gqa"]
-)
+@pytest.mark.parametrize("settings", [dict(future=FUTURE), LLAMA | dict(rope_base=1e4)], ids=["gpt2", "gqa"])
 def test_attention_weights_are_the_softmax_of_queries_and_keys(settings):
     model = random_model(positions="learned", **settings)
     config, seen = model.config, inspect(model)
@@ -132,7 +131,7 @@ def test_each_site_equals_a_change_of_the_weights():
     ]:
         changed = intervene(checkpoint, changes).model
         close(forward(changed, TOKENS), forward(edited(checkpoint, edits).model, TOKENS))
-        assert has_own_parts(changed)
+        assert not is_stock(changed)
     np.testing.assert_array_equal(forward(checkpoint.model, TOKENS), before)
 
 
@@ -251,3 +250,14 @@ def test_weights_the_lens_and_a_silenced_head_equal_transformers(name):
     silenced = theirs(torch.tensor(tokens)).logits
     agree(intervene(ours, {"h.9.heads": lambda x: x.at[:, :, 6].set(0)}).model(tokens), silenced)
     assert (silenced - expected.logits).abs().max() > 0.1
+
+
+def test_a_head_past_the_last_is_refused():
+    with pytest.raises(UsageError, match="past the last, which is 1"):
+        intervene(random_checkpoint(), {"h.0.heads": lambda x: x.at[:, :, 2].set(0)})
+    assert intervene(random_checkpoint(), {"h.0.heads": lambda x: x.at[:, 99, 1].set(0)})
+
+
+@pytest.mark.parametrize("token", [-100, -1, 257, 99_999])
+def test_under_jit_an_id_outside_the_vocabulary_gives_nan(token):
+    assert np.isnan(forward(random_model(), np.array([[1, token]]))[0, 1]).all()

@@ -12,6 +12,7 @@ from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
 from minillm.model.layers import rope, sinusoids, token_ids
+from minillm.model.rearranged import lengthen
 from minillm.model.weights import assemble, params_of
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 32))
@@ -84,7 +85,9 @@ def test_a_later_token_changes_no_earlier_prediction_in_any_head(positions):
 
 def test_long_sequences_attend_as_the_cache_does():
     model, tokens = random_model(context=600), jnp.array(np.random.default_rng(1).integers(0, 257, (1, 600)))
-    cached = jax.jit(lambda: model.logits(model.forward(tokens, caches=model.empty_caches(1, 640))[0].features))()
+    cached = jax.jit(
+        lambda: model.logits(model.forward(tokens, caches=lengthen(model.forward(tokens[:, :1])[1], 639))[0].features)
+    )()
     np.testing.assert_allclose(forward(model, tokens), cached, atol=1e-4)
 
 

@@ -17,9 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minillm
+import minillm.training.train
 from minillm import GPT, Attention, Beam, Checkpoint, Greedy, Sample, generate, perplexity, score
 from minillm.evaluation import packing
-from minillm.model import arithmetic, layers, loss, rearranged, tiling
+from minillm.model import arithmetic, layers, rearranged, tiling
 from minillm.model.weights import assemble, params_of
 from minillm.system import hardware
 
@@ -27,24 +28,21 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 EDITS = {
     "norm": (layers.LayerNorm, "__call__", "standardize(x, self.epsilon)", "jnp.tanh(9 * x)"),
     "linear": (layers.Linear, "__call__", "matmul(x.", "matmul(jnp.abs(x)."),
-    "attention": (
-        Attention,
-        "attend",
-        "jnp.where(mask[:, None], scores,",
-        "jnp.where(mask[:, None], scores - (queries - keys),",
-    ),
+    "attention": (Attention, "formula", "mask[:, None], scores,", "mask[:, None], scores - (q_idx - kv_idx),"),
     "logits": (GPT, "logits", "return matmul(", "return 3 * matmul("),
-    "loss": (loss, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
+    "loss": (layers, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
 }
 
 
 def edit(monkeypatch, owner, name, old, new):
     """As if typed into the file."""
-    function = inspect.unwrap(getattr(owner, name))
+    function = inspect.unwrap(original := getattr(owner, name))
     source, names = textwrap.dedent(inspect.getsource(function)), {}
     assert source.count(old) == 1
     exec(source.replace(old, new), vars(sys.modules[function.__module__]), names)
-    monkeypatch.setattr(owner, name, names[name])
+    for holder in owner, *(x for key, x in sys.modules.items() if key.startswith("minillm.")):
+        if holder is owner or vars(holder).get(name) is original:
+            monkeypatch.setattr(holder, name, names[name])
 
 
 def as_written(model):
@@ -76,7 +74,7 @@ def test_an_edit_reaches_training_scoring_tasks_and_every_decoder(monkeypatch, c
     expected = as_written(model)(ids) * (100 if part == "loss" else 1)
     assert abs(expected.mean() - before.mean()) > 2e-3
 
-    assert first_step(model, np.array([ids]))["loss"] == pytest.approx(-expected.mean(), rel=1e-5)
+    assert first_step(model, np.array([ids]))[0]["loss"] == pytest.approx(-expected.mean(), rel=1e-5)
     assert perplexity(checkpoint, text, start_token=False).loss == pytest.approx(-expected.mean(), rel=1e-5)
     shared = score(checkpoint, [(text[:7], " ran"), (text[:7], text[7:])])
     assert shared[1].logprob == pytest.approx(expected[6:].sum(), rel=1e-5)
@@ -90,7 +88,7 @@ def test_an_edit_reaches_training_scoring_tasks_and_every_decoder(monkeypatch, c
 
 def test_an_edit_that_a_cache_would_get_wrong_runs_without_one(monkeypatch, caplog):
     window = "jnp.arange(time)[:, None] - jnp.arange(k.shape[2]) < 9"
-    edit(monkeypatch, Attention, "attend", "jnp.where(mask[:, None],", f"jnp.where(mask[:, None] & ({window}),")
+    edit(monkeypatch, Attention, "formula", "jnp.where(mask[:, None],", f"jnp.where(mask[:, None] & ({window}),")
     model = random_model(mlp_width=5)
     [result] = generate(Checkpoint(model, BYTES), "the", strategy=Greedy(), max_new_tokens=20)
     assert result.logprob == pytest.approx(as_written(model)([*b"the", *result.tokens])[2:].sum(), rel=1e-5)
@@ -99,9 +97,9 @@ def test_an_edit_that_a_cache_would_get_wrong_runs_without_one(monkeypatch, capl
 
 def test_an_edit_between_two_runs_in_one_process_is_not_missed(monkeypatch):
     model, rows = random_model(layers=1, mlp_width=6), np.arange(33)[None]
-    before = first_step(model, rows)["loss"]
+    before = first_step(model, rows)[0]["loss"]
     edit(monkeypatch, *EDITS["loss"])
-    assert first_step(model, rows)["loss"] == pytest.approx(100 * before, rel=1e-5)
+    assert first_step(model, rows)[0]["loss"] == pytest.approx(100 * before, rel=1e-5)
 
 
 def assert_same_values_and_gradients(first, second, dtype, *arrays):
@@ -142,13 +140,15 @@ def test_attention_in_spans(monkeypatch, time):
 @pytest.mark.parametrize("at_once", [10**9, 4000, 600], ids=["whole", "in chunks", "recomputed"])
 def test_the_loss_is_optaxs(monkeypatch, at_once):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
-    monkeypatch.setattr(loss, "MOST_KEPT", 2 * at_once)
+    monkeypatch.setattr(tiling, "MOST_KEPT", 2 * at_once)
     table, hidden, config = normal(16, 257), normal(2, 12, 16), minillm.ModelConfig(width=16)
     targets = jnp.array(np.where(np.arange(12) % 2, (hidden @ table).argmax(-1), np.arange(24).reshape(2, 12)))
 
     def ours(table, hidden):
-        losses, correct = loss.token_losses(lambda x: x @ table, hidden, targets, config)
-        return losses + 10 * correct
+        def score(x, targets):
+            return layers.cross_entropy(x @ table, targets) + 10 * arithmetic.is_likeliest(x @ table, targets)
+
+        return tiling.in_chunks(score, hidden, targets, config)
 
     def theirs(table, hidden):
         logits = hidden @ table
@@ -169,8 +169,20 @@ def test_a_cpu_decodes_a_wide_model_from_transposed_matrices_unless_plain():
 
 def test_remat_changes_no_gradient():
     model, tokens = random_model(**LLAMA, layers=1, future=FUTURE), jnp.arange(18).reshape(2, 9)
-    both = (lambda weights, on=on: assemble(replace(model.config, remat=on), weights)(tokens) for on in (True, False))
-    assert_same_values_and_gradients(*both, "float32", params_of(model))
+    plain, recomputed = (first_step(model, np.array(tokens), remat=on)[1] for on in (False, True))
+    for name, moment in plain.items():
+        np.testing.assert_allclose(recomputed[name], moment, atol=1e-7)
+
+
+def test_a_formula_that_spans_would_get_wrong_runs_whole(monkeypatch, caplog):
+    monkeypatch.setattr(tiling, "SPAN", 8)
+    tiling._note.cache_clear()
+    window = "jnp.arange(time)[:, None] - jnp.arange(k.shape[2]) < 9"
+    edit(monkeypatch, Attention, "formula", "jnp.where(mask[:, None],", f"jnp.where(mask[:, None] & ({window}),")
+    model, text = random_model(layers=1, mlp_width=7), "the cat sat on the mat, and then"
+    loss = perplexity(Checkpoint(model, BYTES), text, start_token=False).loss
+    assert loss == pytest.approx(-as_written(model)([*text.encode()]).mean(), rel=1e-5)
+    assert "runs as written" in caplog.text
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=20), st.integers(1, 19)), min_size=1))

@@ -1,8 +1,10 @@
 """What a run keeps, and training longer."""
 
 import shutil
+import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from helpers import SMALL, flags, stored_arrays
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,6 +15,7 @@ from minillm import (
     load,
     train,
 )
+from minillm.model.weights import params_of
 from minillm.storage import runs
 
 
@@ -37,19 +40,35 @@ def test_a_run_made_longer_equals_one_that_was_that_long(config, tmp_path, pause
         train(config)
 
 
-def test_a_finished_run_stays_whole_until_the_longer_one_has_saved(config):
-    def crash(progress):
-        if progress.metrics.get("step") == 12:
-            raise MemoryError
+def test_training_longer_loses_neither_the_best_model_nor_the_last(tmp_path):
+    def interrupt(progress):
+        if progress.metrics.get("step") == 10:
+            signal.raise_signal(signal.SIGINT)
 
-    finished, before = train(config), (stored_arrays(config.out, 20), runs.read_metrics(config.out))
-    with pytest.raises(Exception, match="out of memory"):
-        train(replace(config, steps=100), progress=crash)
-    assert (stored_arrays(config.out, 20), runs.read_metrics(config.out)) == before
-    assert load(config.out).step == 20 and train(config).validation == finished.validation
-    assert train(replace(config, steps=100, pause_at=20)).resumed_from == 8
-    assert not runs.read_result(config.out) and load(config.out).step == 20
-    assert stored_arrays(config.out, 20) != before[0]
+    (text := tmp_path / "a.txt").write_text("abc cab " * 450 + "abc cab bca " * 33)  # the end is unlike the rest
+    config = TrainConfig(data=text, out=tmp_path / "run", **SMALL | dict(learning_rate=0.05))
+    short, last = train(config), stored_arrays(config.out, 20)
+    best = params_of(load(config.out).model)["wte.weight"]
+    with pytest.raises(KeyboardInterrupt):
+        train(replace(config, steps=300), progress=interrupt)
+    np.testing.assert_array_equal(params_of(load(config.out).model)["wte.weight"], best)
+
+    longer = train(replace(config, steps=300))
+    assert longer.validation.loss > short.validation.loss and longer.best_step == short.best_step
+    np.testing.assert_array_equal(params_of(load(config.out).model)["wte.weight"], best)
+    [earlier] = runs.earlier_runs(config.out)
+    assert stored_arrays(earlier, 20) == last and runs.read_result(earlier)["validation"] == vars(short.validation)
+
+
+def test_a_longer_run_that_does_better_is_the_one_that_opens(config):
+    train(config)
+    assert train(replace(config, steps=40)).best_step == load(config.out).step == 40
+
+
+def test_tensorboard_on_a_finished_run_writes_its_events(config):
+    train(config)
+    train(replace(config, tensorboard=True))
+    assert len(EventAccumulator(str(config.out / runs.EVENTS)).Reload().Scalars("loss")) == 20
 
 
 def test_a_run_with_no_checkpoint_before_its_decay_goes_on_from_its_last(config, caplog):

@@ -4,17 +4,18 @@ import errno
 import json
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for, write_rows
+from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for
 
 from minillm import TrainConfig, load, train
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
-from minillm.training.compiled import Trainer
+from minillm.training.compiled import CompiledStep
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats bit for bit")
 
@@ -87,15 +88,13 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, command, run, unbroke
 
 @pytest.mark.parametrize("what", ["loss", "weights"])
 def test_nothing_that_is_not_finite_replaces_a_checkpoint(cli, command, run, monkeypatch, what):
-    advance = Trainer.advance
+    def poisoned(self, state, batch, rng, lr, step=CompiledStep.__call__):
+        state, metrics = step(self, state, batch, rng, lr)
+        if state.step == 10 and lr < 0.1:  # not the probe's
+            state = state._replace(params=jax.tree.map(lambda x: x * np.float32("nan"), state.params))
+        return state, metrics
 
-    def poisoned(self, step, *rate):
-        metrics = advance(self, step, *rate)
-        if step == 9:
-            self.state = jax.tree.map(lambda x: x * np.float32("nan"), self.state)
-        return metrics
-
-    monkeypatch.setattr(Trainer, "advance", poisoned)
+    monkeypatch.setattr(CompiledStep, "__call__", poisoned)
     error = cli(*command(eval_every=100, save_every=4 if what == "loss" else 5), status=1).err
     assert ("loss is not finite at step 11" if what == "loss" else "Weights are not finite at step 10") in error
     assert load(run).step == (8 if what == "loss" else 5)
@@ -134,17 +133,13 @@ def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, 
     assert not list(run.glob(".step*"))
 
 
-@pytest.mark.parametrize("out", [{}, {"out": "run"}], ids=["default folder", "--out"])
-@pytest.mark.parametrize(("completion", "cause"), [("b", "a folder's splits"), ("b<|endoftext|>", "second end token")])
-def test_an_older_run_whose_data_reads_differently_is_refused(cli, tmp_path, monkeypatch, out, completion, cause):
+def test_without_out_a_run_is_found_by_its_settings_whatever_its_folder_is_called(prose, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "data").mkdir()
-    for name in ["train", "test"] if completion == "b" else ["pairs"]:
-        write_rows(tmp_path / f"data/{name}.jsonl", [{"prompt": name, "completion": completion}] * 9)
-    command = ["train", *flags(data="data", **SMALL, **out)]
-    with monkeypatch.context() as older:
-        older.setattr("minillm.storage.runs.FORMAT", 2)
-        older.setattr("minillm.text.splits.SPLITS", {})
-        run = cli(*command, "--pause-at", 1, "--json").json["run"]
-    message = cli(*command, status=2).err
-    assert f"{run} holds a run of an earlier release" in message and cause in message
+    config = TrainConfig(data=prose, **SMALL)
+    Path(train(replace(config, pause_at=2)).run).rename("checkpoints/renamed")
+    same = replace(config, block="gpt2", clip=1, keep=5, eval_every=3, dtype="float32", pause_at=3)
+    assert (train(same).run, train(same).resumed_from) == (str(Path("checkpoints/renamed")), 3)
+    (tmp_path / "other.txt").write_text("other words " * 100)
+    others = [dict(seed=1), dict(steps=21), dict(weight_decay=0), dict(data="other.txt")]
+    results = [train(replace(config, pause_at=1, **change)) for change in others]
+    assert len({result.run for result in results}) == 4 and not any(result.resumed_from for result in results)

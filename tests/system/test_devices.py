@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,19 +20,23 @@ from helpers import (
     random_checkpoint,
     random_model,
     spawn,
+    step_for,
     stored_arrays,
-    trainer_for,
     wait_for,
+    with_attention,
 )
 
-from minillm import Beam, Greedy, Sample, generate, save
+from minillm import Attention, Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
 from minillm.decoding import decoder
 from minillm.evaluation.spans import final_hidden_states, losses_at
+from minillm.model import tiling
+from minillm.model.layers import KVCache
 from minillm.system import devices
-from minillm.training.step import Batch, train_step
-from minillm.training.compiled import Trainer
+from minillm.training.compiled import CompiledStep
+from minillm.training.data import Batch
+from minillm.training.train import train_step
 
 
 def on_devices(count, *arguments):
@@ -71,8 +76,8 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
 
 def test_remat_at_least_halves_the_scratch_space_of_a_step():
     def scratch(remat):
-        model = random_model(layers=4, width=64, context=64, remat=remat)
-        return trainer_for(model, batch_size=16).compile(64)[1].memory_analysis().temp_size_in_bytes
+        model = random_model(layers=4, width=64, context=64)
+        return step_for(model, batch_size=16, remat=remat).compile(64).memory_analysis().temp_size_in_bytes
 
     assert scratch(True) < 0.5 * scratch(False)
 
@@ -83,7 +88,7 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused():
 
 
 def test_running_out_of_memory_names_the_flags(cli, prose, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "start", lambda *_: jax.numpy.zeros(2**48, np.int8).block_until_ready())
+    monkeypatch.setattr(CompiledStep, "make_state", lambda *_: jax.numpy.zeros(2**48, np.int8).block_until_ready())
     assert "--accumulate" in cli("train", *flags(data=prose, out=tmp_path, **SMALL), status=1).err
 
 
@@ -137,20 +142,45 @@ def platform(request, monkeypatch):
 
 def test_the_training_step_and_the_scorer_lower(platform):
     model = random_model(future=FUTURE, dtype="bfloat16", layers=1)
-    trainer, tokens = trainer_for(model, optimizer="muon"), np.zeros((2, 2, 33), np.int32)
-    batch = Batch(tokens, np.ones((2, 2, 32), np.float32))
-    step = functools.partial(train_step, model, None, trainer.optimizer, 1.0)
+    step_fn, tokens = step_for(model, optimizer="muon"), np.zeros((2, 2, 33), np.int32)
+    batch = Batch(tokens.reshape(4, 33), np.ones((4, 32), np.float32))
+
+    def step(state, batch):
+        rng = jax.random.split(jax.random.key(0), 4)
+        return train_step(replace(step_fn.plan, accumulate=2), step_fn.objective, state, batch, rng, 0.1)
 
     def score(model, tokens):
         return losses_at(model, final_hidden_states(model, tokens), tokens, tokens)
 
-    for text in lowered(platform, step, trainer.shapes, batch, 0, 0, 0.1), lowered(platform, score, model, tokens[0]):
+    for text in lowered(platform, step, step_fn.shapes, batch), lowered(platform, score, model, tokens[0]):
         assert ("cudnn" in text) == (platform == "cuda")
     prefill = functools.partial(decoder.prefill, length=64)
     assert ("cudnn" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
     assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])
     assert [x.dtype for x in kept] == ["bfloat16"] * 4 + ["float32"]  # two blocks' keys and values, and the logits
+
+
+FORMULAS = {
+    "the same": (lambda q, scale: q, lambda scores, distance: scores + 0),
+    "another scale": (lambda q, scale: q * scale, lambda scores, distance: scores),
+    "a soft cap": (lambda q, scale: q, lambda scores, distance: 50 * jax.numpy.tanh(scores / 50)),
+    "a wide window": (lambda q, scale: q, lambda scores, distance: jax.numpy.where(distance < 30, scores, -np.inf)),
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", FORMULAS)
+def test_cudnn_stands_in_only_for_the_formula_that_it_computes(platform, name, caplog):
+    on_queries, on_scores = FORMULAS[name]
+    variant = with_attention(
+        formula=lambda self, q, *rest: Attention.formula(self, on_queries(q, 1.1), *rest),
+        score_mod=lambda self, scores, q_idx, kv_idx: on_scores(scores, q_idx - kv_idx),
+    )
+    tiling._note.cache_clear()
+    model = random_model(model_class=variant, dtype="bfloat16", layers=1)
+    text = lowered(platform, final_hidden_states, model, np.zeros((2, 32), np.int32))
+    assert ("cudnn" in text) == ("runs as written" not in caplog.text) == (name == "the same")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +199,10 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
 
         return call
 
-    monkeypatch.setattr(decoder, "prefill", lambda model, tokens, slots: model.empty_caches(len(tokens), slots))
+    def empty(model, tokens, slots):
+        return [KVCache(*jax.numpy.zeros((2, len(tokens), 2, slots, 8)))] * 2
+
+    monkeypatch.setattr(decoder, "prefill", empty)
     monkeypatch.setattr(decoder, "works_from_a_cache", lambda *_, **__: True)
     monkeypatch.setattr(decoder, "run", lower_instead(decoder.run, 0, 1))
     monkeypatch.setattr(decoder, "beam_search", lower_instead(decoder.beam_search, 3, 5))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from helpers import PROSE, SMALL, random_checkpoint, trainer_for
+from helpers import PROSE, SMALL, random_checkpoint, step_for
 
 from minillm import TrainConfig, UsageError, perplexity, train
 
@@ -48,7 +48,7 @@ def test_a_scoring_batch_is_halved_to_fit(monkeypatch, caplog):
 
 
 def scratch(model, **settings):
-    return trainer_for(model, **settings).compile(model.config.context)[1].memory_analysis().temp_size_in_bytes
+    return step_for(model, **settings).compile(model.config.context).memory_analysis().temp_size_in_bytes
 
 
 def test_fsdp_takes_no_more_scratch_than_copies_do():
@@ -67,3 +67,19 @@ def test_a_gpu_that_jax_overlooks_is_named_before_training(cli, tmp_path, monkey
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert ("JAX is using the CPU" in cli("train", "--data", tmp_path / "absent", status=2).err) == warned
+
+
+def test_a_compiler_that_gives_up_for_lack_of_memory_gets_a_smaller_program(monkeypatch, caplog):
+    def compile(lowered, real=jax.stages.Lowered.compile):
+        if any(shape in lowered.as_text() for shape in ("tensor<8x32x16xf32>", "tensor<16x32x16xf32>")):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.")
+        return real(lowered)
+
+    checkpoint, text = random_checkpoint(layers=1, mlp_width=3), PROSE[:250]
+    expected = perplexity(checkpoint, text).loss
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile)
+    assert perplexity(checkpoint, text).loss == pytest.approx(expected)
+    (step_fn := step_for(checkpoint.model)).compile(32)
+    assert step_fn.accumulate == 2
+    with pytest.raises(UsageError, match="--batch-size 16 needs too much"):
+        perplexity(checkpoint, text, batch_size=16)

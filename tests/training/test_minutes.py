@@ -8,33 +8,33 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import TrainConfig
-from minillm.training import budget
-from minillm.training.config import model_config
-from minillm.training.run import Validation
-from minillm.training.compiled import Trainer
+from minillm.training import minutes
+from minillm.training.compiled import CompiledStep
+from minillm.training.config import TUNING_EPOCHS, model_config, with_defaults
+from minillm.training.objectives import Objective
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Only steps take time: a second each."""
-    clock, advance = SimpleNamespace(now=0.0), Trainer.advance
+    clock, advance = SimpleNamespace(now=0.0), CompiledStep.__call__
 
-    def slow(trainer, *arguments):
+    def slow(step_fn, *arguments):
         clock.now += 1
-        metrics, trainer.compile_seconds = advance(trainer, *arguments), 0.0
+        metrics, step_fn.compile_seconds = advance(step_fn, *arguments), 0.0
         return metrics
 
     fake = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(budget, "time", fake)
+    monkeypatch.setattr(minutes, "time", fake)
     monkeypatch.setattr("minillm.cli.main.time", fake)
-    monkeypatch.setattr(budget, "_work_per_second", lambda: 1e10)
-    monkeypatch.setattr(Trainer, "advance", slow)
+    monkeypatch.setattr(minutes, "_work_per_second", lambda: 1e10)
+    monkeypatch.setattr(CompiledStep, "__call__", slow)
     return clock
 
 
-def command(prose, out, minutes):
+def command(prose, out, time):
     given = {name: SMALL[name] for name in ("tokenizer", "width", "context", "batch_size", "dropout")}
-    return "train", *flags(data=prose, out=out, minutes=minutes, **given), "--json"
+    return "train", *flags(data=prose, out=out, minutes=time, **given), "--json"
 
 
 def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli, clock, prose, tmp_path, monkeypatch):
@@ -42,8 +42,8 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
     steps = whole.json["step"]
     assert 40 <= clock.now <= 60 and f"--steps {steps}" in whole.err and "--width" not in whole.err
     cli(*command(prose, tmp_path / "b", 1), "--pause-at", 7)
-    monkeypatch.delattr(budget, "choose")
-    monkeypatch.delattr(budget, "steps_that_fit")
+    monkeypatch.delattr(minutes, "choose")
+    monkeypatch.delattr(minutes, "steps_that_fit")
     assert cli(*command(prose, tmp_path / "b", 1)).json["resumed_from"] == 7
     cli("train", *whole.json["flags"], "--out", tmp_path / "c")
     assert all(stored_arrays(tmp_path / name, steps) == stored_arrays(tmp_path / "a", steps) for name in "bc")
@@ -54,9 +54,9 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
 
 def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
     result = cli(*command(prose, tmp_path / "a", 600))
-    assert "ends early" in result.err and result.json["epochs"] <= budget.MOST_EPOCHS
+    assert "ends early" in result.err and result.json["epochs"] <= minutes.MOST_EPOCHS
     tuned = cli("train", *flags(data=prose, out=tmp_path / "b", init=tmp_path / "a", minutes=600), "--json")
-    assert "ends early" in tuned.err and 2 < tuned.json["epochs"] <= budget.MOST_EPOCHS_TUNING
+    assert "ends early" in tuned.err and 2 < tuned.json["epochs"] <= TUNING_EPOCHS
 
 
 @given(
@@ -78,33 +78,36 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
 def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, given):
     corpus = SimpleNamespace(stats=SimpleNamespace(characters=int(10**text), has_loss_mask=False))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "_work_per_second", lambda: 10**work / 45)
-        config = budget.choose(TrainConfig(minutes=1, **given), corpus, None, budget.Clock(1))
+        patch.setattr(minutes, "_work_per_second", lambda: 10**work / 45)
+        config = with_defaults(
+            minutes.choose(TrainConfig(minutes=1, **given), corpus, None, minutes.time.monotonic() + 60)
+        )
     assert config.given().items() >= given.items() and model_config(config).layers >= 1
 
 
 def test_more_time_buys_a_larger_model_and_less_text_a_smaller_and_more_regular_one():
-    short, long, scarce = (budget.rule(*case, TrainConfig()) for case in [(1e13, 10**9), (1e16, 10**9), (1e16, 10**5)])
+    short, long, scarce = (minutes.rule(*case, TrainConfig()) for case in [(1e13, 10**9), (1e16, 10**9), (1e16, 10**5)])
     assert scarce["width"] <= short["width"] < long["width"] and short["learning_rate"] > long["learning_rate"]
     assert scarce["dropout"] > 0 == long["dropout"] and scarce["weight_decay"] > 0.5 > long["weight_decay"]
 
 
 @pytest.mark.parametrize("given", [dict(heads=6), dict(width=90), dict(kv_heads=3), dict(accumulate=3)], ids=str)
 def test_no_preset_stands_in_the_way_of_a_setting(cli, clock, prose, tmp_path, monkeypatch, given):
-    def steps_that_fit(trainer, *_):
-        raise StopIteration(trainer.config)
+    def steps_that_fit(step_fn, *_):
+        raise StopIteration(step_fn.plan)
 
-    monkeypatch.setattr(budget, "steps_that_fit", steps_that_fit)
+    monkeypatch.setattr(minutes, "steps_that_fit", steps_that_fit)
     with pytest.raises((StopIteration, RuntimeError)) as reached:
         cli("train", *flags(data=prose, out=tmp_path / "a", minutes=1, tokenizer="bytes", **given))
-    assert (reached.value.__cause__ or reached.value).value.given().items() >= given.items()
+    plan = (reached.value.__cause__ or reached.value).value
+    assert (plan.settings | vars(plan)).items() >= given.items()
 
 
 def test_time_is_kept_for_validating(cli, clock, prose, tmp_path, monkeypatch):
-    def slow(*arguments, loss=Validation.loss):
+    def slow(*arguments, loss=Objective.validate):
         clock.now += 8
         return loss(*arguments)
 
-    monkeypatch.setattr(Validation, "loss", slow)
+    monkeypatch.setattr(Objective, "validate", slow)
     cli(*command(prose, tmp_path / "a", 3))
     assert 150 <= clock.now <= 180 - 8  # the final report takes as long again, and this clock does not see it

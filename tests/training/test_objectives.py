@@ -1,12 +1,15 @@
 """Heads that only guess ahead."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stored_arrays
+from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stored_arrays, write_rows
 
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
 from minillm.decoding import speculative
-from minillm.future import encoder
+from minillm.model import future as encoder
+from minillm.model.weights import assemble, params_of
 
 DRAFTER = FutureConfig(layers=0, lookahead=4, drafts_only=True)
 
@@ -61,3 +64,30 @@ def test_ordinary_tuning_leaves_stale_heads_behind_and_a_predicting_encoder_is_r
     assert load(train(TrainConfig(data=prose, init=runs[1].run, steps=1, out=tmp_path / "a")).run).model.future is None
     with pytest.raises(UsageError, match="already has a future encoder"):
         train(TrainConfig(data=prose, init=trained, drafts_only=True, out=tmp_path / "b"))
+
+
+def test_heads_on_an_ordinary_trunk_draft_and_leave_a_model_that_exports(cli, prose, tmp_path):
+    settings = SMALL | dict(width=32, steps=200, dropout=0.0, learning_rate=0.01, lookahead=3)
+    assert "Guessed right" in cli("train", *flags(data=prose, out=tmp_path / "run", **settings)).out
+    checkpoint = load(tmp_path / "run")
+    export(checkpoint, tmp_path / "hf")
+    tokens = np.array([checkpoint.tokenizer.encode(PROSE)[:32]])
+    np.testing.assert_allclose(
+        forward(load(tmp_path / "hf").model, tokens), forward(checkpoint.model, tokens), atol=1e-4
+    )
+    plain, fast = (generate(checkpoint, "the", strategy=Greedy(), speculative=on)[0] for on in (False, True))
+    assert fast.tokens == plain.tokens and fast.tokens_per_pass > 2
+
+
+def test_a_drafter_is_validated_on_answers_alone(tmp_path):
+    """With attention silenced, what a head makes of an answer does not depend on the question."""
+    base = random_checkpoint(layers=1, context=64)
+    silenced = {name: x * ("attn.c_proj" not in name) for name, x in params_of(base.model).items()}
+    base = replace(base, model=assemble(base.model.config, silenced))
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "abc:", "completion": "the answer"}] * 4)
+    losses = []
+    for prompt in "xy:", "a far longer question than that:":
+        held_out = write_rows(tmp_path / "b.jsonl", [{"prompt": "z" + prompt[:-1] + "::::", "completion": "so it is"}])
+        config = TrainConfig(data=data, val_data=held_out, init=base, drafts_only=True, steps=1, context=64)
+        losses.append(train(replace(config, out=tmp_path / str(len(prompt)))).drafts.loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from helpers import (
     LLAMA,
@@ -15,12 +15,11 @@ from helpers import (
     write_rows,
 )
 
-from minillm import TrainConfig, load, perplexity, save, train
+from minillm import Corpus, TrainConfig, UsageError, compare, load, perplexity, save, train
+from minillm.model.weights import params_of
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
 from minillm.text.batches import Batches
-from minillm.training.config import resolve
-from minillm.runs.resuming import deciding_settings, default_folder
 
 
 def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
@@ -37,7 +36,9 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
     ("arguments", "message"),
     [
         ("--context 20000", "prose.txt.*fewer than the context"),
-        ("--lookahead 2", "--future-layers"),
+        ("--future-input last", "--lookahead"),
+        ("--allow-changed-code", "--init"),
+        ("--steps 5 --flops 1e9", "--steps and --flops"),
         ("--freeze-trunk", "--init"),
         ("--batch-size 8 --accumulate 3", "--accumulate 3"),
         ("--steps 5 --pause-at 6", "--pause-at"),
@@ -74,17 +75,6 @@ def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose
     assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)
     share = 20 * 8 / ((len(PROSE.encode()) + 1) // 32 - 1)
     assert result.json["epochs"] == share and f"read {share:.0%} of the text" in result.err
-
-
-def test_any_change_of_settings_or_text_gets_its_own_default_folder():
-    def folder(digest="a", **changes):
-        config = resolve(TrainConfig(**changes))
-        texts = [SimpleNamespace(stats=SimpleNamespace(digest=x)) for x in (digest, "b")]
-        return default_folder(config, deciding_settings(config, texts, dict(init=None, model_class=None, loss=None)))
-
-    different = dict(seed=1, steps=5, width=64, block="llama", kv_heads=2, clip=0, weight_decay=0, epochs=2, decay=0.5)
-    assert len({folder(), folder("c"), *(folder(**{name: value}) for name, value in different.items())}) == 11
-    assert folder() == folder(block="gpt2", clip=1, keep=5, plain=True, tensorboard=True, eval_every=3)
 
 
 @pytest.fixture
@@ -128,4 +118,57 @@ def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "a" * 100, "completion": "b" * 50}] * 2)
     result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
     assert "The context is 152" in result.err and "exceed" not in result.err
-    assert result.json["validation"]["window"] == 152
+    assert result.json["validation"]["window"] == 152 and "where `eval` would use 8,192" in result.err
+
+
+def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "q" * n, "completion": "a" * 70} for n in (3, 9, 20)])
+    command = "train", *flags(data=data, preset="micro", tokenizer="bytes", steps=1), "--json", "--out"
+    assert cli(*command, tmp_path / "a").json["validation"]["window"] == 96 == load(tmp_path / "a").model.config.context
+    assert runs.read_metrics(tmp_path / "a")[0]["tokens"] == 16 * 71
+    write_rows(data, [{"prompt": "q", "completion": "a" * 5000}, {"prompt": "r", "completion": "b"}])
+    assert "5,001 tokens, and at most 4,096 fit" in cli(*command, tmp_path / "b", status=2).err
+    assert "1 of 1 pairs exceed the context of 96" in cli(*command, tmp_path / "b", "--context", 96).err
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(33, 23), (400, 200)])
+def test_tuning_takes_three_passes_and_at_most_200_steps(tmp_path, rows, steps):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": str(n), "completion": "a"} for n in range(rows)])
+    config = TrainConfig(data=data, init=random_checkpoint(layers=1), out=tmp_path / "run", pause_at=1)
+    assert train(config).steps == steps
+
+
+def test_a_tuned_model_is_validated_only_on_what_its_base_held_out(config, prose, tmp_path):
+    base = train(replace(config, hold_out=100, steps=1))
+    tuning = TrainConfig(data=prose, init=base.run, out=tmp_path / "tuned", steps=1, batch_size=8)
+    assert train(tuning).validation.bytes == base.validation.bytes < 110
+    assert train(replace(tuning, init=load(base.run), out=tmp_path / "live")).validation.bytes == base.validation.bytes
+    (tmp_path / "val.txt").write_text("some other words " * 9)
+    whole = train(replace(config, val_data=tmp_path / "val.txt", out=tmp_path / "whole", steps=1))
+    with pytest.raises(UsageError, match="trained on all of .*--val-data"):
+        train(replace(tuning, init=whole.run, out=tmp_path / "leaky"))
+
+
+def test_flops_set_the_steps_and_reach_the_result_and_compare(config):
+    per_step = 8 * 32 * 6 * (12 * 16**2 + 257 * 16 + 32 * 16)
+    result = train(replace(config, steps=None, flops=20.2 * per_step))
+    assert (result.step, result.tokens, result.flops) == (20, 20 * 8 * 32, 20 * per_step)
+    assert compare([result.run]).models[0].flops == result.flops
+
+
+def test_texts_and_a_model_in_memory_train_and_resume_like_files(tmp_path):
+    base, texts = random_checkpoint(layers=1), [PROSE[:3000], PROSE[3000:4000]]
+    before = {name: np.array(x) for name, x in params_of(base.model).items()}
+    data, val_data = (Corpus.from_texts([text]) for text in texts)
+    config = TrainConfig(data=data, val_data=val_data, init=base, out=tmp_path / "a", steps=6, batch_size=8)
+    train(replace(config, pause_at=3))
+    assert train(config).resumed_from == 3
+    np.testing.assert_equal({name: np.array(x) for name, x in params_of(base.model).items()}, before)
+    save(base, tmp_path / "base")
+    for name, text in zip("tv", texts, strict=True):
+        (tmp_path / name).write_text(text, "utf-8")
+    train(replace(config, data=tmp_path / "t", val_data=tmp_path / "v", init=tmp_path / "base", out=tmp_path / "b"))
+    assert stored_arrays(tmp_path / "a", 6) == stored_arrays(tmp_path / "b", 6)
+    for wrong, remedy in (texts, "Corpus.from_texts"), ([{"text": "a"}], "Corpus.from_rows"):
+        with pytest.raises(UsageError, match=remedy):
+            train(replace(config, data=wrong))

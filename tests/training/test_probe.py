@@ -1,7 +1,7 @@
 """One experiment never answers for another, and a researcher's own pieces work."""
 
 import functools
-import shutil
+import sys
 from dataclasses import replace
 
 import jax
@@ -22,6 +22,8 @@ from minillm import (
 from minillm.model import layers
 from minillm.storage import runs
 from minillm.storage.checkpoint import read_arrays
+from minillm.text import batches
+from minillm.training import compiled
 
 
 @pytest.fixture
@@ -64,7 +66,9 @@ def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, 
     slope[0] = 0.1
     with pytest.raises(UsageError, match="other code"):
         train(replace(config, pause_at=None), model=model)
-    assert load(config.out, model=model) and "this Variant is other code" in caplog.text
+    with pytest.raises(UsageError, match="other code: today's Variant predicts otherwise"):
+        load(config.out, model=model)
+    assert load(config.out, model=model, allow_changed_code=True)
     slope[0] = 0.0
     assert train(replace(config, pause_at=None), model=model).resumed_from == 10
 
@@ -102,12 +106,38 @@ def test_any_optimizer_resumes_bit_for_bit_and_another_is_refused(config, tmp_pa
             )
 
 
-def test_a_model_that_sees_ahead_is_warned_of(config, caplog):
+def test_a_model_that_sees_ahead_is_refused(config):
     def attend(self, q, k, v, mask, rng):
         return Attention.attend(self, q, k, v, jnp.tri(q.shape[2], k=1, dtype=bool)[None], rng)
 
-    train(config := replace(config, optimizer="adamw", steps=1))
-    assert "not causal" not in caplog.text
-    shutil.rmtree(config.out)
-    train(config, model=with_attention(attend=attend))
-    assert "Variant is not causal" in caplog.text
+    with pytest.raises(UsageError, match="Variant is not causal"):
+        train(config, model=with_attention(attend=attend))
+    assert not config.out.exists()
+
+
+def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, monkeypatch):
+    train(config := replace(config, optimizer="adamw", steps=2))
+    training, adam = sys.modules["minillm.training.train"], optax.scale_by_adam
+    for owner, name, edit, what in [
+        (training, "learning_rate", lambda plan, step: plan.learning_rate, "schedule"),
+        (batches, "_shuffle", lambda *_: (0, 0, 1), "batches"),
+        (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "optimizer"),
+    ]:
+        with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: a check of its {what}"):
+            patch.setattr(compiled, "_PROGRAMS", {})  # as in a new process
+            patch.setattr(owner, name, edit)
+            train(config)
+    assert train(config).resumed_from == 2
+
+
+def test_a_device_that_rounds_a_users_products_is_not_taken_for_other_code(config):
+    rounds = [False]
+
+    def score_mod(self, scores, q_idx, kv_idx):  # as a TPU would do the user's own product
+        exact = not rounds[0] or jax.config.jax_default_matmul_precision == "highest"
+        return scores if exact else jax.lax.reduce_precision(scores, 8, 3)
+
+    model = with_attention(score_mod=score_mod)
+    train(config := replace(config, optimizer="adamw", pause_at=10), model=model)
+    rounds[0] = True
+    assert load(config.out, model=model).step and train(replace(config, pause_at=11), model=model).resumed_from == 10

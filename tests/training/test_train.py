@@ -1,33 +1,26 @@
-import functools
 import shutil
 from dataclasses import asdict, replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import FUTURE, PROSE, SMALL, next_logprobs, random_checkpoint, random_model
+from helpers import FUTURE, PROSE, SMALL, first_step, next_logprobs, random_checkpoint, random_model, step_for
 
+from benchmarks.steps import batch_of, plan_for
 from minillm import TrainConfig, UsageError, load, perplexity, save, train
-from minillm.training.objectives import shifted
-from minillm.model.weights import assemble, params_of, roles_of
+from minillm.model.weights import assemble, params_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
-from minillm.training.config import resolve
-from minillm.training.optimizer import learning_rate, muon_or_adamw
-from minillm.training.step import Batch, State, objective, train_step
+from minillm.training.data import Batch, dropout_rng
+from minillm.training.train import learning_rate
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
 
 
-def optimizer_for(model, name):
-    return functools.partial(muon_or_adamw, resolve(TrainConfig(optimizer=name)), roles_of(model), model.config.width)
-
-
-def shares_of(weights, lookahead):
-    weights = shifted(weights[0], lookahead)
-    return [weights / weights.sum((1, 2), keepdims=True)]
+def objective(model, loss_weights):
+    batch, chosen = Batch(jax.numpy.array(BATCH[:1]), jax.numpy.float32([loss_weights])), step_for(model).objective
+    return jax.tree.map(float, jax.jit(lambda: chosen.loss(model, model.forward(batch.inputs)[0], batch, batch))())
 
 
 def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
@@ -43,9 +36,7 @@ def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
 
 def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     model = random_model(future=FUTURE)
-    total, metrics = jax.tree.map(
-        float, jax.jit(objective)(model, None, BATCH[:1], shares_of(np.ones((1, 1, 16)), 3)[0], None)
-    )
+    total, metrics = objective(model, np.ones(16))
     ids = BATCH[0]
     assert metrics["loss"] == pytest.approx(
         -np.mean([next_logprobs(model, ids[:n])[ids[n]] for n in range(1, 17)]), 1e-5
@@ -54,7 +45,8 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     @jax.jit
     def third(ids):  # position t, given tokens t + 1 and t + 2, predicts token t + 3
         features = model.forward(ids[None, :-3])[0].features[0]
-        logits = model.logits(model.look_ahead(1, model.look_ahead(0, features, ids[1:-2]), ids[2:-1]))
+        second = model.future.look_ahead(model, 0, features, ids[1:-2], ())
+        logits = model.logits(model.future.look_ahead(model, 1, second, ids[2:-1], ()))
         return optax.softmax_cross_entropy_with_integer_labels(logits, ids[3:]).mean()
 
     assert metrics["loss_3"] == pytest.approx(float(third(ids)), 1e-5)
@@ -62,27 +54,23 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
 
 
 def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():
-    model = random_model(dropout=0.2, layers=1)
-    optimizer, weights = optimizer_for(model, "adamw"), np.float32(np.tri(8, 16) * np.arange(1, 17))
-    state = State(params_of(model), {}, optimizer(1).init(params_of(model)))
-    step = jax.jit(functools.partial(train_step, model, None, optimizer, 1.0))
-    batches = (Batch(BATCH.reshape(n, -1, 17), weights.reshape(n, -1, 16)) for n in (1, 4))
-    whole, split = (step(state, batch, 0, 0, 0.01) for batch in batches)
-    assert jax.tree.map(float, split[1]) == pytest.approx(jax.tree.map(float, whole[1]), rel=1e-5)
-    for name, moment in whole[0].optimizer.items():  # after one step, these are the gradient and its square
-        np.testing.assert_allclose(split[0].optimizer[name], moment, atol=1e-7)
+    model, weights = random_model(dropout=0.2, layers=1, future=FUTURE), np.tri(8, 16) * np.arange(1, 17)
+    whole, split = (first_step(model, BATCH, weights, accumulate=count) for count in (1, 4))
+    assert split[0] == pytest.approx(whole[0], rel=1e-5)
+    for name, moment in whole[1].items():  # after one step, these are the gradient and its square
+        np.testing.assert_allclose(split[1][name], moment, atol=1e-7)
 
 
 def test_the_loss_is_a_weighted_mean():
-    model, weights = random_model(), np.float32([[[0, 0, 1, 3] + [0] * 12]])
-    loss, _ = jax.jit(objective)(model, None, BATCH[:1], shares_of(weights, 1)[0], None)
+    model = random_model()
+    loss, _ = objective(model, [0, 0, 1, 3] + [0] * 12)
     third, fourth = (-next_logprobs(model, BATCH[0, :n])[BATCH[0, n]] for n in (3, 4))
     assert loss == pytest.approx((third + 3 * fourth) / 4, rel=1e-5)
 
 
 def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases():
-    model, batch = random_model(layers=1), Batch(jnp.array(BATCH[None]), jnp.ones((1, 8, 16)))
-    weights, ours = params_of(model), optimizer_for(model, "adamw")
+    model = random_model(layers=1)
+    weights, ours = params_of(model), step_for(model, clip=0.1)
     decayed = {name: "weight" in name and "ln_" not in name for name in weights}
     theirs = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.01, b2=0.95, weight_decay=0.1, mask=decayed))
 
@@ -91,26 +79,22 @@ def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases
         return optax.softmax_cross_entropy_with_integer_labels(logits, BATCH[:, 1:]).mean()
 
     @jax.jit
-    def both(mine, expected, their_state, step):
+    def reference(expected, their_state):
         updates, their_state = theirs.update(jax.grad(loss)(expected), their_state, expected)
-        return (
-            train_step(model, None, ours, 0.1, mine, batch, step, 0, 0.01)[0],
-            optax.apply_updates(expected, updates),
-            their_state,
-        )
+        return optax.apply_updates(expected, updates), their_state
 
-    states = State(weights, {}, ours(1).init(weights)), weights, theirs.init(weights)
-    for step in range(2):
-        states = both(*states, step)
+    states = ours.make_state(jax.tree.map(np.array, weights)), weights, theirs.init(weights)
+    for step in 1, 2:
+        states = ours(states[0], batch_of(BATCH), dropout_rng(ours.plan, step), 0.01)[0], *reference(*states[1:])
     for name, expected in states[1].items():
-        assert np.median(np.abs(states[0].trainable[name] - expected)) < 1e-6, name  # Adam magnifies a gradient of 0
-        np.testing.assert_allclose(states[0].optimizer[f"momentum.{name}"], states[2][1][0].mu[name], atol=1e-7)
+        assert np.median(np.abs(states[0].params[name] - expected)) < 1e-6, name  # Adam magnifies a gradient of 0
+        np.testing.assert_allclose(states[0].opt_state[f"momentum.{name}"], states[2][1][0].mu[name], atol=1e-7)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
-    config = resolve(TrainConfig(steps=steps, learning_rate=2.0))
-    rates = np.array([learning_rate(config, step) for step in range(steps)])
+    config = plan_for(steps=steps, learning_rate=2.0)
+    rates = np.array([learning_rate(config, step + 1) for step in range(steps)])
     assert rates.min() > 0 and rates.max() == 2
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
@@ -128,7 +112,7 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose,
     assert "--init does not open" in caplog.text
     for name, before in params_of(base.model).items():
         np.testing.assert_array_equal(tuned[name], before)
-    assert all(".future." in name for name in native.read_optimizer(runs.step_folder(tmp_path / "run", 30)))
+    assert all(".future." in name for name in native.read_opt_state(runs.step_folder(tmp_path / "run", 30)))
     assert result.validation.loss < perplexity(base, PROSE[-800:]).loss - 1
 
 
@@ -137,7 +121,7 @@ def test_a_second_seed_compiles_nothing(prose, tmp_path):
     train(config)
 
     def listen(event, *_, **__):
-        lowered.extend([event] * ("mlir" in event))
+        lowered.extend([event] * ("backend_compile" in event))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     train(replace(config, out=tmp_path / "b", seed=1, learning_rate=0.02, steps=10))

@@ -1,0 +1,67 @@
+"""All that is known of older formats. Each step gives what its files implied as literals, never as today's defaults."""
+
+from typing import Any
+
+Header = dict[str, Any]  # of checkpoint.json
+
+
+def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> Header:
+    """As format 4 would hold it, given the run's run.json and result.json. `format` stays what was stored."""
+    if header["format"] < 2:
+        _to_format_2(header)
+    if header["format"] < 3:
+        _to_format_3(header)
+    if header["format"] < 4:
+        _to_format_4(header, marker.get("budget", {}), result.get("flags", []))
+    return header
+
+
+def _to_format_2(header: Header) -> None:
+    header |= {"class": None, "tokenizer": None}
+    header["model"] |= dict(block="gpt2", kv_heads=None, mlp_width=None, rope_base=10000.0, norm_epsilon=1e-5)
+    if future := header["model"]["future"]:
+        future["drafts_only"] = False
+    if training := header["training"]:
+        training["settings"] |= dict(model_class=None, loss=None, warm_up=0.05, decay=0.6, weight_decay=0.1, clip=1.0)
+        training |= {"order": training["settings"]["seed"], "keep": None}
+
+
+def _to_format_3(header: Header) -> None:
+    header |= {"token_roles": {}, "chat_template": None}
+    header["model"]["rope_scaling"] = None
+    if training := header["training"]:
+        training |= {"behaviour": {}, "code": None}
+
+
+def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> None:
+    model, training = header["model"], header["training"]
+    figures = training["behaviour"] if training else {}
+    predictions = {name.removeprefix("predictions:"): x for name, x in figures.items() if "predictions:" in name}
+    header["predictions"] = predictions if predictions or header["class"] else None
+    if not training:
+        return
+
+    settings = training["settings"]
+    chosen = {"dtype": settings["dtype"]}
+    if not settings["context"]:  # it followed from --init's model, and in format 3 from the longest pair too
+        short = settings.get("drafts_only") or (model["block"] == "llama" and model["context"] > 1024)
+        usual = min(128, model["context"]) if short else model["context"]
+        chosen["context"] = settings["context"] = max(map(int, predictions), default=usual - 1) + 1
+    elif not settings["init"] and settings["context"] in (64, 256, 1024):  # a preset's, even if it cut pairs
+        chosen["context"] = settings["context"]
+    if settings["init"] and settings["steps"] == 200:
+        chosen["steps"] = 200
+    if budget:
+        chosen |= dict(warm_up=0.05, decay=0.6, weight_decay=0.1, clip=1.0, minutes=budget["minutes"])
+        chosen |= budget["chosen"]
+    # The model's own settings now stand in `model` alone.
+    for name in {*model, "future_layers", "future_input", "lookahead", "drafts_only"} - {"context"}:
+        settings.pop(name, None)
+
+    training["chosen"] = chosen
+    training["hold_out"] = (
+        int(flags[flags.index("--hold-out") + 1]) if "--hold-out" in flags else chosen.get("hold_out")
+    )
+    training["behaviour"] = {}
+    names = "initial weights", "loss", "gradient", "update"
+    training["next_step"] = {name: figures[name] for name in names if name in figures}

@@ -1,0 +1,51 @@
+"""A checkpoint knows its code. tests/test_edits.py tries the same on edited copies of the source."""
+
+import numpy as np
+import pytest
+from helpers import BYTES, FUTURE, LLAMA, forward, random_checkpoint, random_model
+
+from minillm import Attention, Checkpoint, FutureConfig, UsageError, count_parameters, export, load, save
+from minillm.model.weights import params_of
+from minillm.storage import behaviour, stock
+
+SHAPES = [
+    dict(positions="learned", future=FUTURE),
+    dict(positions="sinusoidal", untied=True, kv_heads=1, future=FutureConfig(input="last")),
+    LLAMA | dict(rope_scaling=(8.0, 1.0, 4.0, 16)),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=["learned", "sinusoidal", "llama"])
+def test_the_judge_computes_what_the_model_does(shape):
+    model, tokens = random_model(**shape), np.random.default_rng(0).integers(257, size=32)
+    judged = stock.logits(model.config, params_of(model), tokens, np.arange(32))
+    np.testing.assert_allclose(judged, forward(model, tokens[None])[0], atol=1e-4)
+
+
+def test_unedited_code_opens_a_model_without_running_it(tmp_path, monkeypatch):
+    monkeypatch.delattr(behaviour, "predictions")
+    save(random_checkpoint(), tmp_path / "a")
+    export(load(tmp_path / "a"), tmp_path / "b")
+    assert count_parameters(load(tmp_path / "b")) == count_parameters(random_model())
+    assert repr(load(tmp_path / "a")) == "Checkpoint(GPT of 2 layers × 16, context 32, 257 tokens, step 0)"
+
+
+def test_a_patch_is_judged_by_what_it_computes(tmp_path, monkeypatch):
+    checkpoint = Checkpoint(random_model(layers=1, mlp_width=11), BYTES)
+    save(checkpoint, tmp_path / "ours")
+    export(checkpoint, tmp_path / "outside")
+    monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + q_idx)  # softmax undoes it
+    export(load(tmp_path / "outside"), tmp_path / "tidier")
+
+    monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + 0.1 * kv_idx)
+    for name in "ours", "outside":
+        with pytest.raises(UsageError, match="other code.*git diff.*--allow-changed-code"):
+            load(tmp_path / name)
+    save(changed := load(tmp_path / "ours", allow_changed_code=True), tmp_path / "changed")
+    with pytest.raises(UsageError, match="cannot be exported"):
+        export(changed, tmp_path / "wrong.gguf")
+    assert load(tmp_path / "changed") and not list(tmp_path.glob("*wrong*"))
+
+    monkeypatch.undo()
+    with pytest.raises(UsageError, match="other code"):
+        load(tmp_path / "changed")

@@ -157,23 +157,29 @@ def count_tokens(model: str, pairs: list[tuple[str, str]]) -> int:
 
 def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
+        from benchmarks.steps import plan_for
         from minillm import Corpus, ModelConfig
         from minillm.system import hardware
         from minillm.system.progress import quiet
         from minillm.text.batches import Batches
         from minillm.text.store import TokenStore
         from minillm.text.tokenizer import Tokenizer
-        from minillm.training.compiled import Trainer
-        from minillm.training.config import TrainConfig, resolve
+        from minillm.training.data import Data, dropout_rng
+        from minillm.training.train import compile_step
 
         config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
         store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)
-        settings = TrainConfig(
-            optimizer="adamw", learning_rate=1e-3, steps=STEPS, batch_size=batch, context=config.context
-        )
-        trainer = Trainer(resolve(settings), config)
-        trainer.start(Batches(store, config.context, batch, 0), {})
-        return lambda: float([trainer.advance(step) for step in range(STEPS)][-1]["loss"])
+        data = Data(Batches(store, config.context, batch, 0), None, store, None, {})
+        step_fn = compile_step(plan := plan_for(config, optimizer="adamw", batch_size=batch))
+        state = step_fn.make_state({})
+
+        def steps() -> float:
+            nonlocal state
+            for step in range(1, STEPS + 1):
+                state, metrics = step_fn(state, data.batch(step), dropout_rng(plan, step), 1e-3)
+            return float(metrics["loss"])
+
+        return steps
     import torch
 
     from benchmarks.torch_gpt import GPT, stepper

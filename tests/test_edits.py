@@ -1,4 +1,4 @@
-"""Changes that a researcher might type into the source, each made in a copy of it. Every command is right, or refuses."""
+"""Changes that a researcher might type into the source, each in a copy of it. Every command is right, or refuses."""
 
 import json
 import shutil
@@ -37,23 +37,44 @@ EDITS = {
     "alibi": [(GPT, "        return scores\n", "        return scores - 0.3 * (q_idx - kv_idx)\n")],
     "shift": [
         (GPT, BLOCKS, f"{BLOCKS}\n        self.h[1].shift = True"),
-        (GPT, "        rate = self.config.dropout\n", "        rate = self.config.dropout\n        if hasattr(self, 'shift'):\n"
-         "            x = x + jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1]\n"),
+        (
+            GPT,
+            "        rate = self.config.dropout\n",
+            "        rate = self.config.dropout\n        if hasattr(self, 'shift'):\n"
+            "            x = x + jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1]\n",
+        ),
     ],
     "unet": [
         (GPT, BLOCKS, f"{BLOCKS}\n        self.skip = nnx.Param(jnp.ones(1))"),
-        (GPT, "            x, cache = block(", "            x = x + (index == 1) * self.skip[0] * states[0]\n            x, cache = self.h[index]("),
+        (
+            GPT,
+            "            x, cache = block(",
+            "            x = x + (index == 1) * self.skip[0] * states[0]\n            x, cache = self.h[index](",
+        ),
         (GPT, "index, block in enumerate(self.h)", "index in range(config.layers)"),
     ],
     "loop": [(GPT, "enumerate(self.h)", "enumerate(list(self.h) * 3)")],
     "flag": [
         (CONFIG, '    block: str = "gpt2"\n', '    block: str = "gpt2"\n    parallel: bool = False\n'),
-        ("training/config.py", "    future_layers: int", '    parallel: bool | None = unset("side by side")\n    future_layers: int'),
-        (GPT, ATTENDED, "        if self.config.parallel:\n            return x + attended + self.mlp(self.ln_2(x)), cache\n" + ATTENDED),
+        (
+            "training/config.py",
+            "    future_layers: int",
+            '    parallel: bool | None = unset("side by side")\n    future_layers: int',
+        ),
+        (
+            GPT,
+            ATTENDED,
+            "        if self.config.parallel:\n            return x + attended + self.mlp(self.ln_2(x)), cache\n"
+            + ATTENDED,
+        ),
     ],
-    "moe": [(GPT, "self.mlp = MLP(", "self.mlp = MoE("), (GPT, "class GELU(", MOE), (GPT, "import math", "import math, minillm")],
+    "moe": [
+        (GPT, "self.mlp = MLP(", "self.mlp = MoE("),
+        (GPT, "class GELU(", MOE),
+        (GPT, "import math", "import math, minillm"),
+    ],
     "schedule": [("training/train.py", "min(1, rising, falling)", "min(1, rising, falling**0.5)")],
-}  # fmt: skip
+}
 # Runs each command, and then checks decoding and a packed task against the model as written.
 SCRIPT = """
 import contextlib, json, sys, tempfile
@@ -69,7 +90,8 @@ if sys.argv[2:]:
     from helpers import next_logprobs
     checkpoint = minillm.load(sys.argv[2])
     def logprob(ids, begin):
-        return pytest.approx(sum(next_logprobs(checkpoint.model, ids[:n])[ids[n]] for n in range(begin, len(ids))), abs=1e-3)
+        each = [next_logprobs(checkpoint.model, ids[:n])[ids[n]] for n in range(begin, len(ids))]
+        return pytest.approx(sum(each), abs=1e-3)
     for strategy in minillm.Greedy(), minillm.Beam(width=2):
         [result] = minillm.generate(checkpoint, "the", strategy=strategy, max_new_tokens=12)
         assert result.logprob == logprob([*b"the", *result.tokens], 3)

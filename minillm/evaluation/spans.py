@@ -168,7 +168,7 @@ def final_hidden_states(
         return model.forward(tokens)[0].features
     place = jnp.arange(tokens.shape[1])
     mask = (place == place[:, None]) | ((place <= place[:, None]) & (place[:, None] < ends[:, None]))
-    caches = jax.eval_shape(lambda model, x: model.forward(x)[1], model, tokens[:1, :1])  # a block may run twice
+    caches = model.forward(tokens[:1, :1])[1]  # only to count them, since a model may run a block twice
     return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * len(caches))[0].features
 
 

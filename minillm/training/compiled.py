@@ -91,7 +91,8 @@ class CompiledStep:
             return self.objective.loss(model, activations, batch, batch)
 
         def update(lr: Array, *arguments: Any) -> object:
-            return plan.own.optimizer and make_optimizer(plan, lr).update(*arguments, step=0)
+            optimizer = make_optimizer(plan, lr)
+            return plan.own.optimizer and (optimizer.init(arguments[0]), optimizer.update(*arguments, step=0))
 
         traced = jax.make_jaxpr(loss)(Batch(Shape((1, MARKED_LENGTH + 1), "int32"), Shape((1, MARKED_LENGTH), "f")))  # type: ignore[arg-type]
         return traced, fingerprint(traced) + fingerprint(jax.make_jaxpr(update)(1.0, params, opt_state, params))

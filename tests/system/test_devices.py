@@ -153,10 +153,10 @@ def test_the_training_step_and_the_scorer_lower(platform):
         return losses_at(model, final_hidden_states(model, tokens), tokens, tokens)
 
     for text in lowered(platform, step, step_fn.shapes, batch), lowered(platform, score, model, tokens[0]):
-        assert ("cudnn" in text) == (platform == "cuda")
+        assert ("__cudnn$" in text) == (platform == "cuda")
     prefill = functools.partial(decoder.prefill, length=64)
-    assert ("cudnn" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
-    assert "cudnn" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
+    assert ("__cudnn$" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
+    assert "__cudnn$" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])
     assert [x.dtype for x in kept] == ["bfloat16"] * 4 + ["float32"]  # two blocks' keys and values, and the logits
 
@@ -180,7 +180,7 @@ def test_cudnn_stands_in_only_for_the_formula_that_it_computes(platform, name, c
     tiling._note.cache_clear()
     model = random_model(model_class=variant, dtype="bfloat16", layers=1)
     text = lowered(platform, final_hidden_states, model, np.zeros((2, 32), np.int32))
-    assert ("cudnn" in text) == ("runs as written" not in caplog.text) == (name == "the same")
+    assert ("__cudnn$" in text) == ("runs as written" not in caplog.text) == (name == "the same")
 
 
 @pytest.mark.parametrize(

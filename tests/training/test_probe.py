@@ -44,7 +44,7 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
     first, second, again = (train(config, loss=x, progress=heard.append) for x in (*losses, losses[1]))
     assert (second.run, again.run, again.resumed_from) == (first.run + "-2", second.run, 20)
     assert first.validation.loss != second.validation.loss == again.validation.loss
-    with pytest.raises(UsageError, match="other code.*its loss.*another out"):
+    with pytest.raises(UsageError, match="other code.*its gradient.*another out"):
         train(replace(config, out=first.run), loss=losses[1])
 
     rows = runs.read_metrics(tmp_path / first.run)

@@ -175,7 +175,7 @@ def generate(args: Namespace) -> None:
     if checkpoint.tokenizer.chat_template:
         log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
     if args.dtype == "bfloat16" and hardware.platform() == "cpu" and len(prompts) == 1:
-        log.info("On a CPU, one prompt usually decodes faster in float32. For speed, drop --dtype bfloat16.")
+        log.info("On a CPU, one prompt usually decodes faster in float32. For speed, use --dtype int8.")
     if args.json:
         _print_completions(minillm.generate(checkpoint, prompts, **options))
     elif len(prompts) > 1:

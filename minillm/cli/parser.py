@@ -134,7 +134,11 @@ def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
         options: dict[str, dict[str, Any]] = {
             "model": {"metavar": "MODEL", "help": MODEL_HELP},
             "--json": {"action": "store_true", "help": "print the result as one JSON object"},
-            "--dtype": {"choices": DTYPES, "default": "float32", "help": "the arithmetic (default: float32)"},
+            "--dtype": {
+                "choices": DTYPES,
+                "default": "float32",
+                "help": "the arithmetic (default: float32); int8 decodes fastest",
+            },
             "--plain": {"action": "store_true", "help": "run each formula whole, and no faster branch beside it"},
             "--prompt": {"type": text, "required": True, "metavar": "TEXT", "help": "the text so far"},
             "--out": {"required": True, "metavar": "FILE", "help": "a .png or .svg file"},

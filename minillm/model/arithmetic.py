@@ -8,14 +8,17 @@ import numpy as np
 from jaxtyping import Array
 
 from minillm.model.config import ModelConfig
+from minillm.model.int8 import Int8Matrix
 from minillm.system import hardware
 
 
-def matmul(a: Array, b: Array, dtype: str, transposed: bool = False) -> Array:
+def matmul(a: Array, b: Array | Int8Matrix, dtype: str, transposed: bool = False) -> Array:
     """a @ b, with the inputs rounded to `dtype`, the sums in float32, and the result in a's type.
 
     `transposed` says that b lies in memory as b.T, so that (b.T @ a.T).T is at hand where the device prefers it.
     """
+    if isinstance(b, Int8Matrix):  # it was rounded on loading
+        return b.__rmatmul__(a)
     if b.ndim > 2:
         return _product(dtype, a.dtype, a, b)
     rows = a.reshape(-1, len(b))

@@ -7,7 +7,7 @@ from minillm.errors import check_choice, check_range, require
 
 POSITIONS = ("rope", "sinusoidal", "learned")
 BLOCKS = ("gpt2", "llama")
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16", "int8")  # the last cannot train
 FUTURE_INPUTS = ("all", "last")
 MAX_CONTEXT = 2**16
 RANGES: dict[str, tuple[float, float]] = {

@@ -71,7 +71,7 @@ def transposed(model: GPT, rows: int) -> GPT:
     """
     config, arrays = model.config, jax.tree.leaves(model)
     pays = hardware.platform() == "cpu" and hardware.prefers_matrix_on_the_left(rows)
-    pays = pays and config.width >= 256 and (config.dtype == "float32" or rows == 1)
+    pays = pays and config.width >= 256 and (config.dtype == "float32" or (config.dtype == "bfloat16" and rows == 1))
     fits = 3 * sum(array.nbytes for array in arrays) < hardware.memory_per_device()
     if config.plain or not (pays and fits and all(isinstance(array, jax.Array) for array in arrays)):
         return model

@@ -31,7 +31,7 @@ def named_arrays(tree: Any) -> dict[str, Any]:
 
 def params_of(model: GPT) -> Params:
     """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
-    return {name: jax.tree.leaves(leaf)[0] for name, leaf in named_arrays(model).items()}
+    return {name: x.get_value() if isinstance(x, nnx.Variable) else x for name, x in named_arrays(model).items()}
 
 
 def roles_of(model: GPT) -> dict[str, str]:
@@ -43,7 +43,7 @@ def roles_of(model: GPT) -> dict[str, str]:
     def role(variable: Any) -> str:
         if not isinstance(variable, nnx.Param):
             return "constant"
-        return variable.get_metadata().get("role", "matrix" if variable.get_value().ndim >= 2 else "bias")
+        return variable.get_metadata().get("role") or ("matrix" if variable.get_value().ndim >= 2 else "bias")
 
     return {name: role(variable) for name, variable in named_arrays(model).items()}
 

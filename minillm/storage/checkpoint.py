@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from minillm.errors import UsageError, require
 from minillm.model.gpt import GPT
+from minillm.model.int8 import Int8Matrix
 from minillm.model.intervention import Change, with_changes
 from minillm.model.weights import Params, require_model_class
 from minillm.text.tokenizer import Tokenizer
@@ -64,7 +65,7 @@ def _nameable(file: Path) -> bool:
 
 
 def require_unrounded(weights: Params) -> None:
-    rounded = any(array.dtype == "bfloat16" for array in weights.values())
+    rounded = any(isinstance(x, Int8Matrix) or x.dtype == "bfloat16" for x in weights.values())
     require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to save or export it.")
 
 

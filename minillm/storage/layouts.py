@@ -101,10 +101,10 @@ def to_ours(config: ModelConfig, theirs: Params) -> Params:
 def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Params]:
     """An equal model in a form that other programs have, under their names."""
     require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
+    require_unrounded(params_of(model))
     require_rebuildable(model)
     model = without_heads(model)
     config, weights = model.config, params_of(model)
-    require_unrounded(weights)
     require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"
     require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")

@@ -7,10 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
+from flax import nnx
 
 from minillm.errors import UsageError, check_choice, require
 from minillm.model.config import DTYPES, ModelConfig
 from minillm.model.gpt import GPT
+from minillm.model.int8 import Int8Matrix
+from minillm.model.layers import Linear
+from minillm.model.source import is_stock
 from minillm.model.weights import MATRICES, assemble, params_of, require_model_class, require_rebuildable, roles_of
 from minillm.storage import behaviour, compatibility, huggingface, llama_cpp, native, runs
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
@@ -41,9 +45,23 @@ def load(
 def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = False) -> Checkpoint:
     config = replace(checkpoint.model.config, dtype=dtype, plain=plain)
     params, roles = params_of(checkpoint.model), roles_of(checkpoint.model)
+    products = {
+        f"{'.'.join(map(str, path))}.weight" for path, x in nnx.iter_modules(checkpoint.model) if type(x) is Linear
+    }
+    products.add("lm_head.weight" if config.untied else "wte.weight")
     # The matrices are rounded once here, instead of in every product.
-    params |= {name: x.astype(dtype, copy=False) for name, x in params.items() if roles[name] in MATRICES}
-    return replace(checkpoint, model=assemble(config, jax.device_put(params), type(checkpoint.model)))
+    for name, role in roles.items():
+        if dtype != "int8" and role in MATRICES:
+            params[name] = params[name].astype(dtype, copy=False)
+        elif dtype == "int8" and name in products:
+            params[name] = Int8Matrix.of(params[name], is_table=role == "table")
+    model = assemble(config, jax.device_put(params), type(checkpoint.model))
+    if dtype == "int8" and not is_stock(model):
+        try:
+            jax.eval_shape(type(model).__call__, model, jax.ShapeDtypeStruct((1, 2), "int32"))
+        except (TypeError, AttributeError):
+            raise UsageError("This model uses a weight outside `matmul`, so it cannot take --dtype int8.") from None
+    return replace(checkpoint, model=model)
 
 
 def load_tokenizer(source: Place) -> Tokenizer:
@@ -127,8 +145,8 @@ def _files(source: Place) -> Files:
 def save(checkpoint: Checkpoint, path: Place) -> None:
     """Write a new folder that `load` opens."""
     require_checkpoint(checkpoint)
-    require_rebuildable(checkpoint.model)
     require_unrounded(params_of(checkpoint.model))
+    require_rebuildable(checkpoint.model)
     runs.check_output("The folder", Path(path).expanduser())
     native.write_checkpoint(checkpoint, Path(path).expanduser(), behaviour.record(checkpoint.model))
 

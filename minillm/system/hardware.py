@@ -64,7 +64,7 @@ def fastest_dtype(width: int) -> str:
 
 def activation_dtype(dtype: str) -> str:
     """A CPU widens bfloat16 for all but the products, so narrow activations would only add conversions."""
-    return "float32" if platform() == "cpu" else dtype
+    return "bfloat16" if dtype == "bfloat16" and platform() != "cpu" else "float32"
 
 
 def has_flash_attention(dtype: str, head_dim: int, time: int) -> bool:

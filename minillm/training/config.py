@@ -47,7 +47,7 @@ CHOICES = {
     "block": BLOCKS,
     "future_input": FUTURE_INPUTS,
     "optimizer": ("muon", "adamw"),
-    "dtype": DTYPES,
+    "dtype": DTYPES[:2],
     "shard": ("data", "fsdp"),
 }
 

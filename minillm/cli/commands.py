@@ -170,6 +170,8 @@ def chat(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
+    from minillm.decoding.decoder import Decoder, Options, encode_prompts
+
     options, prompts = _decoding_options(args), args.prompt or [""]
     checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
@@ -181,7 +183,9 @@ def generate(args: Namespace) -> None:
     elif len(prompts) > 1:
         views.completions(minillm.generate(checkpoint, prompts, **options))
     else:
-        views.streamed(prompts[0], minillm.stream(checkpoint, prompts[0], **options))
+        decoder = Decoder(checkpoint, encode_prompts(checkpoint, prompts), Options(**options))
+        views.streamed(prompts[0], decoder.pieces())
+        decoder.tokens_per_pass()
 
 
 def predict(args: Namespace) -> None:

@@ -14,7 +14,7 @@ from minillm.decoding.loop import DecodeState, Rules, one_token_step, prefill, r
 from minillm.decoding.speculative import speculative_step
 from minillm.decoding.strategies import Beam, Sample, Strategy
 from minillm.errors import RunError, check_range, require
-from minillm.model.rearranged import transposed, works_from_a_cache
+from minillm.model.rearranged import transposed, with_quick_heads, works_from_a_cache
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system import devices, hardware
 from minillm.system.progress import log
@@ -157,7 +157,8 @@ class Decoder:
         if not self.cached:
             log.warning("This model gives other results from a KV cache, so each step reads the whole window.")
         width = strategy.width if isinstance(strategy, Beam) else 1 + self.state.drafts.shape[1]
-        self.stepping_model = transposed(self.model, len(encoded) * width) if self.cached else self.model
+        model = with_quick_heads(self.model) if options.speculative else self.model
+        self.stepping_model = transposed(model, len(encoded) * width) if self.cached else model
 
     def _check(self, longest: int) -> None:
         config, options = self.model.config, self.options
@@ -178,13 +179,19 @@ class Decoder:
     def completions(self, prompts: list[str]) -> list[Completion]:
         while not all(row.finish for row in self.rows):
             self.advance(16 if self.options.stop else 1024)  # only the host sees stop texts, and Ctrl-C
-        rates = (self.length - self.prompt_length) / np.maximum(1, self.state.passes)
+        rates = self.tokens_per_pass()
         return [
-            Completion(
-                prompt, row.text, row.tokens, row.logprob, str(row.finish), rate if self.options.speculative else None
-            )
-            for prompt, row, rate in zip(prompts, self.rows, rates.tolist(), strict=True)
+            Completion(prompt, row.text, row.tokens, row.logprob, str(row.finish), rate)
+            for prompt, row, rate in zip(prompts, self.rows, rates, strict=True)
         ]
+
+    def tokens_per_pass(self) -> list:
+        """Of each row, if speculating. It also says so."""
+        if not self.options.speculative:
+            return [None] * len(self.rows)
+        rates = (self.length - self.prompt_length) / np.maximum(1, self.state.passes)
+        log.info(f"Speculation made {rates.mean():.2f} tokens a pass.")
+        return rates.tolist()
 
     def pieces(self) -> Iterator[str]:
         """The first row's text, as it comes."""

@@ -25,18 +25,18 @@ def repetition_penalty(scores: Scores, history: History, length: Lengths, penalt
     return jnp.where(seen, jnp.where(scores > 0, scores / penalty, scores * penalty), scores)
 
 
-def repeats(history: History, length: Lengths, n: int, vocab: int) -> Bool[Array, "batch vocab"]:
-    """The tokens that have followed the last n - 1 tokens before."""
+def continuations(history: History, length: Lengths, n: int) -> Bool[Array, "batch time"]:
+    """The places of the tokens that have followed the last n - 1 tokens before."""
     places = jnp.arange(history.shape[1])
     follows = (places >= n - 1) & (places < length[:, None])
     for back in range(1, n):
         recent = jnp.take_along_axis(history, length[:, None] - back, axis=1, mode="clip")
         follows &= jnp.roll(history, back, axis=1) == recent
-    return _marked(history, follows, vocab)
+    return follows
 
 
 def no_repeat_ngram(scores: Scores, history: History, length: Lengths, n: int) -> Scores:
-    return jnp.where(repeats(history, length, n, scores.shape[1]), -jnp.inf, scores)
+    return jnp.where(_marked(history, continuations(history, length, n), scores.shape[1]), -jnp.inf, scores)
 
 
 def top_k(scores: Scores, k: ArrayLike) -> Scores:

@@ -9,7 +9,6 @@ import numpy as np
 from minillm.decoding.decoder import Decoder, Options, encode_prompts, window_start
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import DecodeState, feed
-from minillm.decoding.speculative import every_draft_logit
 from minillm.decoding.strategies import Sample, explains_strategy_keywords
 from minillm.errors import RunError, check_range, require
 from minillm.model.gpt import GPT
@@ -60,8 +59,12 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 @jax.jit
 def _logits_ahead(model: GPT, state: DecodeState) -> jax.Array:
     seen, _ = feed(model, state)
-    later = model.future.guess(model, seen).future_features[1:] if model.future else ()
-    return jnp.concatenate([model.logits(seen.features[:, 0]), *(every_draft_logit(model, x[:, 0]) for x in later)])
+    logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)  # a drafter knows only some
+    if model.future:
+        for row, hidden in enumerate(model.future.guess(model, seen).future_features[1:], 1):
+            own = model.future.logits(model, hidden[0, 0])
+            logits = logits.at[row, : len(own)].set(own)
+    return logits.at[0].set(model.logits(seen.features[:, 0])[0])
 
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:

@@ -7,7 +7,7 @@ for the token after it are already at hand. The next pass overwrites what a wron
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from minillm.decoding.filters import Lengths, Scores, repeats
+from minillm.decoding.filters import History, Lengths, continuations
 from minillm.decoding.loop import DecodeState, Rules, append, feed, pick
 from minillm.model.gpt import GPT
 
@@ -26,25 +26,24 @@ def speculative_step(model: GPT, rules: Rules, state: DecodeState, until: Length
 
     # Draft on from the last token kept. The heads choose by the same rules and noise, so they agree more often.
     last = pick(activations, (state.length - before - 1)[:, None])
-    token, advanced = state.tokens[jnp.arange(len(before)), state.length - 1], state.length > before
-    hidden, imagined, drafts = last.features, state, []
-    assert model.future
+    history, length, hidden = state.tokens, state.length, last.features
+    everyone, heads, drafts = jnp.arange(len(length)), model.future, []
+    token = history[everyone, length - 1]
+    assert heads
     for head in range(count):
-        hidden = model.future.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
-        scores = prompt_lookup(every_draft_logit(model, hidden[:, 0]), imagined)
-        imagined, token = append(rules, imagined, scores, advanced)
+        hidden = heads.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
+        token = rules.choose(heads.draft_logits(model, hidden[:, 0]), history, length)
+        if not 0 < rules.no_repeat_ngram <= LOOKUP + 1:
+            token = prompt_lookup(history, length, token)
+        history, length = history.at[everyone, length].set(token, mode="drop"), length + 1
         drafts.append(token)
+    advanced = state.length > before
     return state._replace(drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
 
 
-def every_draft_logit(model: GPT, hidden: Array) -> Scores:
-    """A token that the heads cannot draft scores -inf."""
-    assert model.future
-    logits = model.future.logits(model, hidden)
-    return jnp.pad(logits, ((0, 0), (0, model.config.vocab_size - logits.shape[1])), constant_values=-jnp.inf)
-
-
-def prompt_lookup(scores: Scores, state: DecodeState) -> Scores:
-    """Prompt-lookup decoding. A head cannot copy, so tokens that would continue a repeat move ahead of its best."""
-    ahead = jnp.maximum(scores, scores.max(-1, keepdims=True) - 4) + 5  # those within 4 of it keep their order
-    return jnp.where(repeats(state.tokens, state.length, LOOKUP + 1, scores.shape[1]), ahead, scores)
+def prompt_lookup(history: History, length: Lengths, guess: Array) -> Array:
+    """Prompt-lookup decoding. A head cannot copy, so its guess gives way to a token that would continue a repeat."""
+    follows = continuations(history, length, LOOKUP + 1)
+    latest = history[jnp.arange(len(history)), (follows * jnp.arange(history.shape[1])).argmax(-1)]
+    keeps_guess = ~follows.any(-1) | (follows & (history == guess[:, None])).any(-1)
+    return jnp.where(keeps_guess, guess, latest)

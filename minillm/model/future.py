@@ -72,6 +72,11 @@ class LookAhead(nnx.Module):
     def logits(self, model: Trunk, hidden: Array) -> Array:
         return model.logits(hidden)
 
+    def draft_logits(self, model: Trunk, hidden: Array) -> Array:
+        """Of the commonest tokens alone, which is much quicker. Decoding keeps their rows at hand, as `table`."""
+        table = self.table if hasattr(self, "table") else model.output_matrix[:DRAFT_VOCABULARY]
+        return matmul(hidden, table.T, model.config.dtype, transposed=True)
+
     def guess(self, model: Trunk, trunk: Activations) -> Activations:
         """Adds each head's hidden state, which builds on the likeliest guess of the one before."""
         ahead = [trunk.features]
@@ -84,10 +89,9 @@ class LookAhead(nnx.Module):
 
 
 class Drafter(LookAhead):
-    """Heads that guess what a frozen model will say. They choose among the commonest tokens, which is much quicker."""
+    """Heads that guess what a frozen model will say. They never learn a token that they could not draft."""
 
-    def logits(self, model: Trunk, hidden: Array) -> Array:
-        return matmul(hidden, model.output_matrix[:DRAFT_VOCABULARY].T, model.config.dtype, transposed=True)
+    logits = LookAhead.draft_logits
 
 
 class FutureEncoder(LookAhead):

@@ -1,18 +1,21 @@
-"""Ways to run a model from outside, which leave its code as it is: a KV cache, transposed matrices, and remat."""
+"""Ways to run a model from outside, which leave its code as it is: a KV cache, rearranged matrices, and remat."""
 
 import functools
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Int
 
-from minillm.model import source
+from minillm.model import future, source
 from minillm.model.auxiliary import AuxLoss, with_aux_losses
 from minillm.model.gpt import GPT
+from minillm.model.int8 import Int8Matrix
 from minillm.model.intervention import Wrapper, changes_tokens_alike
 from minillm.model.layers import KVCache, Linear, Mask, Positions
 from minillm.system import hardware
@@ -77,7 +80,9 @@ def transposed(model: GPT, rows: int) -> GPT:
         return model
 
     def store(linear: Linear) -> Linear:
-        linear = jax.tree.map(_stored_transpose, linear)
+        if isinstance(linear.weight.get_value(), Int8Matrix):
+            return linear
+        linear = jax.tree.map(lambda x: _derived(jnp.transpose, x) if x.ndim == 2 else x, linear)
         linear.transposed = True
         return linear
 
@@ -95,17 +100,42 @@ def _is_linear(node: object) -> bool:
     return isinstance(node, Linear)
 
 
-_copies: dict[int, Array] = {}
+def with_quick_heads(model: GPT) -> GPT:
+    """A copy for speculating. A draft is only a guess, so on a CPU the heads may read a quarter of the bytes."""
+    model = jax.tree.map(lambda x: x, model)
+    heads: Any = model.future
+    table = model.output_matrix
+    if hardware.platform() != "cpu" or model.config.width < 256 or model.config.plain:
+        heads.table = nnx.data(table[: future.DRAFT_VOCABULARY])
+        return model
+    heads.table = nnx.data(_derived(_rounded_table, table.table if isinstance(table, Int8Matrix) else table))
+    for head in heads.heads:
+        for linear in head.c_fc, head.c_proj:
+            if not isinstance(weight := linear.weight.get_value(), Int8Matrix):
+                linear.weight.set_value(_derived(_rounded_weight, weight))
+    return model
 
 
-def _stored_transpose(array: Array) -> Array:
-    """JAX's arrays never change, so a copy stays right for as long as its original lives."""
-    if array.ndim < 2:
-        return array
-    if id(array) not in _copies:
-        _copies[id(array)] = array.T
-        weakref.finalize(array, _copies.pop, id(array))
-    return _copies[id(array)]
+def _rounded_table(table: Any) -> Int8Matrix:
+    return jax.device_put(replace(Int8Matrix.of(table[: future.DRAFT_VOCABULARY], is_table=True), table=None))
+
+
+def _rounded_weight(weight: Any) -> Int8Matrix:
+    return jax.device_put(Int8Matrix.of(weight, is_table=False))
+
+
+_copies: dict[object, Any] = {}
+
+
+def _derived(function: Callable[[Any], Any], array: Any) -> Any:
+    """JAX's arrays never change, so what is made from one stays right for as long as that lives."""
+    if not isinstance(array, jax.Array):
+        return function(array)
+    key = function, id(array)
+    if key not in _copies:
+        _copies[key] = function(array)
+        weakref.finalize(array, _copies.pop, key)
+    return _copies[key]
 
 
 class Rematerialized(Wrapper):

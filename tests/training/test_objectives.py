@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stored_arrays, write_rows
@@ -9,6 +10,7 @@ from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stor
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
 from minillm.decoding import speculative
 from minillm.model import future as encoder
+from minillm.model.rearranged import with_quick_heads
 from minillm.model.weights import assemble, params_of
 
 DRAFTER = FutureConfig(layers=0, lookahead=4, drafts_only=True)
@@ -69,6 +71,7 @@ def test_ordinary_tuning_leaves_stale_heads_behind_and_a_predicting_encoder_is_r
 def test_heads_on_an_ordinary_trunk_draft_and_leave_a_model_that_exports(cli, prose, tmp_path):
     settings = SMALL | dict(width=32, steps=200, dropout=0.0, learning_rate=0.01, lookahead=3)
     assert "Guessed right" in cli("train", *flags(data=prose, out=tmp_path / "run", **settings)).out
+    assert "tokens a pass" in cli("generate", tmp_path / "run", "--speculative").err
     checkpoint = load(tmp_path / "run")
     export(checkpoint, tmp_path / "hf")
     tokens = np.array([checkpoint.tokenizer.encode(PROSE)[:32]])
@@ -91,3 +94,18 @@ def test_a_drafter_is_validated_on_answers_alone(tmp_path):
         config = TrainConfig(data=data, val_data=held_out, init=base, drafts_only=True, steps=1, context=64)
         losses.append(train(replace(config, out=tmp_path / str(len(prompt)))).drafts.loss)
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_a_wide_models_rounded_heads_guess_as_the_exact_ones_do():
+    model, hidden = (
+        random_checkpoint(width=256, layers=1, scale=0.05, future=DRAFTER).model,
+        jax.numpy.eye(256)[None, :9],
+    )
+
+    def draft(model):
+        ahead = model.future.look_ahead(model, 0, hidden, jax.numpy.arange(9)[None], [hidden] * 2)
+        return model.future.draft_logits(model, ahead)
+
+    exact, rounded = (jax.jit(draft)(x) for x in (model, with_quick_heads(model)))
+    assert np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max() and not hasattr(model.future, "table")
+    assert jax.default_backend() != "cpu" or np.abs(rounded - exact).max() > 1e-5

@@ -48,7 +48,8 @@ class ModelConfig:
     heads: int = 4
     width: int = 128
     positions: str = "rope"
-    dropout: float = 0.0
+    dropout: float = 0.0  # of the embedding and of what each block adds
+    attention_dropout: bool = False  # of attention's weights too, which rules out a GPU's fused kernel
     untied: bool = False  # an LM head of its own, instead of the token embedding
     future: FutureConfig | None = None
     block: str = "gpt2"

@@ -166,7 +166,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
         **{name: values[1] for name, values in theirs.options.items()},
     }
     if kind == "gpt2":
-        settings |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], config.dropout)
+        settings |= dict.fromkeys(["embd_pdrop", "resid_pdrop"], config.dropout)
+        settings["attn_pdrop"] = config.dropout * config.attention_dropout
     else:
         settings["intermediate_size"] = config.mlp_dim
     if config.rope_scaling:

@@ -35,6 +35,7 @@ def _to_format_3(header: Header) -> None:
 
 def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> None:
     model, training = header["model"], header["training"]
+    model["attention_dropout"] = model["dropout"] > 0
     figures = training["behaviour"] if training else {}
     predictions = {name.removeprefix("predictions:"): x for name, x in figures.items() if "predictions:" in name}
     header["predictions"] = predictions if predictions or header["class"] else None
@@ -49,6 +50,8 @@ def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> No
         chosen["context"] = settings["context"] = max(map(int, predictions), default=usual - 1) + 1
     elif not settings["init"] and settings["context"] in (64, 256, 1024):  # a preset's, even if it cut pairs
         chosen["context"] = settings["context"]
+    if settings["dropout"]:
+        chosen["attention_dropout"] = True
     if settings["init"] and settings["steps"] == 200:
         chosen["steps"] = 200
     if budget:

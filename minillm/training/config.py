@@ -86,6 +86,7 @@ class TrainConfig:
     mlp_width: int | None = unset("units in each MLP (default: 4 × width, or about 8/3 × width for llama)")
     context: int | None = unset("tokens in a training sequence (default: the preset's, or the longest pair's)")
     dropout: float | None = unset("the share of activations dropped in training")
+    attention_dropout: bool | None = unset("drop attention's weights too, as GPT-2 did; slow on a GPU")
     untied: bool | None = unset("give the LM head its own matrix, instead of the token embedding")
     future_layers: int | None = unset("add a future encoder of this many blocks")
     future_input: str | None = unset("the layers that the future encoder reads (default: all)")
@@ -213,7 +214,7 @@ TUNING_EPOCHS, TUNING_STEPS = 3, 200  # tuning ends at whichever comes first; pa
 EVERY_RUN = {"warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
 
 # A field of one name in ModelConfig and TrainConfig is a flag of the model. --init fixes all of those but these.
-_NOT_FIXED = "context", "dropout", "dtype", "plain"
+_NOT_FIXED = "context", "dropout", "attention_dropout", "dtype", "plain"
 SHAPE = [f.name for f in fields(ModelConfig) if f.name in TrainConfig.__annotations__ and f.name not in _NOT_FIXED]
 FUTURE = ("future_layers", "future_input", "lookahead")
 
@@ -265,8 +266,9 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
     require(future or not config.future_input, "--future-input needs --lookahead or --future-layers. Add one.")
     has_blocks = future and (future.layers or future.drafts_only)
     require(has_blocks or not config.freeze_trunk, "--freeze-trunk needs --future-layers. Or use --drafts-only alone.")
-    dropout = base.dropout if config.drafts_only else config.dropout or 0.0
-    model = replace(base, future=future, dropout=dropout, plain=config.plain)
+    model = replace(base, future=future, plain=config.plain)
+    if not config.drafts_only:
+        model = replace(model, dropout=config.dropout or 0.0, attention_dropout=bool(config.attention_dropout))
     context = config.context or model.context
     require(context <= model.context, f"--context {context} exceeds the model's, {model.context}. Lower it.")
     require(context >= model.lookahead, f"--lookahead {model.lookahead} needs a --context at least as long.")

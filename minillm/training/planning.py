@@ -93,6 +93,8 @@ def _check_call(config: TrainConfig, own: OwnCode) -> None:
     require_model_class(own.model)
     for name in "optimizer", "weight_decay":
         require(not own.optimizer or getattr(config, name) is None, f"optimizer= replaces {flag(name)}. Drop one.")
+    has_rate = config.minutes or with_defaults(config).dropout
+    require(has_rate or not config.attention_dropout, "--attention-dropout needs a rate. Add --dropout.")
     if config.tensorboard:
         tensorboardx()
     if hardware.overlooks_a_gpu():
@@ -176,7 +178,7 @@ def _recall_an_earlier_run(
         chosen = dict(saved.training["chosen"])
         timed = chosen.pop("minutes", None)
         if timed != config.minutes:
-            chosen = {}
+            chosen = {"attention_dropout": chosen.get("attention_dropout")}
         elif not (timed or config.init or texts.train.stats.has_loss_mask):
             chosen.pop("context", None)  # it is the preset's
         if config.out:

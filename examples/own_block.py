@@ -14,9 +14,9 @@ import minillm
 class ALiBi(minillm.Attention):
     """Press et al. (2021): each head lowers a score in proportion to the distance, at a slope of its own."""
 
-    def score_mod(self, scores: jax.Array, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    def score_mod(self, scores: jax.Array, q_idx: jax.Array, kv_idx: jax.Array) -> jax.Array:
         slopes = 2 ** (-8 * jnp.arange(1, self.config.heads + 1) / self.config.heads)
-        return scores - slopes[:, None, None] * (queries - keys)
+        return scores - slopes[:, None, None] * (q_idx - kv_idx)
 
 
 class ALiBiGPT(minillm.GPT):

@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -8,7 +10,7 @@ import minillm
 from minillm.cli.parser import parse
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -33,9 +35,29 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
             assert parse(words[1:]).command == words[1]
 
 
-def test_every_public_name_is_documented():
-    page = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("python.md", "experiments.md"))
-    assert [name for name in minillm.__all__ if not re.search(rf"\b{name}\b", page)] == []
+@pytest.mark.parametrize("name", minillm.__all__)
+def test_every_public_name_has_a_line_with_its_options_or_fields(name):
+    lines = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("python.md", "experiments.md")).splitlines()
+    code_in = [set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", line)))) for line in lines]
+    thing, parts = getattr(minillm, name), set()
+    if inspect.isfunction(thing) and name not in ("stream", "chat"):  # those two have generate's
+        parts = {key for key, x in inspect.signature(thing).parameters.items() if x.kind is x.KEYWORD_ONLY}
+    elif dataclasses.is_dataclass(thing) and not name.endswith("Config"):
+        parts = {field.name for field in dataclasses.fields(thing)}
+    assert any({name, *parts} <= words for words in code_in)
+
+
+def test_every_flag_in_the_manual_exists(capsys):
+    known = set()
+    commands = ["train", "eval", "task", "generate", "chat", "predict", "params", "compare", "export", "plot attention"]
+    for command in commands:
+        with pytest.raises(SystemExit):
+            parse([*command.split(), "--help"])
+        known |= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    others = " ".join(file.read_text("utf-8") for file in ROOT.glob("benchmarks/*.py"))
+    known |= {*re.findall(r'"(--[a-z-]+)"', others), "--jinja", "--upgrade", "--tasks"}  # and other programs'
+    used = {flag for page in PAGES for flag in re.findall(r"`(--[a-z-]+)[ `]", page.read_text("utf-8"))}
+    assert used - known == set()
 
 
 @pytest.mark.slow

@@ -3,11 +3,14 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from helpers import BYTES, PROSE, random_model
 from mypy import api
 
 import minillm
-from minillm import Beam, Greedy, generate, load
+from minillm import Beam, Checkpoint, Greedy, generate, load, perplexity, save
+from minillm.model.weights import assemble, params_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -16,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 def example(monkeypatch):
     def run(name, *arguments):
         file = ROOT / "examples" / name
-        assert len(file.read_text("utf-8").splitlines()) < 70
+        assert len(file.read_text("utf-8").splitlines()) < 100
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         return runpy.run_path(str(file))
 
@@ -47,11 +50,49 @@ def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, cap
     assert [len(group.models) for group in scored.groups] == [3, 3] and scored.groups[1].difference.noise == "both"
 
 
-def test_the_search_for_induction_heads_runs(example, trained):
-    names = example("induction_heads.py", trained)
-    tokens, repeat, length = names["tokens"], names["repeat"], names["length"]
-    assert (tokens[:, repeat + 1] == tokens[:, repeat - length + 1]).all() and names["scores"].shape == (1, 2)
-    assert names["others"][0] != names["loss_on_the_repeat"]([])
+def test_perplexity_by_hand_is_the_evaluators(example, trained, tmp_path):
+    (tmp_path / "a.txt").write_text(PROSE[:150], "utf-8")
+    loss = example("perplexity_by_hand.py", trained, tmp_path / "a.txt")["loss"]
+    assert loss == pytest.approx(perplexity(load(trained), PROSE[:150]).loss, rel=1e-5)
+
+
+def test_the_search_for_induction_heads_finds_a_planted_one(example, tmp_path):
+    """Head 1 looks 14 places back, which in the example's text is where the token to copy stands, and copies it."""
+    config = random_model(layers=1, width=128, context=32, positions="learned").config
+    params = {name: np.zeros(x.shape, "f") for name, x in params_of(random_model(**vars(config))).items()}
+    params |= {name: np.ones(128, "f") for name in ("h.0.ln_1.weight", "ln_f.weight")}
+    params["wpe.weight"][:, :32] = 8 * np.eye(32)
+    params["wte.weight"][:, 64:] = np.random.default_rng(0).choice([-1, 1], (257, 64))
+    qkv = params["h.0.attn.c_attn.weight"]
+    qkv[:32, 64:96], qkv[:32, 192:224], qkv[64:, 320:] = 3 * np.eye(32, k=-14), np.eye(32), np.eye(64)
+    params["h.0.attn.c_proj.weight"][64:, 64:] = 9 * np.eye(64)
+    save(Checkpoint(assemble(config, params), BYTES), tmp_path / "planted")
+    names = example("induction_heads.py", tmp_path / "planted")
+    assert names["scores"][0, 1] > 0.9 > 0.1 > names["scores"][0, 0]
+    assert max(names["others"]) < 0.1 < 5 < names["loss_on_the_repeat"](names["ranked"][:1])
+
+
+@pytest.mark.slow
+def test_the_balancing_loss_balances_the_experts(example, prose, tmp_path):
+    imbalances = example("mixture_of_experts.py", prose, tmp_path)["imbalances"]
+    assert imbalances["Balanced"] < 1.1 < imbalances["Unbalanced"]
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_stores_no_outputs(tmp_path):
+    import nbclient
+    import nbformat
+    from traitlets.config import Config
+
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    manager = dict(transport="ipc", ip=str(tmp_path / "kernel")) if os.name == "posix" else {}
+    config = Config(KernelManager=manager)
+    place = {"metadata": {"path": tmp_path}}
+    nbclient.NotebookClient(notebook, skip_cells_with_tag="install", resources=place, config=config).execute()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert "Is 184 even? Yes." in shown and "Is 197 even? No." in shown and "image/png" in shown
+    assert "Training" in shown and "ipywidgets" not in shown
 
 
 def test_mypy_sees_every_public_name_and_a_users_mistakes(tmp_path, monkeypatch):

@@ -1,0 +1,85 @@
+"""A scaling law on a laptop, after Hoffmann et al. (2022): python examples/scaling_law.py DATA OUT_FOLDER [SCALE]
+
+For each budget of compute, it trains models of several sizes and fits a parabola to their losses. The minima follow
+powers of the compute, which then predict a run that is three times as large. The same command carries on if stopped.
+"""
+
+import functools
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+import minillm
+
+if "JAX_NUM_CPU_DEVICES" not in os.environ:
+    jax.config.update("jax_num_cpu_devices", 2)  # small models train faster with a device for each core
+data, out, scale = sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]) if sys.argv[3:] else 1.0
+BUDGETS = scale * np.array([2e11, 6e11, 2e12])  # FLOPs
+WIDTHS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
+COMMON = minillm.TrainConfig(data=data, tokenizer="bytes", layers=2, heads=2, hold_out=200_000, eval_every=10**6)
+
+
+@functools.cache
+def size_of(width: int) -> int:
+    return minillm.count_parameters(minillm.ModelConfig(layers=2, heads=2, width=width)).total
+
+
+def loss_of(flops: float, width: int) -> float:
+    lr = round(0.02 * (64 / width) ** 0.5, 3)
+    config = replace(COMMON, out=out / f"{flops:.2g}-{width}", flops=flops, width=width, learning_rate=lr)
+    loss = minillm.train(config).validation.loss
+    print(f"{flops:.2g} FLOPs, width {width}: {size_of(width):,} parameters, loss {loss:.4f}", flush=True)
+    return loss
+
+
+def isoflop_curve(flops: float) -> dict[int, float]:
+    """Each size's loss. It begins near 20 tokens a parameter, and widens until the best is not at an end."""
+    middle = min(range(2, len(WIDTHS) - 1), key=lambda n: abs(np.log(size_of(WIDTHS[n]) / (flops / 120) ** 0.5)))
+    losses = {n: loss_of(flops, WIDTHS[n]) for n in range(middle - 2, middle + 2)}
+    while True:
+        best = min(losses, key=losses.__getitem__)
+        untried = [n for n in (best - 1, best + 1) if n not in losses and 0 <= n < len(WIDTHS)]
+        if not untried:
+            return {size_of(WIDTHS[n]): losses[n] for n in sorted(losses)}
+        losses[untried[0]] = loss_of(flops, WIDTHS[untried[0]])
+
+
+figure = Figure(figsize=(12, 3.8), layout="constrained")
+curves, sizes, losses = figure.subplots(1, 3)
+minima = []
+for flops in BUDGETS:
+    curve = isoflop_curve(flops)
+    parabola = np.poly1d(np.polyfit(np.log(list(curve)), list(curve.values()), 2))
+    grid = np.geomspace(min(curve), max(curve), 1000)
+    fitted = parabola(np.log(grid))
+    minima.append((grid[fitted.argmin()], fitted.min()))
+    [line] = curves.semilogx(grid, fitted, label=f"{flops:.2g} FLOPs")
+    curves.plot(list(curve), list(curve.values()), "o", color=line.get_color())
+    curves.plot(*minima[-1], "k*", markersize=10)
+curves.set(xlabel="parameters", ylabel="loss (nats per byte)", title="Each budget has a best size")
+curves.legend()
+
+# A power law is a straight line between logarithms.
+size_law, loss_law = (np.poly1d(np.polyfit(np.log(BUDGETS), np.log(y), 1)) for y in np.transpose(minima))
+larger = 3 * BUDGETS[-1]
+best_size, predicted = np.exp(size_law(np.log(larger))), np.exp(loss_law(np.log(larger)))
+width = min(range(8, 400, 4), key=lambda width: abs(24 * width**2 + 283 * width - best_size))  # as `size_of` counts
+reached = loss_of(larger, width)
+
+span = np.array([BUDGETS[0], larger])
+panels = (sizes, size_law, size_of(width), "best size"), (losses, loss_law, reached, "loss")
+for (axes, law, checked, name), found in zip(panels, np.transpose(minima), strict=True):
+    axes.loglog(span, np.exp(law(np.log(span))), "k--", label="the fit")
+    axes.plot(BUDGETS, found, "k*", markersize=10, label="each budget's minimum")
+    axes.plot(larger, checked, "ro", label="trained afterwards")
+    axes.set(xlabel="FLOPs", title=f"The {name} goes as FLOPs to the power {law[1]:.3f}")
+losses.yaxis.set_minor_formatter("{x:.2f}")
+losses.legend()
+figure.savefig(out / "scaling-law.png", dpi=110)
+print(f"The best size grows as compute to the power {size_law[1]:.2f}; Chinchilla's is 0.5. See {out}/scaling-law.png")
+print(f"At {larger:.2g} FLOPs: predicted {predicted:.4f}, reached {reached:.4f} ({reached / predicted - 1:+.1%})")

@@ -167,11 +167,13 @@ def test_an_edited_model_decodes_and_scores_as_written_and_is_never_exported(edi
     minillm.export(random_checkpoint(), tmp_path / "outside")
     run = tmp_path / "run"
     exports = [("export", run, "--out", tmp_path / out) for out in ("hf", "a.gguf")]
-    trained, generated, outside, *exported = edited(
-        name, train("run"), ("generate", run), ("generate", tmp_path / "outside"), *exports, check=run
+    outside = "generate", tmp_path / "outside", "--max-new-tokens", 1
+    trained, generated, outside, allowed, *exported = edited(
+        name, train("run"), ("generate", run), outside, (*outside, "--allow-changed-code"), *exports, check=run
     )
     assert_refused(exported, "cannot be exported")
     assert_refused([outside], "other code")
+    assert allowed.status == 0 and ("such as skip" in allowed.err) == (name == "unet")
     assert not (tmp_path / "hf").exists() and not (tmp_path / "a.gguf").exists()
     assert ("each step reads the whole window" in generated.err) == (name == "shift")
     blocks = 6 if name == "loop" else 2

@@ -3,6 +3,8 @@
 import shlex
 from pathlib import Path
 
+import jax
+
 from minillm.errors import UsageError
 from minillm.model import source
 from minillm.model.config import ModelConfig
@@ -10,32 +12,37 @@ from minillm.model.gpt import GPT
 from minillm.model.weights import Params, abstract_model, assemble, params_of
 from minillm.storage import behaviour, native, runs
 from minillm.storage.checkpoint import misfit
+from minillm.system.progress import log
 
 
 def difference(folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT]) -> str | None:
     """How today's code departs from that of a checkpoint or, with no folder, from the stock architecture."""
-    header = runs.read_header(folder) if folder else {"predictions": None, "model": {}}
-    cause = misfit(params, params_of(abstract_model(config, model_class)))
-    if not cause and not behaviour.computes(assemble(config, params, model_class), header["predictions"]):
-        cause = f"today's {model_class.__name__} predicts otherwise from its weights"
-    if cause and (unknown := native.unknown_fields(header)):
+    stored = runs.read_header(folder)["predictions"] if folder else None
+    if cause := misfit(params, params_of(abstract_model(config, model_class))):
+        return cause
+    if not behaviour.computes(assemble(config, params, model_class), stored):
+        return f"today's {model_class.__name__} predicts otherwise from its weights"
+    return None
+
+
+def explained(cause: str, folder: Path | None) -> str:
+    """With any field that an edit had added, and the way to see the edit."""
+    if folder and (unknown := native.unknown_fields(runs.read_header(folder))):
         cause += f", and ModelConfig lacks its {', '.join(unknown)}"
-    return cause
-
-
-def how_to_see(folder: Path | None) -> str:
     kept = folder and folder.parent / runs.SOURCE
     command = ["diff", "-u", str(kept)] if kept and kept.is_dir() else ["git", "diff"]
-    return f"See any edit with `{shlex.join([*command, str(source.FOLDER)])}`."
+    return f"{cause}. See any edit with `{shlex.join([*command, str(source.FOLDER)])}`."
 
 
 def build(
     name: object, folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT], allow_changes: bool
 ) -> GPT:
-    if cause := misfit(params, params_of(abstract_model(config, model_class))):
-        remedy = "Undo the change: these weights do not fit."
-    else:
-        remedy = "Undo the change, or run the weights all the same with --allow-changed-code (allow_changed_code=True)."
-    if (cause or not allow_changes) and (cause := difference(folder, config, params, model_class)):
-        raise UsageError(f"{name} was made by other code: {cause}. {how_to_see(folder)} {remedy}")
+    if not allow_changes and (cause := difference(folder, config, params, model_class)):
+        remedy = "Undo it, or run the weights all the same with --allow-changed-code (allow_changed_code=True)."
+        raise UsageError(f"{name} was made by other code: {explained(cause, folder)} {remedy}")
+    wanted = params_of(abstract_model(config, model_class))
+    if new := [key for key, x in wanted.items() if key not in params or params[key].shape != x.shape]:
+        log.warning(f"{name} lacks {len(new)} of today's weights, such as {new[0]}. They begin as in a new model.")
+        drawn = params_of(model_class(config, key=jax.random.key(0)))
+        params = params | {key: drawn[key] for key in new}
     return assemble(config, params, model_class)

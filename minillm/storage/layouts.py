@@ -66,7 +66,9 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
     inner, parts = config.mlp_dim, {}
     for name, role in roles_of(abstract_model(config)).items():
         *path, leaf = name.split(".")
-        prefix, module = (f"{names['h'][0]}.{path[1]}.", ".".join(path[2:])) if path[0] == "h" else ("", path[0])
+        in_block = name.startswith("h.")
+        prefix = f"{names['h'][0]}.{path[1]}." if in_block else ""
+        module = ".".join(path[2:] if in_block else path)
         if module not in names or leaf not in ("weight", "bias"):  # an edit to the source added it
             continue
         columns: Sequence[np.ndarray | slice] = (

@@ -14,7 +14,7 @@ from minillm.errors import require
 from minillm.model import source
 from minillm.model.weights import Params, assemble, named_arrays
 from minillm.runs.resuming import Saved
-from minillm.storage import behaviour, compatibility, native
+from minillm.storage import behaviour, compatibility
 from minillm.storage.behaviour import Figures, first_difference
 from minillm.storage.checkpoint import misfit
 from minillm.system import devices, hardware
@@ -101,15 +101,12 @@ class Probe:
         plan, wanted = self.step_fn.plan, named_arrays(self.step_fn.shapes.opt_state)
         config = replace(plan.model, dtype="float32")
         cause = compatibility.difference(saved.folder, config, params, plan.own.model)
-        if cause:
-            return cause
-        cause = misfit(opt_state, jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), wanted))
+        cause = cause or misfit(opt_state, jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), wanted))
         if not cause and saved.training["behaviour"]:
             cause = first_difference(saved.training["behaviour"], self.figures)
         if not cause and saved.training.get("next_step"):
             cause = self._difference_from_format_3(saved, params | opt_state)
-        unknown = native.unknown_fields(saved.header)
-        return f"{cause}, and ModelConfig lacks its {', '.join(unknown)}" if cause and unknown else cause
+        return cause and compatibility.explained(cause, saved.folder)
 
     def _difference_from_format_3(self, saved: Saved, arrays: Params) -> str | None:
         """That stored the figures of one more real step, which a copy of its state takes here."""

@@ -18,7 +18,7 @@ from minillm.model.counts import count_parameters
 from minillm.model.weights import Params, assemble, named_arrays
 from minillm.runs import resuming
 from minillm.runs.folder import RunFolder
-from minillm.storage import behaviour, compatibility, runs
+from minillm.storage import behaviour, runs
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
@@ -60,9 +60,8 @@ class Run:
                 if not (cause := run._resume()):
                     yield run
                     return
-            cause = f"{path} holds a run of other code: {cause}."
-            see = compatibility.how_to_see(path / runs.STEP)
-            require(not plan.out, f"{cause} {see} Undo the change, or choose another out (--out).")
+            cause = f"{path} holds a run of other code: {cause}"
+            require(not plan.out, f"{cause} Undo it, or choose another out (--out).")
             log.warning(f"{cause} This run gets another folder; out (--out) names one.")
 
     def __init__(

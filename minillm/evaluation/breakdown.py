@@ -58,8 +58,8 @@ class Breakdown:
         self.origins = (piece.document for piece in corpus.pieces() if piece.first)
         self.piece_bytes = np.array(list(map(len, store.tokenizer.pieces)))
         self.piece_bytes[list(store.tokenizer.markers.values())] = 0
-        self.total_bytes = int(store.extents[:, 3].sum())
-        require(self.total_bytes, f"{corpus.name} holds nothing but markers or empty completions. Give some text.")
+        self.bytes, self.words = store.extents[:, 3:].sum(0).tolist()  # of what is scored
+        require(self.bytes, f"{corpus.name} holds nothing but markers or empty completions. Give some text.")
         self.documents = store.documents()
         self.finished = array("d")
         self.number = -1
@@ -95,7 +95,7 @@ class Breakdown:
         self.document = document
         self.number += 1
         self.offset = 0
-        self.nats, self.targets = np.zeros((2, noise.blocks_in(document.bytes, self.total_bytes)))
+        self.nats, self.targets = np.zeros((2, noise.blocks_in(document.bytes, self.bytes)))
 
     def _finish(self) -> None:
         size, blocks = self.document.bytes, len(self.nats)

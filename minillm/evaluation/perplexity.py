@@ -1,7 +1,8 @@
 """Perplexity is exp(total nats / targets): cut the text into windows, score their targets, add up, and divide once.
 
-A model reads only so many tokens at once, so a window slides along each document. Every token is a target in exactly
-one window, and the rest of that window is its context. examples/perplexity_by_hand.py does the same with no batching.
+A model reads only so many tokens at once, so a window slides along each document. Each scored token is a target in
+exactly one window, and the rest of that window is its context.
+examples/perplexity_by_hand.py does the same with no batching.
 """
 
 import math
@@ -27,22 +28,21 @@ from minillm.text.store import TokenStore
 def evaluate(
     model: GPT, store: TokenStore, sliding: "SlidingWindow", breakdown: Breakdown, progress: Reporter
 ) -> "Evaluation":
-    """`store` holds the documents' tokens end to end. `breakdown` only looks on, for the figures of each part."""
+    """`store` holds the documents' tokens end to end. `breakdown` counts their bytes and words, and their parts."""
     nats, tokens = 0.0, 0
     for places, logprobs in target_logprobs(model, store, sliding, progress):
         nats -= float(logprobs.sum(dtype=np.float64))
         tokens += len(logprobs)
         breakdown.add(places, logprobs)
 
-    size, words = store.extents[:, 3:].sum(0).tolist()
     return Evaluation(
         perplexity=exp_per(nats, tokens),  # exp(nats / tokens)
         loss=nats / tokens,
-        bits_per_byte=nats / math.log(2) / size,
-        word_perplexity=exp_per(nats, words),
+        bits_per_byte=nats / math.log(2) / breakdown.bytes,
+        word_perplexity=exp_per(nats, breakdown.words),
         tokens=tokens,
-        bytes=size,
-        words=words,
+        bytes=breakdown.bytes,
+        words=breakdown.words,
         window=sliding.window,
         stride=sliding.stride,
         start_token=sliding.start_token,
@@ -57,8 +57,11 @@ class Window(NamedTuple):
 
 
 def windows(store: TokenStore, sliding: "SlidingWindow") -> Iterator[Window]:
-    """With a window of 4 and a stride of 2, after the start token s: [s ABCD], then [bcd EF], then [def GH]."""
-    for document in store.documents():  # from `begin` to `body` it holds a start token, or a prompt
+    """With a window of 4 and a stride of 2, after the start token s: [s ABCD], then [bcd EF], then [def GH].
+
+    In the store a document is: `begin` [a start token, or a prompt that is not scored] `body` [its text] `end`.
+    """
+    for document in store.documents():
         begin = document.begin if sliding.start_token else document.body
         scored = max(document.body, begin + 1)  # up to here; nothing predicts the very first token
         while scored < document.end:

@@ -1,6 +1,7 @@
 """The small parts: norms, a linear layer, embeddings and positions, the KV cache, dropout and the loss.
 
-In Flax, `self.weight[...]` is the array inside a parameter. A matrix is [inputs, outputs].
+In Flax, `self.weight[...]` is the array inside a parameter. A matrix is [inputs, outputs]. A parameter's `role` tells
+the optimizer how to treat it. `x.at[i].get()` is x[i], and `x.at[i].set(y)` is a copy of x with y there.
 """
 
 import math
@@ -17,11 +18,10 @@ from minillm.model.arithmetic import logsumexp, matmul, pick, remat
 from minillm.model.config import ModelConfig
 
 Hidden = Float[Array, "batch time width"]
-Positions = Int[Array, "#batch time"]
+Positions = Int[Array, "#batch time"]  # an axis with a # may also be 1
 Mask = Bool[Array, "#batch queries keys"]  # True where a query may attend to a key
 DropoutRng = Key[Array, "batch"] | None  # one a row, so that splitting a batch changes nothing; None is no dropout
 INIT_STD = 0.02
-# A parameter's `role` tells the optimizer how to treat it: only matrices get Muon, and no norm or bias decays.
 
 
 class LayerNorm(nnx.Module):
@@ -153,7 +153,7 @@ class KVCache:
 
 
 def positions_in(mask: Mask) -> tuple[Int[Array, "#batch 1 queries 1"], Int[Array, "#batch 1 queries keys"]]:
-    """Of the queries and the keys. A token sees all up to itself, wherever they are stored, so it can count them."""
+    """Of queries and keys, for `score_mod` alone. A token sees all up to itself, so it can count them."""
     kv_idx = mask[:, None].cumsum(-1) - 1
     return kv_idx[..., -1:], kv_idx
 
@@ -166,7 +166,7 @@ def dropout(x: Array, rate: float, rng: DropoutRng) -> Array:
 
 
 def fold_in(rng: DropoutRng, *path: ArrayLike) -> DropoutRng:
-    """Other random numbers for each path of indices. JAX has no global seed: randomness is passed by hand."""
+    """Other random numbers for each path of indices."""
     if rng is not None:
         for index in path:
             rng = jax.vmap(jax.random.fold_in, (0, None))(rng, index)

@@ -28,7 +28,7 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 EDITS = {
     "norm": (layers.LayerNorm, "__call__", "standardize(x, self.epsilon)", "jnp.tanh(9 * x)"),
     "linear": (layers.Linear, "__call__", "matmul(x.", "matmul(jnp.abs(x)."),
-    "attention": (Attention, "formula", "mask[:, None], scores,", "mask[:, None], scores - (q_idx - kv_idx),"),
+    "attention": (Attention, "formula", "mask[:, None], scores,", "mask[:, None], scores + positions_in(mask)[1],"),
     "logits": (GPT, "logits", "return matmul(", "return 3 * matmul("),
     "loss": (layers, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
 }

@@ -89,7 +89,7 @@ class TrainConfig:
     attention_dropout: bool | None = unset("drop attention's weights too, as GPT-2 did; slow on a GPU")
     untied: bool | None = unset("give the LM head its own matrix, instead of the token embedding")
     future_layers: int | None = unset("add a future encoder of this many blocks")
-    future_input: str | None = unset("the layers that the future encoder reads (default: all)")
+    future_input: str | None = unset("the layers that it reads (default: last for heads alone, else all)")
     lookahead: int | None = unset("add heads, to predict this many tokens at each place (default: 1; 4 for drafts)")
     freeze_trunk: bool = setting("with --init, train only the future encoder", False)
     drafts_only: bool = setting("with --init, train only heads that guess ahead, for generate --speculative", False)
@@ -257,7 +257,7 @@ def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelC
     elif config.future_layers or config.drafts_only or (config.lookahead or 1) > 1:
         future = FutureConfig(
             layers=config.future_layers or 0,
-            input=config.future_input or "all",
+            input=config.future_input or ("all" if config.future_layers or config.drafts_only else "last"),
             lookahead=config.lookahead or (DRAFT_LOOKAHEAD if config.drafts_only else 1),
             drafts_only=config.drafts_only,
         )

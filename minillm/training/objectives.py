@@ -17,6 +17,7 @@ from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
 from minillm.evaluation.spans import NotFinite
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.auxiliary import with_aux_losses
+from minillm.model.future import FutureEncoder
 from minillm.model.gpt import GPT
 from minillm.model.layers import Activations, cross_entropy
 from minillm.model.rearranged import rematerialize
@@ -27,7 +28,6 @@ from minillm.system.progress import Reporter
 from minillm.training.data import Batch, Data
 from minillm.training.plan import Metrics, Plan, TrainState
 
-HEADS_WEIGHT = 0.3  # of their mean loss, beside the next token's
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
 OUR_METRICS = re.compile(r"step|loss|val_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+")
 
@@ -122,12 +122,13 @@ class MultiToken(Objective):
 
         total, metrics = super().loss(model, activations, micro_batch, batch)
         ahead = _ahead(model, activations, micro_batch.targets)
+        weight = 0.3 if isinstance(model.future, FutureEncoder) else 1.0  # of the heads' mean loss
         for offset, hidden in enumerate(ahead, 1):
             losses, right = in_chunks(score, hidden, jnp.roll(micro_batch.targets, -offset, axis=1), model.config)
             shares = _shares(micro_batch, batch, offset)
             loss = (shares * losses).sum()
             metrics |= {f"loss_{offset + 1}": loss, f"accuracy_{offset + 1}": (shares * right).sum()}
-            total += HEADS_WEIGHT / len(ahead) * loss
+            total += weight / len(ahead) * loss
         return total, metrics
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:

@@ -54,3 +54,18 @@ main.main(["train"])
         process.send_signal(signal.SIGINT)
     finally:
         finish(process, 130)
+
+
+def test_a_ctrl_c_that_lands_in_the_garbage_collector_still_stops():
+    code = """
+import gc, signal, sys, time
+from minillm.cli import commands, main
+def collect(args):
+    gc.callbacks.append(lambda phase, info: gc.callbacks.clear() or signal.raise_signal(signal.SIGINT))
+    gc.collect()
+    for _ in range(600):
+        time.sleep(0.05)
+commands.COMMANDS["train"] = collect
+sys.exit(main.main(["train"]))
+"""
+    assert "Traceback" not in finish(python(code), 130)[1]

@@ -42,7 +42,8 @@ def _sync_folder(path: Path) -> None:
 
 
 def contents(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir()} - SYSTEM_FILES
+    """Less what a file browser or an unfinished write left there."""
+    return {path.name for path in folder.iterdir() if not path.match(".*partial")} - SYSTEM_FILES
 
 
 @contextlib.contextmanager
@@ -61,7 +62,7 @@ def explained(path: Path) -> Iterator[None]:
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write, then renames it to `path`. A failure leaves an earlier file as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.partial")
+    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # another command may write `path` too
     aside.touch()
     try:
         with explained(path):
@@ -81,7 +82,7 @@ def replace_text(path: Path, text: str) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which then becomes `path`. An empty folder is filled, since a shell may stand in it."""
     exists = path.exists()
-    vacant = not exists or (path.is_dir() and not contents(path) - {".partial"})
+    vacant = not exists or (path.is_dir() and not contents(path))
     require(vacant, f"{path} already exists and would be overwritten. Choose a new folder.")
     aside = path / ".partial" if exists else path.with_name(f".{path.name}.partial")
     shutil.rmtree(aside, ignore_errors=True)

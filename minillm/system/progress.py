@@ -43,8 +43,8 @@ def reporting(progress: Reporter | bool) -> Iterator[Reporter]:
 
 
 # Control characters could drive the terminal, and bidirectional overrides reorder what follows them.
-# Surrogates stand for the bytes of a file name that is not UTF-8.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Surrogates stand for the bytes of a file name that is not UTF-8. XML, and so SVG, forbids U+FFFE and U+FFFF.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:

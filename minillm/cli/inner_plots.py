@@ -5,21 +5,18 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from minillm.decoding.prediction import visible_tokens
 from minillm.errors import check_range, require
 from minillm.model.gpt import GPT
 from minillm.storage.checkpoint import Checkpoint
-from minillm.system.progress import log, quoted
+from minillm.system.progress import quoted
 
 MOST_TOKENS, MOST_HEADS = 64, 32
 LONGEST_LABEL = 11  # characters, with the quotes
 
 
 def _tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
-    count, tokens = len(checkpoint.tokenizer.encode_prompt(prompt)), visible_tokens(checkpoint, prompt)
-    require(count <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens, not {count:,}. Shorten --prompt.")
-    if len(tokens) < count:
-        log.info(f"The prompt is longer than the model's context, so the picture shows its last {len(tokens)} tokens.")
+    tokens, room = checkpoint.tokenizer.encode_prompt(prompt), min(MOST_TOKENS, checkpoint.model.config.context)
+    require(len(tokens) <= room, f"The picture has room for {room} tokens, not {len(tokens):,}. Shorten --prompt.")
     return tokens
 
 

@@ -4,8 +4,9 @@ import heapq
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import regex
@@ -15,11 +16,13 @@ from minillm.errors import require
 from minillm.system.hub import fetch
 
 END_OF_TEXT = "<|endoftext|>"
+BYTES = [bytes([byte]) for byte in range(256)]
 # GPT-2 first cuts text into words, numbers, punctuation and white space. No token crosses these cuts.
 WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 # A long run of white space before a word overflows tiktoken's stack. WORDS cuts before the run's last character
 # anyway, so cutting there beforehand changes no token.
-_LONG_SPACE = re.compile(r"[^\S\x1c-\x1f]{10000,}")
+_SPACE = r"[^\S\x1c-\x1f]"
+_LONG_SPACE = re.compile(rf"(?<!{_SPACE}){_SPACE}{{10000,}}+(?!\Z|{re.escape(END_OF_TEXT)})")
 
 # GPT-2's files spell each byte as one visible character: itself if it is one, else a letter from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -45,7 +48,7 @@ class Tokenizer:
     def __init__(self, pieces: Iterable[bytes]):
         self.pieces = tuple(pieces)
         ranks = {piece: token for token, piece in enumerate(self.pieces)}
-        needed = [END_OF_TEXT.encode(), *(bytes([byte]) for byte in range(256))]
+        needed = [END_OF_TEXT.encode(), *BYTES]
         require(all(piece in ranks for piece in needed), f"A vocabulary must hold all 256 bytes and {END_OF_TEXT}.")
         self.end_of_text = ranks.pop(END_OF_TEXT.encode())
         # Other people's models may differ in these four.
@@ -60,7 +63,7 @@ class Tokenizer:
     @classmethod
     def from_merged(cls, merged: Iterable[bytes] = ()) -> "Tokenizer":
         """The 256 bytes, then `merged`, then end-of-text. With nothing merged, this is the bytes tokenizer."""
-        return cls([*(bytes([byte]) for byte in range(256)), *merged, END_OF_TEXT.encode()])
+        return cls([*BYTES, *merged, END_OF_TEXT.encode()])
 
     @classmethod
     def from_vocabulary(cls, vocabulary: Mapping[str, int]) -> "Tokenizer":
@@ -104,7 +107,7 @@ class Tokenizer:
 
     def encode_array(self, text: str, before: str = "") -> np.ndarray:
         """`before` is the text that this one carries on, if any."""
-        cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text) if _before_word(text, run.end())), len(text)]
+        cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text)), len(text)]
         parts = (text[begin:end] for begin, end in pairwise(cuts))
         return np.concatenate([self._encoding.encode_to_numpy(part, allowed_special="all") for part in parts])
 
@@ -121,17 +124,14 @@ class Tokenizer:
         parts = re.split("|".join(map(re.escape, self.markers)), text)
         return sum(len(part.encode()) for part in parts), sum(len(part.split()) for part in parts)
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        """Bytes that form no whole character become U+FFFD."""
-        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+    def decode(self, tokens: Any) -> str:
+        """Ids, in an array or not, or a single one. Bytes that form no whole character become U+FFFD."""
+        ids = np.atleast_1d(list(tokens) if isinstance(tokens, Iterator) else tokens)
+        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
     def piece(self, token: int) -> str:
         r"""One token for display. Part of a character shows as its bytes, such as \xe2\x80."""
         return self.pieces[token].decode(errors="backslashreplace")
-
-
-def _before_word(text: str, index: int) -> bool:
-    return index < len(text) and not text.startswith(END_OF_TEXT, index)
 
 
 Pair = tuple[bytes, bytes]
@@ -141,7 +141,10 @@ LONGEST_WORD = 256  # bytes; the rest of a longer run teaches nothing and would 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """A tokenizer of `size` tokens, or fewer if the texts run out of pairs."""
     found = Counter(chain.from_iterable(regex.findall(WORDS, x) for text in texts for x in text.split(END_OF_TEXT)))
-    words, frequencies = [[bytes([b]) for b in word.encode()[:LONGEST_WORD]] for word in found], list(found.values())
+    words, frequencies = (
+        [[BYTES[byte] for byte in word.encode()[:LONGEST_WORD]] for word in found],
+        list(found.values()),
+    )
     counts: defaultdict[Pair, int] = defaultdict(int)
     holders: defaultdict[Pair, set[int]] = defaultdict(set)  # so that a merge visits only the words it changes
     for word, parts in enumerate(words):
@@ -188,7 +191,7 @@ def recover_merges(tokenizer: Tokenizer) -> list[Pair]:
     merges = []
     for piece in tokenizer.pieces:
         if len(piece) > 1 and piece != END_OF_TEXT.encode():
-            parts = [bytes([byte]) for byte in piece]
+            parts = [BYTES[byte] for byte in piece]
             while len(parts) > 2:
                 parts = merge(parts, min(pairwise(parts), key=lambda pair: ranks.get(b"".join(pair), len(ranks))))
             merges.append((parts[0], parts[-1]))

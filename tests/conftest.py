@@ -31,9 +31,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run a command in this process. `result.json` is its parsed output if it asked for --json."""
     from minillm.cli.main import main
+
+    monkeypatch.setattr("sys.stdin", None)  # nothing is piped
 
     def run(*arguments, status=0):
         capsys.readouterr()

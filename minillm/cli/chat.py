@@ -23,7 +23,7 @@ def answer(checkpoint: Checkpoint, turns: list[Turn], options: Options, stoppabl
             raise
         print()
     if decoder.rows[0].finish == "length":
-        log.info(f"The answer was cut at {len(decoder.rows[0].tokens):,} tokens. --max-new-tokens allows more.")
+        log.info(f"The answer was cut at {len(decoder.rows[0].tokens):,} tokens, by the context or --max-new-tokens.")
     return [*turns, {"role": "assistant", "content": decoder.rows[0].text}]
 
 

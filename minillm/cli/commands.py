@@ -98,24 +98,25 @@ def evaluate(args: Namespace) -> None:
 
 
 def task(args: Namespace) -> None:
-    from minillm.evaluation.tasks import task_files
-
-    inputs = task_files([*args.data, *given(args, ["shots_from"]).values()], ReadOptions(encoding=args.encoding))
-    with _rows_file(args, "per_example", inputs) as write:
+    with _rows_file(args, "per_example") as write:
         options = given(args, [*TASK_FLAGS, "encoding"])
         result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
     present(args, result, views.task)
 
 
+def _named_inputs(args: Namespace) -> list[Path]:
+    names = filter(None, [*(args.data or ()), getattr(args, "shots_from", None)])
+    return [path for name in names if (path := Path(name).expanduser()).exists()]
+
+
 @contextlib.contextmanager
-def _rows_file(args: Namespace, name: str, inputs: Iterable[Path]) -> Iterator[Callable[[Any], object]]:
+def _rows_file(args: Namespace, name: str, inputs: Iterable[Path] = ()) -> Iterator[Callable[[Any], object]]:
     """Yields a function that writes a result as a line of JSON, to the file that the flag names, if any."""
     if getattr(args, name) is None or jax.distributed.is_initialized() and jax.process_index():
         yield lambda row: None
         return
     path = Path(getattr(args, name)).expanduser()
-    named = (Path(source).expanduser() for source in args.data)
-    runs.check_output(flag(name), path, [*inputs, *filter(Path.is_dir, named)])
+    runs.check_output(flag(name), path, [*inputs, *_named_inputs(args)])
     require(path.is_file() or not path.exists(), f"{flag(name)} {path} must name an ordinary file.")
 
     def line(row: Any) -> str:
@@ -164,7 +165,7 @@ def chat(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    options, prompts = _decoding_options(args), args.prompt or [""]
+    options, prompts = _decoding_options(args), args.prompt or [runtime.piped_text()]
     checkpoint = minillm.load(args.model, dtype=args.dtype, plain=args.plain)
     if checkpoint.tokenizer.chat_template:
         log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
@@ -214,6 +215,7 @@ def compare(args: Namespace) -> None:
         if args.out:
             from minillm.cli import plots
 
+            runs.check_output("--out", Path(args.out).expanduser(), _named_inputs(args))
             figure = stack.enter_context(plots.picture(args.out))
             axes = {run: plots.axis_of(run, args.x) for run in args.models}
         reading, options = ReadOptions(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)

@@ -95,7 +95,7 @@ def add_filters(parser: Parser) -> None:
 
 def add_decoding(parser: Parser) -> None:
     add = parser.add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or fewer if beams would pass the context")
+    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or in chat all that the context holds")
     add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
     add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
     add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
@@ -172,7 +172,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")
     generate.add_argument(
-        "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: empty)"
+        "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: piped text)"
     )
     add_decoding(generate)
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import platform
@@ -19,10 +20,21 @@ from minillm.cli.parser import given
 from minillm.errors import UsageError, check_range, require
 from minillm.system import hardware
 from minillm.system.progress import log
+from minillm.text.files import with_lf
 from minillm.text.store import cache_folder
 
 MOST_CPU_DEVICES = 8
 ROOM_FOR_COPIES = 2 * 10**9  # bytes, since each CPU device holds its own weights
+
+
+def piped_text() -> str:
+    """Less the line break that `echo` and editors put last."""
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
+    try:
+        return with_lf(sys.stdin.buffer.read().decode("utf-8-sig")).removesuffix("\n")
+    except UnicodeError:
+        raise UsageError("The piped text is not UTF-8. Convert it, or give --prompt.") from None
 
 
 def cache_compilations() -> None:
@@ -36,7 +48,7 @@ def cache_compilations() -> None:
 @contextlib.contextmanager
 def mending_the_cache() -> Iterator[None]:
     """JAX never replaces a compiled program that a full disk cut short. It only warns, with the program's name."""
-    show = warnings.showwarning
+    show, warn_once = warnings.showwarning, functools.cache(log.warning)
 
     def remove_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
         found = re.match(r"Error (reading|writing) persistent compilation cache entry for '([^']*)'", str(message))
@@ -44,14 +56,11 @@ def mending_the_cache() -> Iterator[None]:
             return show(message, *details, **more)
         folder = Path(jax.config.values["jax_compilation_cache_dir"])
         with contextlib.suppress(OSError):
-            for file in folder.iterdir():
-                if file.name.startswith(f"{found[2]}-"):
-                    file.unlink(missing_ok=True)
-        if found[1] == "writing" and not told:
-            told.append(True)
-            log.warning(f"Compiled programs cannot be kept in {folder}. Free some space, or set MINILLM_CACHE.")
+            for file in folder.glob(f"{found[2]}-*"):
+                file.unlink(missing_ok=True)
+        if found[1] == "writing":
+            warn_once(f"Compiled programs cannot be kept in {folder}. Free some space, or set MINILLM_CACHE.")
 
-    told: list[bool] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
         warnings.showwarning = remove_or_show  # type: ignore[assignment]
@@ -63,7 +72,7 @@ def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
 
     XLA spreads small operations over cores poorly, so a core that works through its own rows is much faster.
     """
-    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.getenv("XLA_FLAGS", ""):
         counts = range(1, min(hardware.cores(), MOST_CPU_DEVICES, max(1, ROOM_FOR_COPIES // copy_bytes)) + 1)
         jax.config.update("jax_num_cpu_devices", max(count for count in counts if not rows or rows % count == 0))
 
@@ -71,21 +80,19 @@ def split_cpu(rows: int | None, copy_bytes: int = 1) -> None:
 def reuse_memory() -> None:
     """glibc returns a step's scratch space to the system, which must then clear every page of it for the next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        for option, value in (trim_threshold, 2**31 - 1), (mmap_max, 0):
-            ctypes.CDLL(None).mallopt(option, value)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD, in malloc.h
+        mallopt(-4, 0)  # M_MMAP_MAX
 
 
 def _gpus_of_a_whole_host() -> list[int] | None:
     """On Slurm, JAX gives each process one GPU. Where a host has only one process, that should have them all."""
-    tasks, hosts = (
-        os.environ.get("SLURM_NTASKS"),
-        os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES"),
-    )
+    tasks = os.getenv("SLURM_NTASKS")
+    hosts = os.getenv("SLURM_STEP_NUM_NODES") or os.getenv("SLURM_NNODES")
     if not tasks or tasks != hosts or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return list(range(len(mask.split(",")) if mask else int(os.environ.get("SLURM_GPUS_ON_NODE", 0)))) or None
+    mask = os.getenv("CUDA_VISIBLE_DEVICES")
+    return list(range(len(mask.split(",")) if mask else int(os.getenv("SLURM_GPUS_ON_NODE", 0)))) or None
 
 
 def join_hosts(args: argparse.Namespace) -> bool:

@@ -3,14 +3,18 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError, require
-from minillm.text.files import ReadOptions, format_of
-from minillm.text.rows import SHEETS, Record, read_rows, sheet_records, text_of
+from minillm.text.files import SHEETS, ReadOptions, format_of, holds_rows
+from minillm.text.rows import Record, read_rows, text_of
+from minillm.text.sheets import find_table, read_table
+
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+NEVER_DROPPED = "question", "passage", "paragraph", "article", "option3", "sol3"  # they change what a row asks
 
 
 class Question(NamedTuple):
@@ -25,20 +29,16 @@ def _choice(context: str, choices: list[str], answer: int, heading: str = "") ->
 
 
 def _own(row: Record) -> Question:
-    context = text_of(row, "context")
-    kinds = [name for name in ("continuation", "choices") if row.fields.get(name) is not None]
-    require(len(kinds) == 1, f'{row.place}: a row needs either "continuation", or "choices" and "answer".')
-    if kinds == ["continuation"]:
+    context, choices = text_of(row, "context"), row.fields.get("choices")
+    one_kind = (choices is None) != (row.fields.get("continuation") is None)
+    require(one_kind, f'{row.place}: a row needs either "continuation", or "choices" and "answer".')
+    if choices is None:
         endings, answer = [text_of(row, "continuation")], None
     else:
-        endings, given = _texts(row, row.fields["choices"]), row.fields.get("answer")
-        answer = _index(row, "answer", len(endings))
-        rivals = [ending.strip() for index, ending in enumerate(endings) if index != answer]
-        if isinstance(given, str) and given.strip() in rivals:
-            cause = f"the answer {given!r} could be choice {answer}, counting from 0, or the choice with that text"
-            raise UsageError(f"{row.place}: {cause}. Give the right choice's place as a JSON number, without quotes.")
-    joined = [not context or not ending or context[-1].isspace() or ending[0].isspace() for ending in endings]
-    pairs = [(context, ending if close else " " + ending) for ending, close in zip(endings, joined, strict=True)]
+        endings = _texts(row, choices)
+        answer = _index(row, "answer", len(endings), texts=endings)
+    # A space parts them where two other characters would meet.
+    pairs = [(context, " " + x if re.match(r"\S\S", context[-1:] + x[:1]) else x) for x in endings]
     return Question(pairs, list(map(len, endings)), answer)
 
 
@@ -47,31 +47,34 @@ def _hellaswag(row: Record) -> Question:
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = f"{text_of(row, 'activity_label')}: {text_of(row, 'ctx_a')} {text_of(row, 'ctx_b').capitalize()}"
-    endings = _texts(row, row.fields["endings"])
+    endings = _texts(row, row.fields.get("endings"))
     return _choice(clean(context), list(map(clean, endings)), _index(row, "label", len(endings)))
 
 
 def _arc(row: Record) -> Question:
-    match row.fields["question"], row.fields.get("choices"):
+    match row.fields.get("question"), row.fields.get("choices"):
         case {"stem": str(question), "choices": [*choices]}, _ if all(isinstance(x, dict) for x in choices):
             texts, labels = ([choice.get(name) for choice in choices] for name in ("text", "label"))
         case str(question), {"text": [*texts], "label": [*labels]} if len(texts) == len(labels):
             pass
         case _:
             raise UsageError(f'{row.place}: an ARC question needs "choices", each with a "text" and a "label".')
-    key, labels = str(row.fields["answerKey"]), list(map(str, labels))
-    require(key in labels, f'{row.place}: "answerKey" must be one of {labels}, not {key!r}.')
+    key, labels = str(row.fields.get("answerKey")), list(map(str, labels))
+    require(key in labels, f'{row.place}: "answerKey" must be one of {labels}, not {key!r}. {WITHHELD}')
     return _choice(f"Question: {question}\nAnswer:", _texts(row, texts), labels.index(key))
 
 
 def _mmlu(row: Record) -> Question:
-    choices = _texts(row, row.fields["choices"]) if "choices" in row.fields else [text_of(row, x) for x in "ABCD"]
-    require(len(choices) == 4, f"{row.place}: MMLU has four choices, not {len(choices)}. {OWN_FORMAT}")
-    listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip("ABCD", choices, strict=True))
+    columns = [row.fields.get(letter) for letter in LETTERS if letter in "ABCD" or row.fields.get(letter)]
+    choices = _texts(row, row.fields.get("choices", columns))
+    require(4 <= len(choices) <= 26, f"{row.place}: MMLU has four choices or more, not {len(choices)}. {OWN_FORMAT}")
+    letters = list(LETTERS[: len(choices)])
+    listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip(letters, choices, strict=True))
     subject = str(row.fields.get("subject") or "").replace("_", " ")
     heading = subject and f"The following are multiple choice questions (with answers) about {subject}.\n\n"
     context = f"{text_of(row, 'question').strip()}\n{listed}Answer:"
-    return _choice(context, list("ABCD"), _index(row, "answer", 4), heading)
+    texts = () if row.fields.get("answer") in letters else choices  # the prompt names the choices by letter
+    return _choice(context, letters, _index(row, "answer", len(letters), texts=texts), heading)
 
 
 def _piqa(row: Record) -> Question:
@@ -93,37 +96,37 @@ def _blimp(row: Record) -> Question:
 
 def _lambada(row: Record) -> Question:
     context, _, word = text_of(row, "text").rpartition(" ")
-    return Question([(context, " " + word)], [len(word)], None)
+    return Question([(context, " " + word)], [], None)
 
 
 class Layout(NamedTuple):
     name: str
     fields: tuple[str, ...]  # a file has this layout if its first row has them all
-    label: str | None  # the field that a test split withholds
     ask: Callable[[Record], Question]
 
     def question(self, row: Record) -> Question:
-        require(isinstance(row.fields, dict), f"{row.place}: the row is not an object. {OWN_FORMAT}")
-        for name in self.fields:
-            require(name in row.fields, f"{row.place}: no field {name!r}, which the first row has.")
-        if self.label and row.fields.get(self.label) in (None, "", -1, "-1"):
-            cause = "the row has no label, as in a test split whose answers are withheld"
-            raise UsageError(f"{row.place}: {cause}. Use a split with labels, such as the validation split.")
+        for name in NEVER_DROPPED:
+            unread = name not in self.fields and row.fields.get(name)
+            require(
+                not unread,
+                f"{row.place}: {name!r} would go unread. Make it part of a context or a choice. {OWN_FORMAT}",
+            )
         return self.ask(row)
 
 
 LAYOUTS = [
-    OWN := Layout("rows of a context and its endings", ("context",), None, _own),
-    Layout("HellaSwag", ("activity_label", "ctx_a", "ctx_b", "endings"), "label", _hellaswag),
-    Layout("ARC", ("question", "answerKey"), "answerKey", _arc),
-    Layout("MMLU", ("question", "choices"), "answer", _mmlu),
-    Layout("MMLU", ("question", "A", "B", "C", "D"), "answer", _mmlu),
-    Layout("PIQA", ("goal", "sol1", "sol2"), "label", _piqa),
-    Layout("WinoGrande", ("sentence", "option1", "option2"), "answer", _winogrande),
-    Layout("BLiMP", ("sentence_good", "sentence_bad"), None, _blimp),
-    LAMBADA := Layout("LAMBADA", ("text",), None, _lambada),
+    OWN := Layout("rows of a context and its endings", ("context",), _own),
+    Layout("HellaSwag", ("activity_label", "ctx_a", "ctx_b", "endings"), _hellaswag),
+    Layout("ARC", ("question", "answerKey"), _arc),
+    Layout("MMLU", ("question", "choices"), _mmlu),
+    Layout("MMLU", ("question", *"ABCD"), _mmlu),
+    Layout("PIQA", ("goal", "sol1", "sol2"), _piqa),
+    Layout("WinoGrande", ("sentence", "option1", "option2"), _winogrande),
+    Layout("BLiMP", ("sentence_good", "sentence_bad"), _blimp),
+    LAMBADA := Layout("LAMBADA", ("text",), _lambada),
 ]
-COLUMNS = sorted({"continuation", "label", "subject", "answer"}.union(*(layout.fields for layout in LAYOUTS)))
+COLUMNS = sum((x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", *LETTERS, *NEVER_DROPPED))
+WITHHELD = "If this is a test split whose answers are withheld, use the validation split."
 OWN_FORMAT = (
     'Write rows as {"context": "She opened the", "continuation": " door"} '
     'or {"context": "Ice is", "choices": ["hot", "cold"], "answer": 1}.'
@@ -131,27 +134,34 @@ OWN_FORMAT = (
 
 
 def layout_of(row: Record) -> Layout:
-    names = list(row.fields) if isinstance(row.fields, dict) else []
-    layout = next((layout for layout in LAYOUTS if set(layout.fields) <= set(names)), None)
-    if layout is None or (layout is LAMBADA and {"label", "answer", "choices", "continuation"} & set(names)):
-        known = ", ".join(dict.fromkeys(layout.name for layout in LAYOUTS[1:]))
-        raise UsageError(f"{row.place}: no field 'context', and {names} are not the fields of {known}. {OWN_FORMAT}")
-    return layout
+    names = set(row.fields)
+    has_label = names & {"label", "answer", "choices", "continuation"}  # then a `text` is no LAMBADA
+    for layout in LAYOUTS:
+        if names.issuperset(layout.fields) and not (layout is LAMBADA and has_label):
+            return layout
+    cause = f"no field 'context', and {list(row.fields)} are not the fields of a benchmark such as HellaSwag or MMLU"
+    raise UsageError(f"{row.place}: {cause}. {OWN_FORMAT}")
 
 
 def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
+    require(holds_rows(path), f"{path} is not a file of rows. A task is JSON Lines, CSV or Parquet.")
     if format_of(path) not in SHEETS:
-        yield from read_rows(path, reading, ())
+        yield from read_rows(path, reading, COLUMNS)
         return
-    _, first = next(sheet_records(path, reading), (0, []))
+    table = find_table(path, reading)
+    first = table.first_row
     if len(first) == 6 and first[5] in list("ABCD") and first[2:] != list("ABCD"):  # MMLU's own files have no header
-        for line, cells in sheet_records(path, reading):
-            require(len(cells) == 6, f"{path}, line {line}: MMLU has a question, four choices and a letter in a row.")
-            yield Record(path, line, "line", dict(zip(["question", *"ABCD", "answer"], cells, strict=True)))
+        named = re.match(r"(\w+)_(dev|val|test)\.", path.name)  # and their subject is in their name
+        for line, values in read_table(path, reading, table):
+            require(len(values) == 6, f"{path}, line {line}: MMLU has a question, four choices and a letter in a row.")
+            fields = dict(zip(["question", *"ABCD", "answer"], values, strict=True), subject=named and named[1])
+            yield Record(path, line, "line", fields)
         return
     for row in read_rows(path, reading, COLUMNS):
-        lists = {name: _unfolded(row.fields[name]) for name in ("choices", "endings") if name in row.fields}
-        yield row._replace(fields=row.fields | lists)
+        if any(row.fields.values()) or row.number == table.line:  # or it is a total, or the header again
+            cells = {name: cell or "" for name, cell in row.fields.items()}  # a task's text may be empty
+            lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
+            yield row._replace(fields=cells | lists)
 
 
 def _unfolded(cell: str) -> Any:
@@ -172,11 +182,15 @@ def _texts(row: Record, choices: Any) -> list[str]:
     return [text_of(row._replace(fields={"choices": choice}), "choices") for choice in choices]
 
 
-def _index(row: Record, field: str, count: int, first: int = 0) -> int:
-    """1, "1", 1.0 and "B" are all the second choice, where numbers start at 0."""
+def _index(row: Record, field: str, count: int, first: int = 0, texts: Iterable[str] = ()) -> int:
+    """1, "1", 1.0 and "B" are all the second choice, where numbers start at 0. None may be another's text."""
     given = row.fields.get(field)
     for index in range(count):
         if str(given).strip() in (f"{first + index}", f"{first + index}.0", chr(ord("A") + index)):
+            rivals = [text.strip() for place, text in enumerate(texts) if place != index]
+            cause = f"the answer {given!r} could be choice {index}, counting from 0, or the choice with that text"
+            ambiguous = isinstance(given, str) and given.strip() in rivals
+            require(not ambiguous, f"{row.place}: {cause}. Give its place as a JSON number, or as a letter.")
             return index
     allowed = f"a number from {first} to {first + count - 1}, or a choice's letter"
-    raise UsageError(f'{row.place}: "{field}" must be {allowed}, not {given!r}.')
+    raise UsageError(f'{row.place}: "{field}" must be {allowed}, not {given!r}. {WITHHELD}')

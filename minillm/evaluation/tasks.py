@@ -4,24 +4,24 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import islice
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minillm.errors import UsageError, check_range, require
-from minillm.evaluation.benchmarks import LAMBADA, OWN, Question, layout_of, task_rows
+from minillm.evaluation.benchmarks import COLUMNS, LAMBADA, OWN, Question, layout_of, task_rows
 from minillm.evaluation.perplexity import exp_per
 from minillm.evaluation.spans import Span, score_spans
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
-from minillm.system.disk import Paths, Place
+from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
-from minillm.text.files import ReadOptions, find_files, format_of
-from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, Record
+from minillm.text.files import ReadOptions
+from minillm.text.rows import Record, listed_rows
+from minillm.text.splits import find_scored
 
-LISTED = Path("rows")  # what messages call rows that come from no file
 Examples = Paths | Iterable[Mapping[str, Any]]
 
 
@@ -94,9 +94,11 @@ def score(
     require_checkpoint(checkpoint)
     spans = []
     for number, pair in enumerate(pairs, 1):
-        valid = isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(part, str) for part in pair)
-        require(valid, f"Pair {number} is not two strings. Give [(context, continuation), ...].")
-        spans.append(_span(checkpoint, f"Pair {number}", *pair))
+        match pair:
+            case str(), str():
+                spans.append(_span(checkpoint, f"Pair {number}", *pair))
+            case _:
+                raise UsageError(f"Pair {number} is not two strings. Give [(context, continuation), ...].")
     with reporting(progress) as report:
         return list(_scores(checkpoint, spans.__iter__, report))
 
@@ -104,11 +106,12 @@ def score(
 class _Example(NamedTuple):
     row: Record
     question: Question
-    shots: str
+    shots: Sequence["_Example"] = ()
 
     def spans(self, checkpoint: Checkpoint) -> Iterator[Span]:
+        solved = "".join("".join(shot.pairs[shot.answer or 0]) + "\n\n" for _, shot, _ in self.shots)
         for context, continuation in self.question.pairs:
-            yield _span(checkpoint, self.row.place, self.question.heading + self.shots + context, continuation)
+            yield _span(checkpoint, self.row.place, self.question.heading + solved + context, continuation)
 
     def judge(self, number: int, scores: Sequence[Score]) -> ExampleScore:
         logprobs, answer = [score.logprob for score in scores], self.question.answer
@@ -120,30 +123,13 @@ class _Example(NamedTuple):
         return ExampleScore(*origin, chosen == answer, normalized == answer, logprobs, chosen, answer)
 
 
-class _Source:
-    """A file or a list of rows, which can be read again and again. Its first row tells its layout."""
-
-    def __init__(self, path: Path, rows: Callable[[], Iterator[Record]]):
-        self.path, self.rows = path, rows
-        first = next(rows(), None)
-        self.layout = layout_of(first) if first else OWN
-        if self.layout is not OWN:
-            log.info(f"Reading {path} as {self.layout.name}, with lm-evaluation-harness's prompt.")
-
-    def solved(self, count: int) -> str:
-        """The first rows with their right continuations, and a blank line after each."""
-        questions = list(map(self.layout.question, islice(self.rows(), count)))
-        require(len(questions) == count, f"{self.path} has only {len(questions)} rows for --shots {count}. Lower it.")
-        return "".join("".join(question.pairs[question.answer or 0]) + "\n\n" for question in questions)
-
-
 def is_task_file(source: str, reading: ReadOptions, *, lambada: bool = False) -> bool:
     """Whether a file, or every file of a folder, is a task. Rows with a `text` are text, unless `lambada` is set."""
     path = Path(source).expanduser()
-    if source and path.is_dir() and os.access(path, os.R_OK):
-        entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+    if source and path.is_dir():
+        entries = [entry for entry in path.glob("*") if not entry.name.startswith((".", "README", "LICENSE"))]
         return bool(entries) and all(is_task_file(str(entry), reading, lambada=lambada) for entry in entries)
-    if not path.is_file() or format_of(path) not in ALWAYS_ROWS + MAYBE_ROWS or reading.text_field:
+    if not path.is_file() or reading.text_field:
         return False
     try:
         layout = layout_of(row := next(task_rows(path, reading)))
@@ -151,31 +137,37 @@ def is_task_file(source: str, reading: ReadOptions, *, lambada: bool = False) ->
         return False  # reading it as text will explain
     if "text" in row.fields:
         return lambada and layout is LAMBADA
-    return layout is not OWN or bool({"continuation", "choices"} & set(row.fields))
+    return layout is not OWN or "continuation" in row.fields or "choices" in row.fields
 
 
-def task_files(sources: Iterable[str], reading: ReadOptions) -> list[Path]:
-    files = [file for source in sources for file in find_files(source, reading)]
-    for file in files:
-        is_rows = format_of(file) in ALWAYS_ROWS + MAYBE_ROWS
-        require(is_rows, f"{file} is not a file of rows. A task is JSON Lines, CSV or Parquet.")
-    return list({file.resolve(): file for file in files}.values())
-
-
-def _sources(data: Examples, reading: ReadOptions) -> list[_Source]:
+def _read(data: Examples, reading: ReadOptions, name: str) -> dict[Path, list[Record]]:
+    """Each file's rows. `name` is what messages call rows that come from no file."""
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
-    if all(isinstance(item, str | os.PathLike) for item in given):
-        return [_Source(file, partial(task_rows, file, reading)) for file in task_files(map(os.fspath, given), reading)]
-    rows = [Record(LISTED, n, "row", dict(x) if isinstance(x, Mapping) else x) for n, x in enumerate(given, 1)]
-    return [_Source(LISTED, rows.__iter__)]
+    if not all(isinstance(item, str | os.PathLike) for item in given):
+        return {Path(name): list(listed_rows(given, Path(name), COLUMNS))}
+    return {file: list(task_rows(file, reading)) for file in chain(*find_scored(as_paths(given), reading).values())}
 
 
-def _examples(sources: list[_Source], shots: int, teacher: _Source | None) -> Iterator[_Example]:
-    for source in sources:
-        solved = (teacher or source).solved(shots)
-        itself = teacher is None or (source.path != LISTED and teacher.path.resolve() == source.path.resolve())
-        for row in islice(source.rows(), shots if itself else 0, None):
-            yield _Example(row, source.layout.question(row), solved)
+def _questions(rows: list[Record]) -> Iterator[_Example]:
+    """The first row tells the layout of all."""
+    return (_Example(row, layout_of(rows[0]).question(row)) for row in rows)
+
+
+def _examples(rows: list[Record], count: int, teachers: Iterable[list[Record]]) -> Iterator[_Example]:
+    """Each after the first `count` rows of its own subject among the `teachers`. Such a row is not scored."""
+
+    @cache
+    def shots_under(heading: str) -> list[_Example]:
+        examples = chain(*map(_questions, teachers))
+        shots = list(islice((x for x in examples if not heading or x.question.heading in (heading, "")), count))
+        few = f"There are only {len(shots)} rows{heading and f' under {heading.strip()!r}'} for --shots {count}."
+        require(len(shots) == count, f"{few} Lower it, or give --shots-from more.")
+        return shots
+
+    for row, question, _ in _questions(rows):
+        shots = shots_under(question.heading)
+        if not any(shot.row.number == row.number and shot.row.path.resolve() == row.path.resolve() for shot in shots):
+            yield _Example(row, question, shots)
 
 
 def _summary(results: list[ExampleScore]) -> TaskResult:
@@ -197,14 +189,14 @@ def evaluate_task(
     *,
     limit: int | None = None,
     shots: int = 0,
-    shots_from: Place | Iterable[Mapping[str, Any]] | None = None,
+    shots_from: Examples | None = None,
     encoding: str | None = None,
     on_example: Callable[[ExampleScore], object] | None = None,
     progress: Reporter | bool = quiet,
 ) -> TaskResult:
     """`data` is rows, or the files that hold them. `limit` scores only the first so many.
 
-    Before each question stand `shots` solved ones: the first of `shots_from`, or else of its own file.
+    Before each question stand `shots` solved ones: the first of its subject in `shots_from`, or in its own file.
     """
     require_checkpoint(checkpoint)
     check_range("limit", limit, 1, 10**12)
@@ -213,21 +205,18 @@ def evaluate_task(
     reading = ReadOptions(encoding=encoding)
     by_file: dict[str, list[ExampleScore]] = {}
     with reporting(progress) as report:
-        sources = _sources(data, reading)
-        teachers = [] if shots_from is None else _sources(shots_from, reading)
-        require(shots_from is None or len(teachers) == 1, "--shots-from takes one file of rows.")
-
-        def examples() -> Iterator[_Example]:
-            return islice(_examples(sources, shots, teachers[0] if teachers else None), limit)
-
-        scores = _scores(checkpoint, lambda: (span for x in examples() for span in x.spans(checkpoint)), report)
-        for number, example in enumerate(examples()):
+        files = _read(data, reading, "rows")
+        teachers = () if shots_from is None else _read(shots_from, reading, "shots_from").values()
+        for file, rows in files.items():
+            if rows and (layout := layout_of(rows[0])) is not OWN:
+                log.info(f"{file} has the fields of {layout.name}, and gets that benchmark's prompt.")
+        examples = list(islice(chain(*(_examples(rows, shots, teachers or [rows]) for rows in files.values())), limit))
+        scores = _scores(checkpoint, lambda: (span for x in examples for span in x.spans(checkpoint)), report)
+        for number, example in enumerate(examples):
             result = example.judge(number, list(islice(scores, len(example.question.pairs))))
             by_file.setdefault(str(example.row.path), []).append(result)
             if on_example:
                 on_example(result)
         require(by_file, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
-        if unscored := [str(source.path) for source in sources if str(source.path) not in by_file]:
-            log.info(f"No row was scored in {', '.join(unscored)}.{' --limit counts over all files.' if limit else ''}")
     total = _summary([result for results in by_file.values() for result in results])
-    return replace(total, files={name: _summary(x) for name, x in by_file.items()}) if sources[1:] else total
+    return replace(total, files={name: _summary(x) for name, x in by_file.items()}) if len(files) > 1 else total

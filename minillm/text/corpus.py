@@ -3,20 +3,24 @@
 import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from minillm.errors import UsageError, require
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import log
-from minillm.text.documents import WIKITEXT, Document, holds_rows, read_documents, read_wikitext
-from minillm.text.files import BLOCK, LONGEST_RUN, ReadOptions, garbles_utf8
-from minillm.text.splits import Found, find_all
+from minillm.text.documents import Document, Documents, file_documents, row_documents, wanted_fields, with_documents
+from minillm.text.files import BLOCK, LONGEST_RUN, ReadOptions, holds_rows
+from minillm.text.rows import listed_rows
+from minillm.text.splits import Found, find_scored
 
 HOLD_OUT = 10**6  # characters at most, so that validation stays quick on a large corpus
 BPE_SAMPLE = 5 * 10**6  # characters
@@ -51,7 +55,7 @@ class CorpusStats:
 
 
 class Corpus:
-    """Documents to score. Build one with `from_files` or `from_texts`; the rest is private."""
+    """Documents to score. Build one with `from_files`, `from_rows` or `from_texts`; the rest is private."""
 
     def __init__(self, name: str, pieces: Callable[[], Iterator[Piece]], files: Iterable[Path] = ()):
         self.name, self._pieces, self.files = name, pieces, list(files)
@@ -60,37 +64,42 @@ class Corpus:
     def from_files(
         cls, data: Paths, *, text_field: str | None = None, prompt_field: str | None = None, encoding: str | None = None
     ) -> "Corpus":
-        """Files of text or of rows, folders of them, and `wikitext-2:SPLIT`."""
+        """Files of text or of rows, folders of them, and `wikitext-2:SPLIT`. Of splits, only the held-out one."""
         return cls.from_groups([as_paths(data)], ReadOptions(text_field, prompt_field, encoding))[0]
 
     @classmethod
     def from_groups(cls, groups: Sequence[Sequence[str] | Found], reading: ReadOptions) -> list["Corpus"]:
         """A corpus for each group of sources. A field that was named must apply to some file, in any of them."""
-        has_rows: dict[Path, bool] = {}
-
-        def corpus(group: Sequence[str] | Found) -> Corpus:
-            sources, entries = list(group), _find(group, reading)
-            files = [entry for entry in entries if isinstance(entry, Path)]
-            has_rows.update((file, holds_rows(file, reading)) for file in files if file not in has_rows)
-
-            def pieces() -> Iterator[Piece]:
-                for entry in entries:
-                    for document in (
-                        read_documents(entry, reading, has_rows[entry]) if isinstance(entry, Path) else [entry]
-                    ):
-                        yield from _cut(document)
-
-            return cls(", ".join(sources[:3]) + (" and more" if sources[3:] else ""), pieces, files)
-
-        corpora = list(map(corpus, groups))
-        for flag, field in ("--text-field", reading.text_field), ("--prompt-field", reading.prompt_field):
-            require(not field or any(has_rows.values()), f"{flag} applies to JSON, CSV, Parquet and Arrow files only.")
+        corpora = []
+        for group in groups:
+            found = group if isinstance(group, dict) else find_scored(group, reading)
+            name = ", ".join(islice(found, 3)) + " and more" * (len(found) > 3)
+            files = _readable(found, reading)
+            corpora.append(cls._of(name, [file_documents(file, reading) for file in files], filter(Path.exists, files)))
+        applies = any(holds_rows(file) for corpus in corpora for file in corpus.files)
+        named = reading.text_field or reading.prompt_field
+        require(applies or not named, "--text-field and --prompt-field apply to JSON, CSV, Parquet and Arrow only.")
         return corpora
 
     @classmethod
-    def from_texts(cls, texts: Iterable[str], name: str = "the text") -> "Corpus":
-        documents = [Document([text], name) for text in texts]
-        return cls(name, lambda: (piece for document in documents for piece in _cut(document)))
+    def from_rows(
+        cls, rows: Iterable[Mapping[str, Any]], *, text_field: str | None = None, prompt_field: str | None = None
+    ) -> "Corpus":
+        """Dictionaries, read as a file's rows are: texts, pairs or chats. They are held in memory."""
+        reading = ReadOptions(text_field, prompt_field)
+        listed = list(listed_rows(rows, Path("rows"), wanted_fields(reading)))
+        return cls._of("the rows", [row_documents(lambda: listed, reading)])
+
+    @classmethod
+    def from_texts(cls, texts: str | Iterable[str], name: str = "the text") -> "Corpus":
+        """A document for each string, exactly as it is. They are held in memory."""
+        listed = [texts] if isinstance(texts, str) else list(texts)
+        require(all(isinstance(text, str) for text in listed), "Give strings. For dictionaries, use from_rows.")
+        return cls._of(name, [lambda: (Document([text], name) for text in listed)])
+
+    @classmethod
+    def _of(cls, name: str, parts: list[Documents], files: Iterable[Path] = ()) -> "Corpus":
+        return cls(name, lambda: (piece for part in parts for document in part() for piece in _cut(document)), files)
 
     @classmethod
     def embedded(cls) -> "Corpus":
@@ -124,7 +133,29 @@ class Corpus:
         require(same, f"The text of {self.name} changed while it was being read. Run the command again.")
 
     def split(self, most: int | None = None) -> tuple["Corpus", "Corpus"]:
-        """Text to train on, and the last tenth to validate on, or the last `most` characters if those are fewer."""
+        """Text to train on, and the last tenth to validate on, or the last `most` characters if those are fewer.
+
+        If a document would stand on both sides, every repeat in the corpus is dropped first.
+        """
+        training, held_out = self._split(most)
+        digests = self.fingerprints()
+        # One document may lie across the cut, and then counts on both sides.
+        trained, first_held = training.stats.documents, len(digests) - held_out.stats.documents
+        if set(digests[trained:]).isdisjoint(digests[:trained]) and digests.index(digests[first_held]) == first_held:
+            return training, held_out
+        firsts = set(np.unique(digests, return_index=True)[1])
+        log.info(f"Dropped {len(digests) - len(firsts):,} repeated documents, so that none is trained on and held out.")
+
+        def pieces() -> Iterator[Piece]:
+            number = -1
+            for piece in self._pieces():
+                number += piece.first
+                if number in firsts:
+                    yield piece
+
+        return Corpus(self.name, pieces, self.files)._split(most)
+
+    def _split(self, most: int | None) -> tuple["Corpus", "Corpus"]:
         total, count, most = self.stats.characters, self.stats.documents, most or HOLD_OUT
         if self.stats.has_loss_mask:
             require(count >= 2, f"{self.name} has one pair, and one must be held out. Give more, or --val-data.")
@@ -157,33 +188,23 @@ class Corpus:
                     yield (taken := text[: math.ceil(owed)])
                     owed -= len(taken)
 
-    def fingerprints(self) -> Iterator[bytes]:
-        """A digest of each document that is not blank."""
-        digest, blank = hashlib.sha256(), True
+    def fingerprints(self) -> list[bytes]:
+        """A digest of each document. A blank one is like no other."""
+        digests = []
         for piece in self.pieces():
             if piece.first:
-                yield from () if blank else [digest.digest()]
-                digest, blank = hashlib.sha256(), True
-            digest.update(piece.encoded())
-            blank = blank and not piece.text.strip()
-        yield from () if blank else [digest.digest()]
+                digests.append(b"" if piece.text.strip() else os.urandom(16))
+            digests[-1] = hashlib.sha256(digests[-1] + piece.encoded()).digest()
+        return digests
 
 
-def _find(sources: Sequence[str] | Found, reading: ReadOptions) -> list[Path | Document]:
+def _readable(found: Found, reading: ReadOptions) -> list[Path]:
     """Each file once, however many names and links lead to it."""
-    files_of = sources if isinstance(sources, dict) else find_all(sources, reading)
-    found: list[Path | Document] = []
-    for source in sources:
-        found += [read_wikitext(source.removeprefix(WIKITEXT))] if source.startswith(WIKITEXT) else files_of[source]
-    unique: dict[object, Path | Document] = {}
-    for entry in found:
-        status = entry.stat() if isinstance(entry, Path) else None
-        unique.setdefault((status.st_dev, status.st_ino) if status and status.st_ino else str(entry), entry)
-    if len(unique) < len(found):
-        log.info(f"{len(found) - len(unique)} of the files were reached twice. Each is read once.")
-    if garbled := [entry for entry in unique.values() if isinstance(entry, Path) and garbles_utf8(entry, reading)]:
-        files = f"{garbled[0]}{f' and {len(garbled) - 1} more are' if garbled[1:] else ' is'}"
-        log.warning(f"{files} valid UTF-8, which --encoding {reading.encoding} garbles. Save all the files as UTF-8.")
+    unique: dict[object, Path] = {}
+    for files in found.values():
+        for file in with_documents(files, reading):
+            inode, device = file.stat()[1:3] if file.exists() else (0, 0)
+            unique.setdefault((inode or file, device), file)
     return list(unique.values())
 
 

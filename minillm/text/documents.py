@@ -1,21 +1,39 @@
 """What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
 from minillm.system.progress import log
-from minillm.text.chat import Turn, read_turns
-from minillm.text.files import ReadOptions, format_of, read_blocks, with_lf
-from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS, NotJSON, Record, pyarrow, read_rows, text_of
+from minillm.text.files import (
+    WIKITEXT,
+    ReadOptions,
+    format_of,
+    holds_rows,
+    is_code,
+    read_blocks,
+    refuse_if_garbled,
+    with_lf,
+)
+from minillm.text.rows import BadJSON, Names, Record, read_rows, text_of
+from minillm.text.splits import splits_of
+from minillm.text.turns import PREAMBLE, Turn, is_learned, lists_turns, read_turns, with_preamble
 
-WIKITEXT = "wikitext-2:"
-PAIRS = {"completion": "prompt", "output": "instruction", "response": "instruction"}  # ours, Alpaca's and Dolly's
 CHATS = "messages", "conversation", "conversations"
-ASIDES = "input", "context"  # what an instruction is about
+ASIDES = "input", "context"  # what a prompt is about
+Form = tuple[str | None, str]  # the fields of a row's prompt, if it is a pair, and of its text
+FORMS: list[Form] = [
+    (None, "text"),
+    ("prompt", "completion"),
+    ("instruction", "output"),  # Alpaca's
+    ("instruction", "response"),  # Dolly's
+    *((None, name) for name in CHATS),
+    ("prompt", "response"),
+]
 
 
 class Document(NamedTuple):
@@ -30,103 +48,121 @@ class Document(NamedTuple):
         return "a chat" if self.turns else "plain text" if self.prompt is None else "a pair"
 
 
-def _wanted(reading: ReadOptions) -> list[str]:
-    texts = [reading.text_field] if reading.text_field else ["text", *PAIRS]
-    if reading.prompt_field:
-        return [*texts, reading.prompt_field, *ASIDES]
-    return texts if reading.text_field else [*texts, *PAIRS.values(), *ASIDES, *CHATS]
+Documents = Callable[[], Iterable[Document]]  # each call reads them anew
 
 
-def _fields(row: Record, reading: ReadOptions) -> tuple[str | None, str]:
-    """The fields of a row's prompt, if it is a pair, and of its text."""
-    names = row.fields if isinstance(row.fields, dict) else {}
-    if not reading.text_field and "text" not in names:
-        for answer, prompt in PAIRS.items():
-            if answer in names and (reading.prompt_field or prompt in names):
-                return reading.prompt_field or prompt, answer
-    if not (reading.text_field or reading.prompt_field or isinstance(names.get("text"), str)):
-        return None, next((name for name in CHATS if isinstance(names.get(name), list)), "text")
-    return reading.prompt_field, reading.text_field or "text"
+def _forms(reading: ReadOptions) -> list[Form]:
+    if reading.text_field:
+        return [(reading.prompt_field, reading.text_field)]
+    return [(reading.prompt_field or prompt, text) for prompt, text in FORMS]
 
 
-def _prompt(row: Record, field: str, reading: ReadOptions) -> str:
-    prompt = text_of(row, field, "--prompt-field")
-    if reading.prompt_field or field != "instruction":
-        return prompt
-    asides = (text_of(row, name) for name in ASIDES if row.fields.get(name))
-    return "".join(f"{part}\n\n" for part in (prompt, *asides))
+def wanted_fields(reading: ReadOptions) -> Names:
+    return tuple(filter(None, chain(*_forms(reading), ASIDES, PREAMBLE, ["tools"])))
 
 
-def holds_rows(path: Path, reading: ReadOptions) -> bool:
-    """A CSV or JSON file without the text's field is plain text, unless the user named a field."""
-    kind = format_of(path)
-    if kind not in ALWAYS_ROWS + MAYBE_ROWS:
-        return False
-    named, text = reading.text_field or reading.prompt_field, reading.text_field or "text"
-    try:
-        top = list(islice(read_rows(path, reading, _wanted(reading)), 100 if kind == ".json" else 1))
-    except NotJSON:
-        start = next(read_blocks(path, reading))
-        if (
-            named
-            or kind in ALWAYS_ROWS
-            or any(f'"{name}"' in start for name in ("text", "completion", *PAIRS.values(), *CHATS))
-        ):
-            raise
-        log.info(f"{path} is not valid JSON, so it is read as plain text.")
-        return False
-    for row in top:
-        if isinstance(row.fields, dict) and _fields(row, reading)[1] in row.fields:
-            _explain_prompt(row, reading)
-            return True
-    if not top or kind in ALWAYS_ROWS:
-        return True
-    names = list(top[0].fields) if isinstance(top[0].fields, dict) else []
-    lacking = f"{path} has no field {text!r}, only {names}" if names else f"{path} has no rows with fields"
-    require(not named, f"{lacking}. Change --text-field, or leave that file out.")
-    log.info(f"{lacking}, so it is read as plain text. --text-field chooses a field.")
-    return False
+@cache
+def _forms_in(reading: ReadOptions, *names: str) -> list[Form]:
+    return [form for form in _forms(reading) if {None, *names}.issuperset(form)]
 
 
-def _explain_prompt(row: Record, reading: ReadOptions) -> None:
-    prompt, answer = _fields(row, reading)
-    asides = [name for name in ASIDES if name in row.fields and name not in (prompt, answer)]
-    if prompt == "instruction" and not reading.prompt_field:
-        form = "".join(f"{{{name}}}\n\n" for name in (prompt, *asides))
-        log.info(f"{row.path} holds pairs: the prompt is {form!r}, less any empty field, and {answer!r} answers it.")
-    elif prompt and asides:
-        log.warning(f"{row.path} has a field {asides[0]!r}, which goes unread: the prompt is {prompt!r} alone.")
+def _form_of(row: Record, reading: ReadOptions) -> Form:
+    """The first form whose text the row fills."""
+    forms = _forms_in(reading, *row.fields)
+    if not forms:
+        prompt, text = ["NAME", "NAME", *row.fields][-2:]
+        lacking = f"no field {reading.text_field or 'text'!r}{' with a prompt' if reading.prompt_field else ''}"
+        raise UsageError(
+            f"{row.place}: {lacking}, only {list(row.fields)}. Choose the text, as with --text-field {text}, "
+            f"or a pair, as with --prompt-field {prompt} --text-field {text}"
+        )
+    filled = [form for form in forms if row.fields[form[1]] is not None] or forms
+    for _, name in filled[1:]:
+        both = filled[0][1] == "text" and name in CHATS and lists_turns(row.fields[name])
+        require(not both, f"{row.place} has a text and a chat. Choose --text-field text or --text-field {name}")
+    return filled[0]
 
 
-def _chat(row: Record, fields: list[str]) -> Document:
-    turns = [turn for field in fields for turn in read_turns(row, field)]
-    answers = [turn["content"] for turn in turns if turn["role"] == "assistant"]
-    require(answers, f"{row.place}: the chat has no turn of the assistant, so nothing in it counts. Remove it.")
-    asked = "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
-    return Document(["\n".join(answers)], f"{row.path}:{row.number}", row.fields.get("id"), asked, turns)
+def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
+    """Less the files of rows that have no known field. Alone, or as a split, reading such a file will explain."""
+    beside_code, skipped = any(map(is_code, files)), set()
+    for file in set(filter(holds_rows, files)).difference(splits_of(files)):
+        fewest = 2 if beside_code and format_of(file) == ".json" else 1  # a lone object is a program's settings
+        try:
+            top = list(islice(read_rows(file, reading, wanted_fields(reading)), fewest))
+        except BadJSON:
+            if fewest == 1:
+                raise
+            top = []
+        if len(top) < fewest or not _forms_in(reading, *top[0].fields):
+            skipped.add(file)
+    if len(skipped) in (0, len(files)) or reading.text_field:
+        return files
+    log.info(f"Skipped {len(skipped)} files of rows or settings that hold no documents (such as {min(skipped)}).")
+    return [file for file in files if file not in skipped]
 
 
-def read_documents(path: Path, reading: ReadOptions, rows: bool) -> Iterator[Document]:
-    if not rows:
-        yield Document(read_blocks(path, reading), f"{path}:1")
-        return
-    for row in read_rows(path, reading, _wanted(reading)):
-        prompt_field, text_field = _fields(row, reading)
-        if isinstance(row.fields, dict) and isinstance(row.fields.get(text_field), list):
-            yield _chat(row, [prompt_field, text_field] if prompt_field else [text_field])
-            continue
-        text = with_lf(text_of(row, text_field, "--text-field"))
-        prompt = with_lf(_prompt(row, prompt_field, reading)) if prompt_field else None
-        yield Document([text], f"{path}:{row.number}", row.fields.get("id"), prompt)
+def _prompt(row: Record, field: str, answer: str, reading: ReadOptions) -> str:
+    """With what it is about. Each part of such a prompt, or of an instruction, ends in a blank line."""
+    asides = [name for name in ASIDES if name in row.fields and name not in (field, answer)]
+    parts = [text_of(row, field), *(text_of(row, name) for name in asides if row.fields[name])]
+    gap = "\n\n" if asides or (field == "instruction" and not reading.prompt_field) else ""
+    return with_lf("".join(part + gap for part in parts))
 
 
-def read_wikitext(split: str) -> Document:
+def _document(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
+    prompt_field, field = form
+    origin = f"{row.path}:{row.number}", row.fields.get("id")
+    if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
+        turns = [turn for name in filter(None, form) for turn in read_turns(row, name)]
+    else:
+        text = with_lf(text_of(row, field))
+        prompt = prompt_field and _prompt(row, prompt_field, field, reading)
+        if prompt is None or not pairs_are_chats:
+            return Document([text], *origin, prompt)
+        turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
+    require(not row.fields.get("tools"), f"{row.place}: 'tools' is not read. Describe them in the system turn.")
+    turns = with_preamble(row, turns)
+    answers = [turn["content"] for turn in turns if is_learned(turn)]
+    require(answers, f"{row.place}: the chat has no turn of the assistant that counts. Remove it.")
+    asked = "\n".join(turn["content"] for turn in turns if not is_learned(turn))
+    return Document(["\n".join(answers)], *origin, asked, turns)
+
+
+def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
+    """If any pair has a system prompt or a history, all become chats, since a pair has no place for those."""
+    has_pairs = any(_form_of(row, reading)[0] for row in islice(rows(), 1))
+    pairs_are_chats = has_pairs and any(row.fields.get(name) for row in rows() for name in PREAMBLE)
+    tell_once = cache(log.info)
+
+    def documents() -> Iterator[Document]:
+        skipped = 0
+        for row in rows():
+            form = _form_of(row, reading)
+            if any(row.fields[name] is None for name in form if name):
+                skipped += 1
+            else:
+                yield _document(row, form, reading, pairs_are_chats)
+        if skipped:
+            tell_once(f"Skipped {skipped:,} rows of {row.path} that hold no text, a total or the header.")
+
+    return documents
+
+
+def file_documents(path: Path, reading: ReadOptions) -> Documents:
+    if str(path).startswith(WIKITEXT):
+        return cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
+    refuse_if_garbled(path, reading)
+    if holds_rows(path):
+        return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
+    return lambda: [Document(read_blocks(path, reading), f"{path}:1")]
+
+
+def _wikitext(split: str) -> list[Document]:
     """WikiText-2 as one document, its rows joined by blank lines as in published perplexities."""
     require(split in ("train", "validation", "test"), f"{WIKITEXT}{split}: choose :train, :validation or :test.")
-    pyarrow()
     name = f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet"
     path = fetch("Salesforce/wikitext", name, repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")
-    if path is None:
-        raise UsageError(f"The hub does not serve {name} of Salesforce/wikitext. Give --data a local copy.")
-    rows = ("".join(document.blocks) for document in read_documents(path, ReadOptions(), rows=True))
-    return Document(["\n\n".join(rows)], WIKITEXT + split)
+    assert path, name
+    rows = (row.fields["text"] for row in read_rows(path, ReadOptions(), ("text",)))
+    return [Document([with_lf("\n\n".join(rows))], WIKITEXT + split)]

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import io
 import lzma
 import os
@@ -20,8 +21,12 @@ from minillm.system.progress import log
 
 BLOCK = 2**18  # bytes read at once
 LONGEST_RUN = 2**24  # characters that must be held at once: a row, or text with no break between words
+WIKITEXT = "wikitext-2:"  # and a split: a source that is no file
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-JSON_LINES, SHEETS, COLUMNAR = (".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+SHEETS = ".csv", ".tsv"
+COLUMNAR = ".parquet", ".arrow"
+_CODE = re.compile(r"\.(py|ipynb|sh|bat|[jt]sx?|c|cc|cpp|cu|h|rs|go|java|rb|r|lua|ya?ml|toml)")
+_TOKEN_IDS = re.compile(r"(.*[-_.])?(train|val)[\d_]*\.(bin|npy)")  # as nanoGPT and llm.c name them
 _STREAMS = {".xz": lzma.LZMADecompressor, ".bz2": bz2.BZ2Decompressor}
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x1a]")  # a tenth of compressed data, and next to absent from text
 _SAVE_AS_TEXT = "Save its text first, as .txt or .csv."
@@ -52,15 +57,24 @@ def format_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
+def holds_rows(path: Path) -> bool:
+    return format_of(path) in (".json", ".jsonl", ".ndjson", *SHEETS, *COLUMNAR)
+
+
+def is_code(path: Path) -> bool:
+    return bool(_CODE.fullmatch(path.suffix))
+
+
 def find_files(source: str, reading: ReadOptions) -> list[Path]:
     """A file itself, or the text files below a folder in order of name."""
     path = Path(source).expanduser()
+    if source.startswith(WIKITEXT):
+        return [path]
     require(source and path.exists(), f"{source!r} does not exist. Give a file or a folder of text.")
     if not path.is_dir():
         require(path.is_file(), f"{path} is a pipe or a device, and data is read twice. Save it to a file first.")
-        if kind := _other_kind(path):
-            raise UsageError(f"{path} is {kind}")
-        require(_reason_to_skip(path, reading) != "empty", f"{path} is empty. Give a file that holds text.")
+        kind = _other_kind(path)
+        require(not kind, f"{path} is {kind}")
         return [path]
     files: list[Path] = []
     skipped: dict[str, list[Path]] = {}
@@ -86,6 +100,8 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
 
 
 def _other_kind(path: Path) -> str | None:
+    ids = f"{path} holds token ids, not text. Give the text that it was made from, such as input.txt."
+    require(not _TOKEN_IDS.fullmatch(path.name), ids)
     start = next(_bytes(path), b"")
     if start[257:262] == b"ustar":
         return "a tar archive. Unpack it, and give the folder."
@@ -108,7 +124,7 @@ def _reason_to_skip(path: Path, reading: ReadOptions) -> str | None:
         return "unreadable"
     except UnicodeError:
         return None  # reading it will explain
-    binary = "\0" in start or start.startswith("%PDF-") or len(_CONTROLS.findall(start)) > max(1, len(start) / 50)
+    binary = "\0" in start or len(_CONTROLS.findall(start)) > max(1, len(start) / 50)
     return "empty" if not start else "binary" if binary else None
 
 
@@ -119,8 +135,7 @@ def _bytes(path: Path) -> Iterator[bytes]:
             yield from iter(lambda: file.read(BLOCK), b"")
             return
         try:
-            if not file.peek(1):
-                raise EOFError("it has no bytes")
+            require(file.peek(1), "it has no bytes")
             if suffix in _STREAMS:
                 yield from filter(None, _every_stream(file, _STREAMS[suffix]))
                 return
@@ -137,8 +152,7 @@ def _every_stream(file: io.BufferedReader, decompressor: Any) -> Iterator[bytes]
         if data := data.lstrip(b"\0"):
             yield (stream := decompressor()).decompress(data, BLOCK)
             while not stream.eof:
-                if stream.needs_input and not file.peek(1):
-                    raise EOFError("it ends early")
+                require(file.peek(1) or not stream.needs_input, "it ends early")
                 yield stream.decompress(file.read(BLOCK * stream.needs_input), BLOCK)
             data = stream.unused_data
 
@@ -153,18 +167,17 @@ def _codec(reading: ReadOptions) -> codecs.CodecInfo:
 
 
 def _decode(path: Path, reading: ReadOptions, errors: str) -> Iterator[str]:
-    codec = _codec(reading)
-    yield from webencodings.iter_decode(_bytes(path), webencodings.Encoding(codec.name, codec), errors)[0]
+    """A byte-order mark wins over --encoding."""
+    encoding = webencodings.Encoding("", _codec(reading))
+    return webencodings.iter_decode(_bytes(path), encoding, errors)[0]
 
 
-def garbles_utf8(path: Path, reading: ReadOptions) -> bool:
-    """Whether `--encoding` would garble a file that is UTF-8. Other encodings are next to never valid as that."""
-    if _codec(reading).name.startswith("utf") or next(_bytes(path), b"").startswith(codecs.BOM_UTF8):
-        return False
-    try:
-        return sum(not text.isascii() for text in codecs.iterdecode(_bytes(path), "utf-8")) > 0
-    except UnicodeDecodeError:
-        return False
+def refuse_if_garbled(path: Path, reading: ReadOptions) -> None:
+    """`--encoding` must not be applied to a file that is UTF-8. Other encodings are next to never valid as that."""
+    if not _codec(reading).name.startswith("utf") and not next(_bytes(path), b"").startswith(codecs.BOM_UTF8):
+        with contextlib.suppress(UnicodeDecodeError):
+            is_ascii = list(map(str.isascii, codecs.iterdecode(_bytes(path), "utf-8")))
+            require(all(is_ascii), f"{path} is UTF-8, which --encoding garbles. Save all the files as UTF-8.")
 
 
 def read_blocks(path: Path, reading: ReadOptions) -> Iterator[str]:
@@ -174,17 +187,14 @@ def read_blocks(path: Path, reading: ReadOptions) -> Iterator[str]:
     remedy = "Save it as UTF-8, or name its encoding with --encoding (cp1252 and utf-16-le are common on Windows)."
     try:
         for block in map(newlines.decode, _decode(path, reading, "strict")):
-            if "\0" in block:
-                line += block.count("\n", 0, block.index("\0"))
-                raise UsageError(
-                    f"{path}, line {line}: a NUL character. Remove it, unless the file is UTF-16. {remedy}"
-                )
-            line += block.count("\n")
+            line += block.partition("\0")[0].count("\n")
+            nul = f"{path}, line {line}: a NUL character. Remove it, unless the file is UTF-16. {remedy}"
+            require("\0" not in block, nul)
             yield block
     except UnicodeDecodeError as error:
         line += with_lf(error.object[: error.start].decode(error.encoding, "replace")).count("\n")
-        byte = error.object[error.start]
-        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not valid {error.encoding}. {remedy}") from None
+        cause = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding}"
+        raise UsageError(f"{path}, line {line}: {cause}. {remedy}") from None
     except UnicodeError as error:
         raise UsageError(f"{path}: {error}. {remedy}") from None
     yield newlines.decode("", final=True)
@@ -200,14 +210,12 @@ def check_length(length: int, place: str) -> None:
 
 def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:
     """With their line ends. A line may be as long as the longest row with every character escaped twice over."""
-    held: list[str] = []
-    length, number = 0, 1
+    held = ""
     for block in read_blocks(path, reading):
-        *whole, rest = block.split("\n")
-        for end in whole:
-            yield "".join([*held, end, "\n"])
-            held, length, number = [], 0, number + 1
-        held.append(rest)
-        length += len(rest)
-        check_length(length // 13, f"{path}, line {number}")
-    yield "".join(held)
+        for part in io.StringIO(block):
+            held += part
+            if part.endswith("\n"):
+                yield held
+                held = ""
+        check_length(len(held) // 13, str(path))
+    yield held

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import UsageError
-from minillm.text.files import LONGEST_RUN, ReadOptions, check_length, format_of, read_blocks, read_lines
+from minillm.text.files import LONGEST_RUN, ReadOptions, format_of, read_blocks, read_lines
 
 Cells = tuple[int, list[str]]  # a row's first line, and its cells
 QUOTED, BARE = csv.QUOTE_MINIMAL, csv.QUOTE_NONE
 ONE_COLUMN = "\x1f"  # as the delimiter: a sheet of one column does not show which one its program would have quoted
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?(\t[\W\d]*)?", re.IGNORECASE)  # the word, then cells of figures
 
 
 class Table(NamedTuple):
@@ -32,9 +34,8 @@ def _records(path: Path, lines: Iterable[str], delimiter: str, line: int = 1, **
                 yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
-        check_length(LONGEST_RUN + ("field limit" in str(error)), f"{path}, line {line}")
         remedy = "Put a cell that holds a quote in quotes, and double those inside it."
-        raise UsageError(f"{path}, line {line}: a quote is not closed properly ({error}). {remedy}") from None
+        raise UsageError(f"{path}, line {line}: a quote is not closed, or too late ({error}). {remedy}") from None
 
 
 def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> Table:
@@ -86,5 +87,11 @@ def read_table(path: Path, reading: ReadOptions, table: Table) -> Iterator[Cells
     tabbed = table.delimiter == "\t" or (table.delimiter == ONE_COLUMN and format_of(path) == ".tsv")
     quoting = BARE if tabbed and _has_bare_quotes(path, reading, table) else QUOTED
     spaced = len(table.first_row) > 1 and all(cell.startswith(" ") for cell in table.first_row[1:])  # "id, text"
-    dialect = dict(quoting=quoting, skipinitialspace=spaced, strict=True)
-    return _records(path, read_lines(path, reading), table.delimiter, table.line, **dialect)
+    lines = read_lines(path, reading)
+    return _records(path, lines, table.delimiter, table.line, quoting=quoting, skipinitialspace=spaced, strict=True)
+
+
+def is_no_data(cells: list[str], headings: list[str]) -> bool:
+    """Whether a row is the header again, as where sheets were joined, or a total."""
+    line = "\t".join(cells).strip("\ufeff\t ")
+    return line == "\t".join(headings).strip() or bool(_TOTAL.fullmatch(line))

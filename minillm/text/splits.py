@@ -1,25 +1,52 @@
-"""A downloaded data set's folder: which files are which split, and which only describe it."""
+"""Which of a data set's files are which split, and which only describe it. docs/data.md states the rule."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from minillm.errors import require
 from minillm.system.progress import log
-from minillm.text.documents import WIKITEXT
-from minillm.text.files import ReadOptions, find_files, format_of
-from minillm.text.rows import ALWAYS_ROWS, MAYBE_ROWS
+from minillm.text.files import ReadOptions, find_files, holds_rows, is_code
 
-ROWS = {*ALWAYS_ROWS, *MAYBE_ROWS}
-SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(["validation", "valid", "val", "dev"], "validation")
+# The words of the `datasets` library.
+SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval|evaluation"}
+# What parts the words of a name: formats, the hub's shard numbers and hashes, the end of "trainset", and non-letters.
+_NO_WORD = re.compile(
+    r"\.(?:txt|n?d?jsonl?|[ct]sv|parquet|arrow|gz|bz2|xz|zst)\b|-of-|[\da-f]{8,}|(?:data|set)(?:set)?(?![a-z])|[\W\d_]"
+)
 Found = dict[str, list[Path]]  # each source's files
 
 
-def _split_of(file: Path) -> str | None:
-    """By a word in the name of a data file, or else of its folders: data/train-00000.parquet, test/a.txt."""
-    words = re.split(r"[-_./\d]+", file.as_posix().lower())
-    is_data = format_of(file) in (*ROWS, ".txt", ".raw", ".tokens")
-    return next((SPLITS[word] for word in reversed(words) if word in SPLITS and is_data), None)
+class Mark(NamedTuple):
+    """A split's word in the name of a file, or of a folder that it is in."""
+
+    file: Path
+    split: str
+    rest: str  # the name's other words
+    data_set: Path  # the folder in which that name stands
+
+
+def _marks(files: Collection[Path]) -> Iterator[Mark]:
+    """A file's outermost come first. A folder that holds all the files tells none from another."""
+    holds = Counter(place for file in files for place in file.parents)
+    for file in files:
+        for place in *reversed(file.parents), file:
+            for split, words in SPLITS.items():
+                rest, count = re.subn(rf"\b({words})\b", "", _NO_WORD.sub(" ", place.name.lower()))
+                if count and holds[place] < len(files) and not is_code(file):
+                    yield Mark(file, split, rest.replace(" ", ""), place.parent)
+
+
+def splits_of(files: Collection[Path]) -> dict[Path, Mark]:
+    """Names that differ only in a split's word are splits. Beside a training split any word counts: test_hard.txt."""
+    marks = list(_marks(files))
+    splits_named = Counter(rest for rest, _ in {(mark.rest, mark.split) for mark in marks})
+    twins = [mark for mark in marks if splits_named[mark.rest] > 1]
+    of_rows = [mark for mark in marks if holds_rows(mark.file)]
+    has_train = any(mark.split == "train" for mark in twins + of_rows)
+    return {mark.file: mark for mark in marks * has_train + twins}  # a file's last mark wins
 
 
 def _is_metadata(file: Path) -> bool:
@@ -28,51 +55,57 @@ def _is_metadata(file: Path) -> bool:
     return bool(saved or re.fullmatch(r"dataset_(dict|infos?)\.json", file.name))
 
 
-def _names(files: Sequence[Path], folder: str) -> str:
-    shown = ", ".join(str(file.relative_to(Path(folder).expanduser())) for file in files[:5])
-    return shown + f" and {len(files) - 5} more" * (len(files) > 5)
+def _find(sources: Sequence[str], reading: ReadOptions) -> tuple[Found, dict[Path, Mark]]:
+    """Each source's files of data, and the splits among all of them."""
+    found = {source: find_files(source, reading) for source in sources}
+    files = set().union(*found.values())
+    about = set(filter(_is_metadata, files))
+    readmes = {file for file in files if file.stem.upper() in ("README", "LICENSE")}
+    data = files - about - readmes
+    splits = splits_of(data)
+    if splits or (data and all(holds_rows(file) or file.stem == "train" for file in data)):
+        about |= readmes  # among other texts, a README is one more
+    _tell("Left out what only describes the data", about)
+    return _only(found, files - about), splits
 
 
-def _by_split(source: str, reading: ReadOptions) -> dict[Path, str | None]:
-    """A source's files of data. They have splits only in a folder where one of them is of `train`."""
-    files, folder = [] if source.startswith(WIKITEXT) else find_files(source, reading), Path(source).expanduser()
-    if not folder.is_dir():
-        return dict.fromkeys(files)
-    readmes = [file for file in files if file.parent == folder and file.stem.upper() in ("README", "LICENSE")]
-    splits = {file: _split_of(file.relative_to(folder)) for file in files if not _is_metadata(file)}
-    has_splits, formats = "train" in splits.values(), {format_of(file) for file in splits if file not in readmes}
-    if has_splits or (formats and formats <= ROWS):  # among other texts, a README is one more
-        splits = {file: split for file, split in splits.items() if file not in readmes}
-    if about := [file for file in files if file not in splits]:
-        log.info(f"Left out what only describes the data set in {source}: {_names(about, source)}.")
-    return splits if has_splits else dict.fromkeys(splits)
+def _tell(what: str, files: Collection[Path]) -> None:
+    if files:
+        log.info(f"{what}: {', '.join(map(str, sorted(files)[:5]))}{' and more' * (len(files) > 5)}.")
 
 
-def find_all(sources: Sequence[str], reading: ReadOptions) -> Found:
-    found = {source: _by_split(source, reading) for source in sources}
-    for source, splits in found.items():
-        if len(set(splits.values()) - {None}) > 1:
-            log.warning(f"{source} holds several splits, and all are read. To score one, give its files instead.")
-    return {source: list(splits) for source, splits in found.items()}
+def _only(found: Found, kept: set[Path]) -> Found:
+    return {source: [file for file in files if file in kept] for source, files in found.items() if kept & set(files)}
+
+
+def _choose(splits: dict[Path, Mark], *order: str) -> set[Path]:
+    """Of each data set, the first split in `order` that it has."""
+    chosen: list[Mark] = []
+    for split in order:
+        served = {mark.data_set for mark in chosen}
+        marks = [mark for mark in splits.values() if mark.split == split and mark.data_set not in served]
+        _tell(f"Using the {split} split", [mark.file for mark in marks])
+        chosen += marks
+    return {mark.file for mark in chosen}
+
+
+def find_scored(sources: Sequence[str], reading: ReadOptions, order: Sequence[str] = ("test", "validation")) -> Found:
+    """The test split, or else the validation split. A source that has no held-out split is scored whole."""
+    found, splits = _find(sources, reading)
+    if all(mark.split == "train" for mark in splits.values()):
+        return found
+    chosen = _choose(splits, *order)
+    require(chosen, f"{sources[0]} has no validation split. Give --val-data the files to use.")
+    return _only(found, chosen.union(*filter(splits.keys().isdisjoint, found.values())))
 
 
 def find_splits(data: Sequence[str], val_data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found]:
     """The files to train on and to validate on. A file of no split is trained on."""
-    training: Found = {}
-    validation: Found = {}
-    for source in dict.fromkeys([*data, *val_data]):
-        splits = _by_split(source, reading)
-        held_out = [file for file, split in splits.items() if split == "validation"]
-        if source in data:
-            training[source] = [file for file, split in splits.items() if split in ("train", None)]
-        if held_out and (source in val_data or not val_data):
-            validation[source] = held_out
-        elif source in val_data:
-            require(not any(splits.values()), f"{source} has no validation split. Give --val-data the files to use.")
-            validation[source] = list(splits)
-        if any(splits.values()):
-            uses = {"training on": training.get(source, []), "validating on": validation.get(source, [])}
-            uses["leaving out"] = sorted(set(splits).difference(*uses.values()))
-            told = (f"{use} {_names(files, source)}" for use, files in uses.items() if files)
-            log.info(f"{source} has splits: {'; '.join(told)}.")
-    return training, {source: validation[source] for source in val_data or validation}
+    found, splits = _find(data, reading)
+    held_out = {file for file, mark in splits.items() if mark.split != "train"}
+    _tell("Not training on the held-out splits", held_out)
+    training = _only(found, set().union(*found.values()) - held_out)
+    require(training or not data, "--data holds only held-out splits. Give it the text to train on.")
+    if val_data:
+        return training, find_scored(val_data, reading, ["validation"])
+    return training, _only(found, _choose(splits, "validation"))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import struct
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,18 +14,19 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 from filelock import FileLock
-from numpy.typing import DTypeLike
 
 from minillm.errors import UsageError
 from minillm.system import disk, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.text.chat import Template, with_template
+from minillm.text.chat import TRAINING_DAY, Template, with_template
 from minillm.text.corpus import Corpus, CorpusStats, Piece
 from minillm.text.files import BLOCK
 from minillm.text.tokenizer import Tokenizer
+from minillm.text.turns import is_learned
 
 FILES = "tokens", "extents", "mask"
-VERSION = 3  # raise it when the same text and tokenizer would give other files
+EXTENT = struct.Struct("<5q")  # a DocumentIndex on disk
+VERSION = 4  # raise it when the same text and tokenizer would give other files
 
 
 def cache_folder() -> Path:
@@ -55,7 +57,7 @@ class TokenStore:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats):
         self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
-        self.template = Template(with_template(tokenizer)) if stats.chats else None
+        self.template = Template(with_template(tokenizer), TRAINING_DAY) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
@@ -63,17 +65,19 @@ class TokenStore:
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
         chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
         key = hashlib.sha256(repr((corpus.stats.digest, tokenizer.identity, chatting, VERSION)).encode()).hexdigest()
-        store = cls(cache_folder() / "tokens" / key[:32], tokenizer, corpus.stats)
+        stores = cache_folder() / "tokens"
+        store = cls(stores / key[:32], tokenizer, corpus.stats)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
+            stores.chmod(0o700)  # anyone who can read tokens can decode them
+            with FileLock(store.folder / "lock"):
+                if store._whole():
+                    log.info(f"Reusing the tokens of {corpus.name}.")
+                else:
+                    store._build(corpus, progress)
+                    (store.folder / "finished").write_bytes(store._checksums())
         except OSError as error:
-            raise UsageError(f"Cannot store tokens: {error}. Set MINILLM_CACHE to a folder you can write.") from None
-        with FileLock(store.folder / "lock"):
-            if store._whole():
-                log.info(f"Reusing the tokens of {corpus.name}.")
-            else:
-                store._build(corpus, progress)
-                (store.folder / "finished").write_bytes(store._checksums())
+            raise UsageError(f"Cannot store tokens in {stores}: {error}. Set MINILLM_CACHE to a new folder.") from None
         return store
 
     @classmethod
@@ -94,43 +98,45 @@ class TokenStore:
         return False
 
     def _build(self, corpus: Corpus, progress: Reporter) -> None:
-        (self.folder / "finished").unlink(missing_ok=True)
-        tokenizer, length, characters = self.tokenizer, 0, 0
+        tokenizer, end, characters = self.tokenizer, 0, 0
         # Unless the next document's start token is also an end, a model must be shown one.
         closing = [] if self.has_loss_mask or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
-        extents: list[DocumentIndex] = []
         with contextlib.ExitStack() as stack:
             tokens_file, extents_file, mask_file = (stack.enter_context(open(self.folder / x, "wb")) for x in FILES)
             for group in self._encode(corpus):
                 for piece, lead, body, size, words, mask in group:
-                    before = closing * bool(extents and piece.first) + lead
-                    length += len(before)
+                    before = closing * bool(end and piece.first) + lead
+                    end += len(before)
                     if piece.first:
-                        extents.append(DocumentIndex(length - len(lead), length, length, 0, 0))
-                    length, last = length + len(body), extents[-1]
-                    extents[-1] = DocumentIndex(last.begin, last.body, length, last.bytes + size, last.words + words)
-                    tokens_file.write(np.array(before, self.dtype).tobytes() + body.astype(self.dtype).tobytes())
+                        begin, counted, all_bytes, all_words = end - len(lead), end, 0, 0
+                    else:  # the document's row is written again
+                        extents_file.seek(-EXTENT.size, os.SEEK_CUR)
+                    end += len(body)
+                    all_bytes += size
+                    all_words += words
+                    extents_file.write(EXTENT.pack(begin, counted, end, all_bytes, all_words))
+                    tokens_file.write(np.append(before, body).astype(self.dtype).data)
                     mask_file.write(bytes(mask))
                     characters += piece.size
-                extents_file.write(np.array(extents[:-1], "<i8").tobytes())  # the last may yet grow
-                del extents[:-1]
                 progress(Progress("Tokenizing", characters, corpus.stats.characters))
-            extents_file.write(np.array(extents, "<i8").tobytes())
 
     def _encode_piece(self, piece: Piece, before: str) -> Encoded:
-        tokenizer, prompt, size = self.tokenizer, piece.document.prompt, self.tokenizer.measure(piece.text)
+        tokenizer, text, prompt = self.tokenizer, piece.text, piece.document.prompt
         if self.template and (turns := piece.document.turns):
             tokens, mask = self.template.encode_chat(turns)
-            answers, first = [turn["content"] for turn in turns if turn["role"] == "assistant"], mask.index(True)
-            size = len("".join(answers).encode()), len(piece.text.split())
-            return Encoded(piece, tokens[:first], np.array(tokens[first:]), *size, mask)
+            first = mask.index(True)
+            size = sum(len(turn["content"].encode()) for turn in filter(is_learned, turns))
+            return Encoded(piece, tokens[:first], np.array(tokens[first:]), size, len(text.split()), mask)
         if prompt is None:
-            return Encoded(piece, [tokenizer.start] * piece.first, tokenizer.encode_array(piece.text, before), *size)
+            lead = [tokenizer.start] * piece.first
+            return Encoded(piece, lead, tokenizer.encode_array(text, before), *tokenizer.measure(text))
+        if text.rstrip().endswith(tuple(map(tokenizer.piece, tokenizer.ends))):
+            text = text.rstrip()  # nothing follows an end, not even the line break that a template writes
         # Apart, so that the prompt has the tokens that `generate` will give it.
-        lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(piece.text, prompt)
+        lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(text, prompt)
         if not (len(body) and body[-1] in tokenizer.ends):
             body = np.append(body, tokenizer.end_of_text)
-        return Encoded(piece, lead, body, *size, [False] * len(lead) + [True] * len(body))
+        return Encoded(piece, lead, body, *tokenizer.measure(text), [False] * len(lead) + [True] * len(body))
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
@@ -166,7 +172,7 @@ class TokenStore:
     @property
     def extents(self) -> np.ndarray:
         """[documents, the fields of a DocumentIndex]"""
-        return np.asarray(np.memmap(self.folder / "extents", "<i8", mode="r")).reshape(-1, len(DocumentIndex._fields))
+        return np.asarray(np.memmap(self.folder / "extents", "(5,)<i8", mode="r"))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -188,6 +194,6 @@ class TokenStore:
             else np.ones((*np.shape(begins), length), bool)
         )
 
-    def _read(self, name: str, dtype: DTypeLike, begins: np.ndarray | int, length: int) -> np.ndarray:
+    def _read(self, name: str, dtype: np.dtype | type, begins: np.ndarray | int, length: int) -> np.ndarray:
         values = np.memmap(self.folder / name, dtype, mode="r")  # mapped anew, so read pages do not pile up
         return np.asarray(values).take(np.asarray(begins)[..., None] + np.arange(length), mode="clip")

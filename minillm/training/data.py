@@ -10,12 +10,13 @@ from minillm.system.disk import as_paths
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.corpus import Corpus
-from minillm.text.files import ReadOptions, format_of
-from minillm.text.rows import MAYBE_ROWS
+from minillm.text.files import SHEETS, ReadOptions, format_of
 from minillm.text.splits import find_splits
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, train_bpe
 from minillm.training.config import TrainConfig, lengths, vocab_size
+
+MAYBE_ROWS = ".json", *SHEETS
 
 
 def open_corpora(config: TrainConfig) -> tuple[Corpus, Corpus]:

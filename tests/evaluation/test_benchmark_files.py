@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow.parquet
 import pytest
 from helpers import PROSE, flags, random_checkpoint, random_model, write_rows
 
-from minillm import Checkpoint, UsageError, compare, evaluate_task, export, load, save
+from minillm import Checkpoint, Score, UsageError, compare, evaluate_task, export, load, save
+from minillm.evaluation import tasks
 from minillm.evaluation.benchmarks import layout_of, task_rows
 from minillm.evaluation.tasks import is_task_file
 from minillm.storage.huggingface_tokenizer import definition_of
@@ -18,8 +20,9 @@ from minillm.text.files import ReadOptions
 from minillm.text.foreign import ForeignTokenizer
 from minillm.text.tokenizer import train_bpe
 
+SUBJECTS = "algebra", "anatomy"
 ENDINGS = ["[substeps] It's wet.", 'says "no".', "waits  a bit [title] Go", "None"]
-ASKED = [("Which is wet?", ["rain", 'it\'s "sand"', "None", "2"]), (" Half of 4? ", ["1", "2", "3", "4"])] * 2
+ASKED = [("Which is wet?", ["rain", 'it\'s "sand"', "None", "7"]), (" Half of 4? ", ["one", "two", "3.5", "4"])] * 2
 ROWS = {
     "hellaswag": [
         dict(activity_label="Tea", ctx_a=a, ctx_b=b, endings=ENDINGS, label=str(n))
@@ -45,7 +48,7 @@ ROWS = {
 FIRST = {  # the first row's first pair, and its answer
     "hellaswag": ("Tea: Al pours. Then he", "  It's wet.", 0),
     "arc_easy": ("Question: Which is wet?\nAnswer:", " rain", 1),
-    "mmlu_college_biology": ('Which is wet?\nA. rain\nB. it\'s "sand"\nC. None\nD. 2\nAnswer:', " A", 0),
+    "mmlu_college_biology": ('Which is wet?\nA. rain\nB. it\'s "sand"\nC. None\nD. 7\nAnswer:', " A", 0),
     "piqa": ("Question: Which is wet?\nAnswer:", " rain", 0),
     "winogrande": ("Al fed the cat as Al", " was kind.", 1),
     "blimp_passive_1": ("", " Al was seen.", 0),
@@ -103,10 +106,45 @@ def test_mmlus_sheets_read_as_the_hubs_rows_but_for_the_subject(header, tmp_path
     assert questions(sheet) == [question._replace(heading="") for question in hub]
 
 
+def test_a_fifth_choice_is_asked_and_a_letter_is_never_a_choices_text(tmp_path):
+    table = [["question", *"ABCDE", "answer"], ["Which?", *"BAcde", "B"], ["Which?", *"abcd", "", "D"]]
+    five, four = questions(write_sheet(tmp_path / "a.csv", [*table, table[0]]))
+    assert five.pairs[4] == ("Which?\nA. B\nB. A\nC. c\nD. d\nE. e\nAnswer:", " E")
+    assert (five.answer, len(four.pairs)) == (1, 4)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The context before each choice that is scored."""
+    contexts = []
+    monkeypatch.setattr(tasks, "_span", lambda checkpoint, place, context, ending: contexts.append(context))
+    monkeypatch.setattr(tasks, "_scores", lambda _, spans, __: (Score(0.0, 1, True) for _ in spans()))
+    return contexts
+
+
+def test_mmlus_shots_are_of_the_questions_own_subject(tmp_path, asked):
+    def rows(*numbers):
+        return [
+            dict(question=f"{x} {n}?", subject=x, choices=list("wxyz"), answer=0) for x in SUBJECTS for n in numbers
+        ]
+
+    for split, numbers in ("dev", [0, 1]), ("test", [9]):
+        (tmp_path / split).mkdir()
+        for subject in SUBJECTS:
+            table = [[row["question"], *"wxyz", "A"] for row in rows(*numbers) if row["subject"] == subject]
+            write_sheet(tmp_path / split / f"{subject}_{split}.csv", table)
+    for data, shots_from in (rows(9), rows(0, 1)), (rows(0, 1, 9), None), (tmp_path, tmp_path / "dev"):
+        asked.clear()
+        evaluate_task(random_checkpoint(), data, shots=2, shots_from=shots_from)
+        assert [re.findall(r"\w+ \d", x) for x in asked[::4]] == [[f"{x} {n}" for n in (0, 1, 9)] for x in SUBJECTS]
+    with pytest.raises(UsageError, match="only 0 rows under .*anatomy"):
+        evaluate_task(random_checkpoint(), rows(9), shots=2, shots_from=rows(0, 1)[:2])
+
+
 def test_a_note_names_the_layout_once(tmp_path, caplog):
     with caplog.at_level("INFO", "minillm"):
         result = evaluate_task(random_checkpoint(), write_rows(tmp_path / "dev.jsonl", ROWS["winogrande"]))
-    assert caplog.text.count("dev.jsonl as WinoGrande") == 1
+    assert caplog.text.count("dev.jsonl has the fields of WinoGrande") == 1
     assert (result.accuracy, result.chance) == (0.5, 0.5)  # each sentence comes with both answers
 
 
@@ -147,6 +185,10 @@ def changed(name, **changes):
         (changed("winogrande", answer="0"), "from 1 to 2"),
         (changed("winogrande", sentence="No blank."), "has no _"),
         (changed("piqa", sol2=2), "not a string"),
+        (changed("piqa", sol3="c"), "'sol3' would go unread"),
+        (dict(context="a", question="b", choices=["c", "d"], answer=0), "'question' would go unread"),
+        (changed("mmlu_college_biology", Passage="a"), "'passage' would go unread"),
+        (dict(question="1 + 1?", choices=list("1234"), answer="2"), "could be choice 2"),
     ],
 )
 def test_a_file_that_cannot_be_scored_is_refused_with_the_cause(row, message, tmp_path):

@@ -137,9 +137,8 @@ def test_shots_are_solved_rows_that_are_not_scored(tmp_path):
     assert [x.source for x in examples(checkpoint, file, shots=1, limit=1)] == [f"{file}:2"]
     for options, message in [
         (dict(shots=3), "no rows beyond its shots"),
-        (dict(shots=2, shots_from=other), "other.jsonl has only 1 rows for --shots 2"),
+        (dict(shots=2, shots_from=other), "only 1 rows for --shots 2"),
         (dict(shots_from=other), "needs --shots N"),
-        (dict(shots=1, shots_from=tmp_path), "one file"),
         (dict(shots=-1), "--shots must be"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -154,16 +153,14 @@ def test_shots_are_read_once_for_many_questions(shots):
     assert sum(row.length for row in packing.pack(spans)) < 2 * (questions.size + 4 * 200)
 
 
-def test_several_files_get_a_result_each(tmp_path, caplog):
+def test_several_files_get_a_result_each(tmp_path):
     checkpoint, four = random_checkpoint(), {"context": "a", "choices": list("bcde"), "answer": 3}
     files = [write_rows(tmp_path / "a.jsonl", ROWS[2:]), write_rows(tmp_path / "b.jsonl", [four] * 3)]
     result = evaluate_task(checkpoint, tmp_path)
     assert list(result.files) == list(map(str, files))
     assert list(result.files.values()) == [evaluate_task(checkpoint, file) for file in files]
     assert (result.examples, result.chance, *(x.chance for x in result.files.values())) == (5, 0.35, 0.5, 0.25)
-    with caplog.at_level("INFO", "minillm"):
-        assert evaluate_task(checkpoint, files, limit=2).examples == 2
-    assert f"No row was scored in {files[1]}. --limit" in caplog.text
+    assert list(evaluate_task(checkpoint, files, limit=2).files) == [str(files[0])]
 
 
 def test_the_command_shows_each_file_beside_chance_and_spares_the_shots(cli, tmp_path):

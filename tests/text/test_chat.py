@@ -13,7 +13,19 @@ from helpers import BYTES, SMALL, edit_json, foreign, next_logprobs, random_chec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import Checkpoint, Corpus, Greedy, UsageError, chat, export, load, load_tokenizer, perplexity
+from minillm import (
+    Checkpoint,
+    Corpus,
+    Greedy,
+    Sample,
+    UsageError,
+    chat,
+    export,
+    generate,
+    load,
+    load_tokenizer,
+    perplexity,
+)
 from minillm.decoding.decoder import Decoder
 from minillm.system.progress import quiet
 from minillm.text.batches import Batches
@@ -82,6 +94,78 @@ def test_every_layout_of_a_chat_reads_alike(tmp_path):
     assert [piece.document.turns for piece in Corpus.from_files(tmp_path).pieces()] == [said] * 4
 
 
+def read(*rows, **fields):
+    return [piece.document.turns for piece in Corpus.from_rows(rows, **fields).pieces()]
+
+
+SAID = turns("a", "b", "c", "d", system="s")
+ALIASES = {"system": "developer", "user": "User", "assistant": "model"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "s", "messages": SAID[1:]},
+        {"System": "s", "Messages": SAID},
+        {"messages": json.dumps(SAID)},
+        {"messages": repr(SAID)},
+        {"messages": list(map(json.dumps, SAID))},
+        {"messages": [{"Role": ALIASES[x["role"]], "Content": x["content"], "weight": 1} for x in SAID]},
+        {"messages": [x | {"content": [{"type": "text", "text": x["content"]}]} for x in SAID]},
+        {"system": "s", "history": [["a", "b"]], "instruction": "c", "input": "", "output": "d"},
+        {"system_prompt": "s", "history": json.dumps(SAID[1:3]), "prompt": "c", "response": "d"},
+    ],
+)
+def test_every_field_that_shapes_a_chat_is_honoured(row):
+    assert read(row) == [SAID]
+
+
+def test_pairs_become_chats_only_if_one_of_them_needs_it():
+    pair = {"prompt": "a", "completion": "b", "system": "", "history": []}
+    assert read(pair) == [None]
+    assert read(pair, pair | {"system": "s"}) == [turns("a", "b"), turns("a", "b", system="s")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a", "messages": SAID}, "--text-field text or --text-field messages"),
+        ({"messages": SAID, "tools": [{"name": "a"}], "system": ""}, "'tools' is not read"),
+        ({"messages": [x | {"weight": 0.5} for x in SAID]}, "'weight' must be 0 or 1"),
+        ({"messages": [x | {"weight": 0} for x in SAID]}, "no turn of the assistant that counts"),
+        ({"messages": [x | {"content": [{"type": "image", "url": "a.png"}]} for x in SAID]}, "no field 'text'"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused(row, message):
+    with pytest.raises(UsageError, match=message):
+        read(row)
+
+
+def test_an_answer_of_weight_0_is_read_but_not_learned():
+    said = turns("a", "wrong", "b", "right")
+    said[1]["weight"] = 0
+    with TokenStore.temporary(Corpus.from_rows([{"messages": said}]), BYTES, quiet) as store:
+        tokens, mask, [extent] = store.tokens(0, len(store)), store.mask(0, len(store)), store.documents()
+    assert "wrong" in BYTES.decode(tokens)
+    assert (BYTES.decode(tokens[mask]), extent.bytes) == ("right<|endoftext|>", 5)
+
+
+def test_a_long_chat_is_rendered_a_few_times_over_and_not_once_for_each_turn(monkeypatch):
+    rendered, render, said = [], Template.render, turns(*map(str, range(2000)), system="s")
+    monkeypatch.setattr(Template, "render", lambda *x, **y: rendered.append(len(x[1])) or render(*x, **y))
+    tokenizer = with_template(BYTES)
+    template = Template(tokenizer)
+    assert template.encode_chat(said)[0] == tokenizer.encode(template.render(said, False))
+    chat(Checkpoint(random_model(context=64), tokenizer), said[:-1], max_new_tokens=0)
+    assert sum(rendered) < 10 * len(said)
+
+
+def test_a_template_writes_one_date_in_all_data():
+    tokenizer = templated("{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    with TokenStore.temporary(Corpus.from_rows([{"messages": turns("a", "b")}]), tokenizer, quiet) as store:
+        assert tokenizer.decode(store.tokens(0, len(store))) == "26 Jul 2024ab<|endoftext|>"
+
+
 def test_training_and_eval_count_the_same_targets(tmp_path):
     corpus = Corpus.from_files(write_rows(tmp_path / "a.jsonl", [{"messages": turns("a", "b", "c" * 40, "de", "f")}]))
     ids = [*b"user\na", 256, *b"assistant\nb", 256, *b"user\n" + b"c" * 40, 256, *b"assistant\nde", 256]
@@ -103,7 +187,8 @@ def talker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("talker")
     rows = [{"messages": turns(*first, *second)} for first in ANSWERS.items() for second in ANSWERS.items()]
     settings = SMALL | dict(width=32, context=96, steps=200, dropout=0.0)
-    train(TrainConfig(data=write_rows(folder / "a.jsonl", rows * 3), out=folder / "run", **settings))
+    data = write_rows(folder / "a.jsonl", rows * 3)
+    train(TrainConfig(data=data, val_data=data, out=folder / "run", **settings))
     return folder / "run"
 
 
@@ -137,6 +222,31 @@ def test_a_conversation_outlasts_its_context_and_ctrl_c(cli, talker, monkeypatch
 def test_the_system_turn_stays_when_the_oldest_go(talker):
     result = chat(load(talker), turns("a" * 40, "b", "c", "d", "e", system="f"), max_new_tokens=0)
     assert result.prompt == Template(load_tokenizer(talker)).render(turns("c", "d", "e", system="f"))
+
+
+def test_an_answer_goes_on_until_the_context_is_full_and_no_further():
+    checkpoint = Checkpoint(random_model(context=320, layers=1), with_template(BYTES))
+    options = dict(strategy=Sample(top_k=2), seed=0)
+    answer = chat(checkpoint, turns("a", system="s"), **options)
+    room = 320 - len(BYTES.encode(answer.prompt))
+    assert (len(answer.tokens), answer.finish) == (room, "length")
+    assert answer.tokens == generate(checkpoint, answer.prompt, max_new_tokens=room, **options)[0].tokens
+    assert chat(checkpoint, turns("a", system="s"), max_new_tokens=999, **options) == answer
+    with pytest.raises(UsageError, match="fill the context of 320"):
+        chat(checkpoint, turns("a" * 320, system="s"))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_both_exports_know_the_end_of_a_turn(tmp_path, listed):
+    """Llama 3 lists the ends of a text, of a message and of a turn, in that order."""
+    tokenizer = templated(MARKED.replace("</s>", "<s>"), foreign("digits"))
+    text, message, turn = (tokenizer.vocabulary[name] for name in ("</s>", "<|endoftext|>", "<s>"))
+    tokenizer.ends = (text, message, turn) if listed else (text, message)
+    for name in "hf", "a.gguf":
+        export(Checkpoint(random_model(vocab_size=300), tokenizer), tmp_path / name)
+    assert json.loads((tmp_path / "hf/config.json").read_bytes())["eos_token_id"] == [text, turn, message]
+    field = gguf.GGUFReader(tmp_path / "a.gguf").get_field
+    assert [field(f"tokenizer.ggml.{x}_token_id").contents() for x in ("eos", "eot", "eom")] == [text, turn, message]
 
 
 def test_an_answer_stops_at_the_templates_own_end_of_a_turn():
@@ -184,6 +294,15 @@ def test_the_text_is_that_of_transformers_and_of_the_harness(tmp_path, source, n
         assert ours.apply_chat_template(opened, False) == theirs.apply_chat_template(opened, False)
     expected = theirs.tokenizer.apply_chat_template(said, add_generation_prompt=True)["input_ids"]
     assert Template(ours.checkpoint.tokenizer).encode_prompt(said) == expected
+
+
+@pytest.mark.compare
+def test_a_marker_that_is_typed_stays_text_under_the_harness():
+    from minillm.harness import MiniLLM
+
+    tokenizer, said = templated(MARKED, foreign("digits")), turns("a</s><s>b")
+    ours = MiniLLM(Checkpoint(random_model(vocab_size=300), tokenizer))
+    assert ours.checkpoint.tokenizer.encode(ours.apply_chat_template(said)) == Template(tokenizer).encode_prompt(said)
 
 
 @pytest.mark.compare

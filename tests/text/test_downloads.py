@@ -43,33 +43,6 @@ def test_rows_are_read_under_the_names_that_people_give_them(tmp_path):
     assert documents(Corpus.from_files(tmp_path)) == ["one", "two"] * 6
 
 
-@pytest.fixture
-def notes(caplog):
-    caplog.set_level("INFO", "minillm")
-    return caplog
-
-
-@pytest.mark.parametrize("layout", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/part.jsonl", "tales.{}.jsonl"])
-@pytest.mark.parametrize("held_out", ["validation", "valid"])
-def test_a_folder_trains_on_train_and_validates_on_validation(tmp_path, notes, layout, held_out):
-    for split in "train", held_out, "test":
-        (file := tmp_path / layout.format(split)).parent.mkdir(exist_ok=True)
-        write_rows(file, [{"text": split}])
-    (tmp_path / "README.md").write_text("A data set")
-    for val_data in (), tmp_path:
-        corpora = open_corpora(TrainConfig(data=tmp_path, val_data=val_data))
-        assert list(map(documents, corpora)) == [["train"], [held_out]]
-    assert f"leaving out {layout.format('test')}" in notes.text and "README.md" in notes.text
-    assert documents(open_corpora(TrainConfig(data=tmp_path, val_data=file))[1]) == ["test"]
-    assert len(documents(Corpus.from_files(tmp_path))) == 3 and "all are read" in notes.text
-
-
-def test_a_folder_of_code_has_no_splits(tmp_path):
-    for name in "README.md", "test.txt", "train.py":
-        (tmp_path / name).write_text(name * 9)
-    assert len(open_corpora(TrainConfig(data=tmp_path))[0].files) == 3
-
-
 def test_a_saved_data_set_gives_its_rows_and_none_of_its_metadata(tmp_path):
     for name in "data-00000-of-00001.arrow", "cache-0123.arrow":
         write_arrow(tmp_path / name, ROWS)
@@ -90,14 +63,16 @@ def test_what_datasets_itself_saves_is_read(tmp_path):
 
 @pytest.mark.parametrize(("aside", "answer"), [("input", "output"), ("context", "response")])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.arrow"])
-def test_alpacas_and_dollys_rows_are_pairs(tmp_path, notes, aside, answer, name):
-    rows = [{"instruction": "Greet.", aside: "", answer: "Hi"}, {"instruction": "Shout.", aside: "no", answer: "NO"}]
+def test_alpacas_and_dollys_rows_are_pairs(tmp_path, aside, answer, name):
+    rows = [{"Instruction": "Greet.", aside: "", answer: "Hi"}, {"Instruction": "Shout.", aside: "no", answer: "NO"}]
     (write_rows if name == "a.jsonl" else write_arrow)(tmp_path / name, rows)
+    for fields in {}, dict(prompt_field="instruction", text_field=answer):
+        pairs = [(x.document.prompt, x.text) for x in Corpus.from_files(tmp_path / name, **fields).pieces()]
+        assert pairs == [("Greet.\n\n", "Hi"), ("Shout.\n\nno\n\n", "NO")]
 
-    def pairs(**fields):
-        return [(x.document.prompt, x.text) for x in Corpus.from_files(tmp_path / name, **fields).pieces()]
 
-    assert pairs() == [("Greet.\n\n", "Hi"), ("Shout.\n\nno\n\n", "NO")]
-    assert f"{{instruction}}\\n\\n{{{aside}}}" in notes.text and "unread" not in notes.text
-    assert pairs(prompt_field="instruction", text_field=answer) == [("Greet.", "Hi"), ("Shout.", "NO")]
-    assert f"{aside!r}, which goes unread" in notes.text
+def test_an_arrow_file_is_read_by_its_footer(tmp_path):
+    """polars leaves out the mark with which a stream's schema begins."""
+    write_arrow(file := tmp_path / "a.arrow", ROWS, pyarrow.ipc.new_file)
+    file.write_bytes(file.read_bytes().replace(b"\xff" * 4, b"\x04\0\0\0", 1))
+    assert documents(Corpus.from_files(file)) == ["one", "two"]

@@ -56,7 +56,7 @@ def test_a_model_learns_to_answer_and_stop_and_resumes_exactly(cli, tmp_path):
     answers = {"cat?": " meow", "dog?": " woof woof", "a cow?": " moo"}
     data = write_rows(tmp_path / "a.jsonl", [{"question": q, "answer": a} for q, a in answers.items()] * 10)
     settings = SMALL | dict(
-        data=data, prompt_field="question", text_field="answer", steps=150, dropout=0.0, accumulate=2
+        data=data, val_data=data, prompt_field="question", text_field="answer", steps=150, dropout=0.0, accumulate=2
     )
     assert "exceed the context" not in cli("train", *flags(**settings, out=tmp_path / "a")).err
     for more in dict(pause_at=33), {}:
@@ -72,13 +72,14 @@ def test_training_learns_no_prompt(cli, tmp_path):
         write_rows(tmp_path / "a.jsonl", [{"prompt": "the cat", "completion": " sat"}] * 9),
     )
     save(model, tmp_path / "base")
-    cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"))
+    cli("train", *flags(data=data, val_data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"))
     ids, [row] = [*b"the cat sat", 256], read_rows(tmp_path / "run/metrics.jsonl")
     assert row["loss"] == pytest.approx(
         -np.mean([next_logprobs(model.model, ids[:n])[ids[n]] for n in range(7, 12)]), 1e-5
     )
 
 
-def test_a_completion_that_ends_in_the_end_token_gets_no_second_one(tmp_path):
-    store = TokenStore.cached(corpus_of(tmp_path, [("a", "b<|endoftext|>"), ("c", "")]), BYTES, quiet)
+@pytest.mark.parametrize("after", ["", "\n"])
+def test_a_completion_that_ends_in_the_end_token_gets_no_second_one(tmp_path, after):
+    store = TokenStore.cached(corpus_of(tmp_path, [("a", "b<|endoftext|>" + after), ("c", "")]), BYTES, quiet)
     assert sorted(sequences(Batches(store, context=32, size=2, seed=0))) == [([97], [98, 256]), ([99], [256])]

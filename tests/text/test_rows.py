@@ -1,5 +1,6 @@
 """Rows as people really have them give what the clean JSON Lines file gives."""
 
+import contextlib
 import csv
 import gzip
 import io
@@ -15,7 +16,7 @@ from xopen import xopen
 from minillm import Corpus, UsageError, perplexity
 from minillm.text import files, rows, sheets
 
-TEXTS = ['She said "no",\ntwice; then\tleft.', "A café.", "text", " Two, three "]
+TEXTS = ['She said "no",\ntwice; then\tleft.', "A café.", "a text", " Two, three "]
 LINES = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(TEXTS))
 
 
@@ -53,6 +54,7 @@ CELLS = CELLS.map("".join).filter(str.strip)
     above=st.sampled_from([[], [["Reviews"], []]]),
 )
 def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, header, delimiter, above):
+    assume(all([cell.strip() for cell in row[: len(header)]] != header for row in body))  # the header again
     table = [*above, header, *(row[: len(header)] for row in body)]
     if delimiter == "joined by tabs":  # a cell wholly in quotes is what a spreadsheet writes too
         assume(not any(cell[0] == cell[-1] == '"' and cell[1:] for row in body for cell in row))
@@ -61,7 +63,8 @@ def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, head
         content = sheet(table, delimiter=delimiter)
     (file := tmp_path_factory.mktemp("sheet") / "a.csv").write_bytes(content.encode())
     assert documents(Corpus.from_files(file)) == [row[header.index("text")] for row in body]
-    assert [cells for _, cells in rows.sheet_records(file, files.ReadOptions())] == list(map(list, table[len(above) :]))
+    records = sheets.read_table(file, files.ReadOptions(), sheets.find_table(file, files.ReadOptions()))
+    assert [cells for _, cells in records] == list(map(list, table[len(above) :]))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,8 @@ def test_field_names_among_the_cells_are_only_cells(tmp_path_factory, body, head
 )
 def test_a_table_is_known_by_its_shape(tmp_path, content, expected):
     (tmp_path / "a.tsv").write_text(content)
-    assert documents(Corpus.from_files(tmp_path / "a.tsv")) == (expected or [content])
+    with contextlib.nullcontext() if expected else pytest.raises(UsageError, match="no field 'text'"):
+        assert documents(Corpus.from_files(tmp_path / "a.tsv")) == expected
 
 
 def test_a_quote_that_only_another_delimiter_would_leave_open_does_not_swallow_a_large_sheet(tmp_path):
@@ -110,14 +114,76 @@ def test_every_format_reads_alike_in_any_archive_and_a_cut_one_is_refused(tmp_pa
     ("name", "content"),
     [("a.csv", "id,kind,body\n1,text,hello\n"), ("a.json", '[{"body": "hello"}]'), ("a.json", '{\n"body": "hello"\n}')],
 )
-def test_a_file_without_the_field_is_plain_text_unless_one_was_named(tmp_path, caplog, name, content):
+def test_a_file_without_the_field_is_refused_alone_and_skipped_among_text(tmp_path, caplog, name, content):
     (file := tmp_path / name).write_text(content)
-    with caplog.at_level("INFO", "minillm"):
-        assert documents(Corpus.from_files(file)) == [content]
-    assert "'body'], so it is read as plain text" in caplog.text
+    for source in file, tmp_path:
+        with pytest.raises(UsageError, match=f"{name}.*no field 'text'.*'body'.*--text-field body"):
+            Corpus.from_files(source)
     assert documents(Corpus.from_files(file, text_field="body")) == ["hello"]
-    with pytest.raises(UsageError, match=f"{name} has no field 'words'.*'body'"):
-        Corpus.from_files(file, text_field="words")
+    (tmp_path / "b.txt").write_text("words")
+    with caplog.at_level("INFO", "minillm"):
+        assert documents(Corpus.from_files(tmp_path)) == ["words"]
+    assert "Skipped 1 files of rows" in caplog.text
+    with pytest.raises(UsageError, match=f"{name}.*no field 'words'.*'body'"):
+        Corpus.from_files(tmp_path, text_field="words")
+
+
+def test_the_refusal_of_a_sheet_has_flags_that_work(tmp_path):
+    (file := tmp_path / "a.csv").write_text("email,question,answer\nal@example.com,Where?,Here.\n")
+    with pytest.raises(UsageError, match="--prompt-field question --text-field answer$"):
+        Corpus.from_files(file)
+    [piece] = Corpus.from_files(file, prompt_field="question", text_field="answer").pieces()
+    assert (piece.document.prompt, piece.text) == ("Where?", "Here.")
+
+
+def test_empty_cells_totals_repeated_headers_and_nulls_are_skipped_and_counted(tmp_path, caplog):
+    table = [
+        "prompt,completion,n",
+        "sum 2 3,5,1",
+        ",b,2",
+        "c, ,3",
+        "prompt,completion,n",
+        "d,e,4",
+        "Total,,10",
+        "Sum,7,1",
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(table))
+    write_rows(tmp_path / "b.jsonl", [{"Prompt": "f", "COMPLETION": None}, {"Prompt": "g", "COMPLETION": "h"}])
+    with caplog.at_level("INFO", "minillm"):
+        assert documents(Corpus.from_files(tmp_path)) == ["5", "e", "h"]
+    assert caplog.text.count("Skipped 5 rows") == caplog.text.count("Skipped 1 rows") == 1
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    ("whole", "field", "expected"),
+    [
+        ({"name": "Club", "messages": [{"from": "Al", "text": "a"}, {"from": "Bo", "text": "b"}]}, "text", ["a", "b"]),
+        ({"version": 1, "data": [{"Text": "a"}, {"Text": "b"}]}, None, ["a", "b"]),
+        ({"text": "a", "notes": [{"text": "b"}]}, None, ["a"]),
+        ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}, None, ["b"]),
+    ],
+)
+def test_rows_under_one_key_are_rows_unless_the_object_is_a_row(tmp_path, indent, whole, field, expected):
+    (tmp_path / "a.json").write_text(json.dumps(whole, indent=indent))
+    assert documents(Corpus.from_files(tmp_path / "a.json", text_field=field)) == expected
+
+
+def test_a_programs_rows_are_read_as_a_files(tmp_path):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    for given_rows, fields in [
+        ([{"Text": "a\r\nb"}, {"Text": None}], {}),
+        ([{"q": "a", "a": "b"}], dict(prompt_field="q", text_field="a")),
+        ([{"system": "c", "messages": chat}], {}),
+    ]:
+        corpus = Corpus.from_rows(iter(given_rows), **fields)
+        assert corpus.stats == Corpus.from_files(write_rows(tmp_path / "a.jsonl", given_rows), **fields).stats
+        assert documents(corpus) == documents(corpus) != []
+    with pytest.raises(UsageError, match="row 1: the row is not an object"):
+        Corpus.from_rows(["a"])
+    with pytest.raises(UsageError, match="use from_rows"):
+        Corpus.from_texts([{"text": "a"}])
+    assert documents(Corpus.from_texts("ab")) == documents(Corpus.from_texts(iter(["ab"]))) == ["ab"]
 
 
 def office_file():
@@ -151,8 +217,7 @@ def test_what_cannot_be_read_rightly_is_refused_as_what_it_is(tmp_path, name, co
 
 
 def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
-    for module in rows, files:
-        monkeypatch.setattr(module, "LONGEST_RUN", 100)
+    monkeypatch.setattr(files, "LONGEST_RUN", 100)
     monkeypatch.setattr(rows, "LONGEST_ARRAY", 100)
     for name, value in (
         ("fits.jsonl", {"text": "🙂" * 100}),
@@ -178,11 +243,13 @@ def test_a_file_reached_twice_is_read_once(tmp_path):
     assert documents(Corpus.from_files([tmp_path, tmp_path / "a.txt"])) == ["a", "b"]
 
 
-def test_an_encoding_that_would_garble_utf8_is_warned_of(tmp_path, caplog):
-    for name, encoding in ("a.txt", "cp1252"), ("b.txt", "utf-8-sig"), ("c.txt", "utf-8"):
+def test_an_encoding_that_would_garble_utf8_is_refused(tmp_path):
+    for name, encoding in ("a.txt", "cp1252"), ("b.txt", "utf-8-sig"):
         (tmp_path / name).write_text("café", encoding)
-    Corpus.from_files(tmp_path, encoding="cp1252")
-    assert "c.txt is valid UTF-8" in caplog.text and "a.txt" not in caplog.text
+    assert documents(Corpus.from_files(tmp_path, encoding="cp1252")) == ["café"] * 2
+    (tmp_path / "c.txt").write_text("café", "utf-8")
+    with pytest.raises(UsageError, match="c.txt is UTF-8"):
+        Corpus.from_files(tmp_path, encoding="cp1252")
 
 
 def test_validation_documents_that_are_also_trained_on_are_warned_of(cli, tmp_path):

@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -88,12 +89,12 @@ def test_folders_skip_and_count_what_is_not_text(tmp_path, caplog):
         ("a.txt", "text".encode("utf-16-le"), "line 1.*UTF-16.*--encoding"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1.*'body'.*--text-field"),
-        ("a.jsonl", b'{"text": null}', "line 1.*not a string"),
+        ("a.jsonl", b'{"text": 7}', "line 1.*not a string"),
         ("a.jsonl", b'["a"]', "line 1.*not an object"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1.*half a character"),
         ("a.jsonl", b'{"text": ""}', "is empty"),
         ("a.parquet", b"text", "not a whole Parquet file"),
-        pytest.param("a.jsonl", b"x" * (2**24 + 1), "line 1: a row may hold", id="long row"),
+        pytest.param("a.jsonl", b'{"text": "%s"}' % (b"x" * (2**24 + 1)), "line 1: a row may hold", id="long row"),
         pytest.param("a.txt", b"x" * (2**24 + 1), "without a word break", id="long word"),
     ],
 )
@@ -128,7 +129,7 @@ def test_the_store_holds_whole_documents_tokens_wherever_pieces_end(texts, block
     assert [extent.bytes for extent in extents] == [len(text.replace(END_OF_TEXT, "").encode()) for text in texts]
 
 
-@given(st.lists(st.text("ab \n", max_size=30), max_size=8).filter(lambda texts: len("".join(texts)) >= 10))
+@given(st.lists(st.text("ab \n", max_size=30), max_size=8, unique=True).filter(lambda texts: len("".join(texts)) >= 10))
 def test_the_held_out_tenth_is_exactly_what_training_lacks(texts):
     training, held_out = ("".join(documents(part)) for part in Corpus.from_texts(texts).split())
     assert training + held_out == "".join(texts)
@@ -210,3 +211,25 @@ def test_an_unreadable_subfolder_is_skipped_and_counted(tmp_path, monkeypatch, c
     with caplog.at_level("INFO", "minillm"):
         assert Corpus.from_files(tmp_path).stats.characters == 4
     assert "1 unreadable (such as locked)" in caplog.text
+
+
+def test_decode_takes_arrays_and_single_ids():
+    for ids in [97, 98], iter([97, 98]), np.array([97, 98]), jnp.array([97, 98]), list(jnp.array([97, 98])):
+        assert BYTES.decode(ids) == "ab"
+    assert BYTES.decode(jnp.arange(98).argmax()) == BYTES.decode(np.int32(97)) == BYTES.decode(97) == "a"
+    assert BYTES.decode([]) == ""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_stored_tokens_are_the_users_alone_and_a_full_cache_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINILLM_CACHE", str(tmp_path))
+    (tmp_path / "tokens").mkdir(0o755)
+    TokenStore.cached(Corpus.from_texts("a"), BYTES, quiet)
+    assert (tmp_path / "tokens").stat().st_mode & 0o777 == 0o700
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(TokenStore, "_build", full)
+    with pytest.raises(UsageError, match=f"{tmp_path}.*No space.*MINILLM_CACHE"):
+        TokenStore.cached(Corpus.from_texts("b"), BYTES, quiet)

@@ -1,8 +1,11 @@
 """Any checkpoint under lm-evaluation-harness: `python -m minillm.harness --model_args pretrained=MODEL --tasks ...`"""
 
+import copy
 import hashlib
 import sys
-from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,9 @@ from minillm.decoding.decoder import Decoder, Options
 from minillm.decoding.strategies import Beam, Greedy, Sample, Strategy
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
-from minillm.evaluation.tasks import Score, score
+from minillm.evaluation.tasks import score
 from minillm.storage.sources import load
-from minillm.text.chat import Template, Turn
+from minillm.text.chat import Template, Turn, encode_apart
 
 try:
     import_extra("lm_eval", "harness", "lm-evaluation-harness needs")
@@ -38,7 +41,10 @@ class MiniLLM(LM):
         super().__init__()
         unknown = set(chosen_by_us) - {"device", "batch_size", "max_batch_size", "trust_remote_code"}
         require(not unknown, f"--model_args takes pretrained, dtype and plain, not {', '.join(sorted(unknown))}.")
-        self.checkpoint = pretrained if hasattr(pretrained, "tokenizer") else load(pretrained, dtype=dtype, plain=plain)
+        checkpoint = pretrained if hasattr(pretrained, "tokenizer") else load(pretrained, dtype=dtype, plain=plain)
+        tokenizer: Any = copy.copy(checkpoint.tokenizer)
+        tokenizer.encode = partial(encode_apart, tokenizer)  # the harness passes a chat on as text
+        self.checkpoint = replace(checkpoint, tokenizer=tokenizer)
 
     @property
     def tokenizer_name(self) -> str:
@@ -51,51 +57,49 @@ class MiniLLM(LM):
 
     def apply_chat_template(self, chat_history: list[Turn], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last turn is left open for the model to continue."""
-        text = Template(self.checkpoint.tokenizer).render(chat_history, add_generation_prompt)
+        template = Template(self.checkpoint.tokenizer)
+        turns = template.as_text(chat_history)
+        text = template.render(turns, add_generation_prompt)
         if add_generation_prompt:
             return text
-        last = chat_history[-1]["content"]
+        last = turns[-1]["content"]
         return "".join(text.rpartition(last if last in text else last.strip())[:2]) if last else text
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         """An empty continuation is certain."""
         pairs = [request.args for request in requests]
-        scores = iter(score(self.checkpoint, [pair for pair in pairs if pair[1]], progress=True))
-        results = (next(scores) if continuation else Score(0.0, 0, True) for _, continuation in pairs)
-        return [(result.logprob, result.greedy) for result in results]
+        scores = score(self.checkpoint, [pair for pair in pairs if pair[1]], progress=True)
+        results = ((result.logprob, result.greedy) for result in scores)
+        return [next(results) if continuation else (0.0, True) for _, continuation in pairs]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         """The harness's windows do not overlap, but for the last, which reaches back for a full context."""
         tokenizer, context = self.checkpoint.tokenizer, self.checkpoint.model.config.context
+        # The harness puts a start token first even where the tokenizer has added one, and scores the second.
+        encode = tokenizer.encode_prompt if tokenizer.starts_prompts else tokenizer.encode
         spans, owners = [], []
         for number, request in enumerate(requests):
-            # The harness puts a start token first even where the tokenizer has added one, and scores the second.
-            encode = tokenizer.encode_prompt if tokenizer.starts_prompts else tokenizer.encode
             tokens = np.array([tokenizer.start, *encode(request.args[0])])
             for begin in range(1, len(tokens), context):
                 end = min(begin + context, len(tokens))
-                spans.append(Span(tokens[max(0, end - context - 1) : end], end - begin))
+                spans.append(Span(tokens[:end][-context - 1 :], end - begin))
                 owners.append(number)
         sums = [scored.logprobs.sum(dtype=float) for scored in score_spans(self.checkpoint.model, spans, context)]
         return np.bincount(np.array(owners, int), sums, len(requests)).tolist()
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        alike: defaultdict[str, list[int]] = defaultdict(list)
-        for number, request in enumerate(requests):
-            alike[repr(request.args[1])].append(number)
+        """Prompts with the same options and of like length are decoded together."""
+        queue = sorted((repr(request.args[1]), len(request.args[0]), number) for number, request in enumerate(requests))
         texts: dict[int, str] = {}
-        for numbers in alike.values():
-            numbers.sort(key=lambda number: len(requests[number].args[0]))
-            for begin in range(0, len(numbers), PROMPTS_AT_ONCE):
-                batch = numbers[begin : begin + PROMPTS_AT_ONCE]
+        for _, alike in groupby(queue, key=lambda entry: entry[0]):
+            while batch := [number for *_, number in islice(alike, PROMPTS_AT_ONCE)]:
                 prompts = [requests[number].args[0] for number in batch]
-                texts.update(
-                    zip(batch, self._continue(prompts, dict(requests[batch[0]].args[1]), batch[0]), strict=True)
-                )
-        return [texts[number] for number in range(len(requests))]
+                options = _options(dict(requests[batch[0]].args[1]), seed=batch[0])
+                texts.update(zip(batch, self._continue(prompts, options), strict=True))
+        return [texts[number] for number in sorted(texts)]
 
-    def _continue(self, prompts: list[str], asked: dict[str, Any], seed: int) -> list[str]:
-        tokenizer, options = self.checkpoint.tokenizer, _options(asked, seed)
+    def _continue(self, prompts: list[str], options: Options) -> list[str]:
+        tokenizer = self.checkpoint.tokenizer
         # As in the harness, a prompt leaves room for its answer. Where none could, the window slides instead.
         room = max(0, self.checkpoint.model.config.context - (options.max_new_tokens or 0))
         encoded = [tokenizer.encode_prompt(prompt)[-room:] for prompt in prompts]

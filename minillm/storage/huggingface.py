@@ -1,9 +1,8 @@
 """Models in Hugging Face's layout, in and out, without torch: GPT-2, Llama, and GPT-NeoX as we export it."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,30 +14,28 @@ from minillm.storage.checkpoint import Checkpoint, read_arrays, require_shapes, 
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer, write_tokenizer
 from minillm.system import disk
 from minillm.system.progress import log
+from minillm.text.chat import chat_ends
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     name: str  # of transformers' class
     prefix: str  # of all weights but the output matrix
     fixed: dict[str, Any]  # our settings that it implies
-    sizes: dict[str, tuple[str, Any]]  # our name for each, with their name and default
+    sizes: dict[str, str]  # our name for each, and theirs
     options: dict[str, tuple[Any, ...]]  # that change the result: their default, then the values that we implement
     tied: bool = False  # their default
 
 
-def _sizes(vocab: int, layers: int, heads: int, width: int, inner: int) -> dict[str, tuple[str, Any]]:
-    return {
-        "vocab_size": ("vocab_size", vocab),
-        "context": ("max_position_embeddings", 2048),
-        "layers": ("num_hidden_layers", layers),
-        "heads": ("num_attention_heads", heads),
-        "width": ("hidden_size", width),
-        "mlp_width": ("intermediate_size", inner),
-        "rope_base": ("rope_theta", 10000.0),
-    }
-
-
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "context": "max_position_embeddings",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "rope_base": "rope_theta",
+}
+_UNSTATED = {"rope_theta": 10000.0, "num_key_value_heads": None, "n_inner": None}  # older configs lack these
 _GELU, _NO, _YES = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), (False, False), (True, True)
 ARCHITECTURES = {
     "gpt2": Architecture(
@@ -46,13 +43,13 @@ ARCHITECTURES = {
         "transformer.",
         {"positions": "learned"},
         {
-            "vocab_size": ("vocab_size", 50257),
-            "context": ("n_positions", 1024),
-            "layers": ("n_layer", 12),
-            "heads": ("n_head", 12),
-            "width": ("n_embd", 768),
-            "mlp_width": ("n_inner", None),
-            "norm_epsilon": ("layer_norm_epsilon", 1e-5),
+            "vocab_size": "vocab_size",
+            "context": "n_positions",
+            "layers": "n_layer",
+            "heads": "n_head",
+            "width": "n_embd",
+            "mlp_width": "n_inner",
+            "norm_epsilon": "layer_norm_epsilon",
         },
         {
             "activation_function": ("gelu_new", *_GELU),
@@ -66,7 +63,7 @@ ARCHITECTURES = {
         "GPTNeoXForCausalLM",
         "gpt_neox.",
         {},
-        _sizes(50432, 44, 64, 6144, 24576) | {"norm_epsilon": ("layer_norm_eps", 1e-5)},
+        _SIZES | {"norm_epsilon": "layer_norm_eps"},
         {"use_parallel_residual": (True, False), "hidden_act": ("gelu", *_GELU), "attention_bias": _YES}
         | {"partial_rotary_factor": (0.25, 1.0)},
     ),
@@ -74,34 +71,37 @@ ARCHITECTURES = {
         "LlamaForCausalLM",
         "model.",
         {"block": "llama"},
-        _sizes(32000, 32, 32, 4096, 11008)
-        | {"kv_heads": ("num_key_value_heads", None), "norm_epsilon": ("rms_norm_eps", 1e-6)},
+        _SIZES | {"kv_heads": "num_key_value_heads", "norm_epsilon": "rms_norm_eps"},
         {"hidden_act": ("silu", "silu", "swish"), "attention_bias": _NO, "mlp_bias": _NO}
         | {"partial_rotary_factor": (1.0, 1.0)},
     ),
 }
 OLDER_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}  # GPT-NeoX's, in transformers 4
-GPT2_ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}  # these win over GPT-2's own names
-GPT2_ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
 LLAMA_3_SCALING = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")  # stored beside the weights, but no parameters
 
 
 def read_config(files: Files) -> ModelConfig:
     source, settings = files.source, files.json("config.json")
+    merge = "Merge it into its base first, with peft's merge_and_unload, and save that to a new folder."
+    require(not files.find("adapter_config.json"), f"{source} holds an adapter, such as LoRA. {merge}")
     require(settings, f"{source} is not a model: it has no checkpoint.json, run.json or config.json.")
     kind = settings.get("model_type")
     require(kind in ARCHITECTURES, f"{source} is a {kind!r} model. Only {', '.join(ARCHITECTURES)} can be opened.")
     theirs = ARCHITECTURES[str(kind)]
-    settings = {OLDER_NAMES.get(name, name): value for name, value in settings.items()} | settings
-    settings |= {name: settings[alias] for alias, name in GPT2_ALIASES.items() if alias in settings and kind == "gpt2"}
+    settings = _UNSTATED | {OLDER_NAMES.get(name, name): value for name, value in settings.items()} | settings
+    for ours in "context", "layers", "heads", "width":  # the names of other models win over GPT-2's own
+        if _SIZES[ours] in settings:
+            settings[theirs.sizes[ours]] = settings[_SIZES[ours]]
     for name in "rope_parameters", "rope_scaling":
         rope = settings.get(name) or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))
         known = scaling == "default" or (scaling, kind) == ("llama3", "llama")
         require(known, f"{source} sets {name} to {scaling!r}, and the only scaled RoPE in minillm is Llama 3's.")
         settings |= rope | {"rope_type": scaling} if rope else {}
-    sizes = {ours: settings.get(name, default) for ours, (name, default) in theirs.sizes.items()}
+    lacking = [name for name in theirs.sizes.values() if name not in settings]
+    require(not lacking, f"{source} lacks {', '.join(lacking)}. Complete its config.json, or save it again.")
+    sizes = {ours: settings[name] for ours, name in theirs.sizes.items()}
     if settings.get("rope_type") == "llama3":
         sizes["rope_scaling"] = tuple(map(settings.get, LLAMA_3_SCALING))
         require(None not in sizes["rope_scaling"], f"{source}: Llama 3's RoPE needs {', '.join(LLAMA_3_SCALING)}.")
@@ -159,15 +159,15 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     """A new folder that transformers' AutoModelForCausalLM and AutoTokenizer open."""
     (config, weights), tokenizer = layouts.to_theirs(checkpoint.model), checkpoint.tokenizer
     kind = layouts.architecture(config)
-    theirs = ARCHITECTURES[kind]
+    theirs, ends = ARCHITECTURES[kind], chat_ends(tokenizer)
     settings = {
         "model_type": kind,
         "architectures": [theirs.name],
         "tie_word_embeddings": not config.untied,
         "bos_token_id": tokenizer.start,
-        "eos_token_id": list(tokenizer.ends) if tokenizer.ends[1:] else tokenizer.end_of_text,
+        "eos_token_id": ends if ends[1:] else ends[0],
         "pad_token_id": tokenizer.pad,
-        **{name: getattr(config, ours) for ours, (name, _) in theirs.sizes.items()},
+        **{name: getattr(config, ours) for ours, name in theirs.sizes.items()},
         **{name: values[1] for name, values in theirs.options.items()},
     }
     if kind == "gpt2":

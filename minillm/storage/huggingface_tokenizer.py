@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -12,7 +11,7 @@ from minillm.errors import UsageError, require
 from minillm.system import disk
 from minillm.system.progress import log
 from minillm.text.foreign import Definition, ForeignTokenizer, splitters
-from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, recover_merges, spell
+from minillm.text.tokenizer import BYTES, END_OF_TEXT, Tokenizer, recover_merges, spell
 
 ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # in the order that they get new ids
 _SPECIAL = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
@@ -22,8 +21,7 @@ LLAMA_3_WORDS = (
 )
 
 
-@dataclass(frozen=True)
-class Files:
+class Files(NamedTuple):
     """A model's files by name, from a folder or the hub."""
 
     source: str
@@ -37,9 +35,9 @@ class Files:
             raise UsageError(f"{file} is not a valid JSON object ({error}). Download or save it again.") from None
 
 
-def _byte_level(vocabulary: dict[str, int], merges: list[Any], special: dict[str, int]) -> Definition:
+def _byte_level(vocabulary: dict[str, int], merges: list[str]) -> Definition:
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    added = [{"id": token, "content": content, **_SPECIAL} for content, token in special.items()]
+    added = [{"id": vocabulary[END_OF_TEXT], "content": END_OF_TEXT, **_SPECIAL}] if END_OF_TEXT in vocabulary else []
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
     return {"version": "1.0", "added_tokens": added, "pre_tokenizer": step, "decoder": dict(step), "model": model}
 
@@ -48,7 +46,7 @@ def definition_of(tokenizer: Tokenizer) -> Definition:
     if isinstance(tokenizer, ForeignTokenizer):
         return tokenizer.definition
     merges = [f"{spell(left)} {spell(right)}" for left, right in recover_merges(tokenizer)]
-    return _byte_level(tokenizer.vocabulary, merges, tokenizer.markers)
+    return _byte_level(tokenizer.vocabulary, merges)
 
 
 def merges_of(definition: Definition) -> list[str]:
@@ -80,15 +78,13 @@ def _add_named_tokens(definition: Definition, settings: dict[str, Any]) -> None:
             listed.add(content)
 
 
-def _read_definition(files: Files, vocab_size: int) -> Definition:
+def _read_definition(files: Files) -> Definition:
     if definition := files.json("tokenizer.json"):
         return definition
     if (vocabulary := files.json("vocab.json")) and (file := files.find("merges.txt")):
         merges = [line for line in file.read_text("utf-8").splitlines() if line and not line.startswith("#version")]
-        return _byte_level(vocabulary, merges, {name: vocabulary[name] for name in [END_OF_TEXT] if name in vocabulary})
-    require(vocab_size == 50257, f"{files.source} has no tokenizer. Add tokenizer.json, or vocab.json and merges.txt.")
-    log.info(f"{files.source} has no tokenizer files, so GPT-2's tokenizer is used.")
-    return definition_of(Tokenizer.gpt2())
+        return _byte_level(vocabulary, merges)
+    raise UsageError(f"{files.source} has no tokenizer. Add tokenizer.json, or vocab.json and merges.txt.")
 
 
 def _content(token: Any) -> Any:
@@ -112,7 +108,7 @@ def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
 
 def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     source, settings = files.source, _read_settings(files)
-    definition = _read_definition(files, vocab_size)
+    definition = _read_definition(files)
     _add_named_tokens(definition, settings)
     if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
         splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
@@ -131,7 +127,7 @@ def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     bos, eos = (ids.get(_content(settings.get(name))) for name in ("bos_token", "eos_token"))
     ends = candidates(generation.get("eos_token_id"), config.get("eos_token_id"), eos, ids.get(END_OF_TEXT))
     require(ends, f"{source} names no end token. Set eos_token_id in its config.json.")
-    before, after = _template(definition, ids)
+    before, after = _template(definition)
     simple = len(before) < 2 and not after and not settings.get("add_eos_token")
     require(
         simple,
@@ -154,16 +150,13 @@ def _read_chat_template(files: Files, settings: dict[str, Any]) -> str | None:
     return {x["name"]: x["template"] for x in template}.get("default") if isinstance(template, list) else template
 
 
-def _template(definition: Definition, ids: dict[str, int]) -> tuple[list[int | None], list[int | None]]:
-    """The tokens that the post-processor puts before and after a text."""
-    processor = definition.get("post_processor") or {}
-    for step in processor.get("processors", [processor]):
-        if step.get("type") == "TemplateProcessing":
-            tokens = [ids.get(part.get("SpecialToken", {}).get("id")) for part in step["single"]]
-            return tokens[: tokens.index(None)], tokens[tokens.index(None) + 1 :]
-        if "cls" in step:  # as in BERT and RoBERTa
-            return [step["cls"][1]], [step["sep"][1]]
-    return [], []
+def _template(definition: Definition) -> tuple[list[int], list[int]]:
+    """The tokens that the post-processor puts before and after a text, as seen on a vocabulary of one word."""
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    probe = {"model": model, "post_processor": definition.get("post_processor")}
+    encoding = tokenizers.Tokenizer.from_str(json.dumps(probe)).encode("a")
+    word = encoding.special_tokens_mask.index(0)
+    return encoding.ids[:word], encoding.ids[word + 1 :]
 
 
 def word_splitting(definition: Definition) -> str | None:
@@ -185,27 +178,22 @@ def _like_gpt2s(definition: Definition) -> bool:
     return (
         word_splitting(definition) == "gpt-2"
         and all(token["content"] == END_OF_TEXT for token in definition.get("added_tokens", []))
-        and all(spell(bytes([byte])) in vocabulary for byte in range(256))
+        and all(spell(byte) in vocabulary for byte in BYTES)
         and [pair.replace(" ", "") for pair in merges_of(definition)] == by_id
     )
 
 
 def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
-    definition, settings = definition_of(tokenizer), {"tokenizer_class": "GPT2Tokenizer"}
-    if isinstance(tokenizer, ForeignTokenizer):
-        library = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        start, end = map(library.id_to_token, (tokenizer.start, tokenizer.end_of_text))
-        if tokenizer.starts_prompts:
-            special = [(start, tokenizer.start)]
-            library.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
-        disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
-        # Naming an ordinary token here would make it an added one, and cut texts differently.
-        named = {"bos_token": (start, tokenizer.start), "eos_token": (end, tokenizer.end_of_text)}
-        settings = {name: str(content) for name, (content, token) in named.items() if token in tokenizer.added}
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    else:
-        disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
-        (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges_of(definition), ""]).encode())
+    library = tokenizers.Tokenizer.from_str(json.dumps(definition_of(tokenizer)))
+    start, end = map(library.id_to_token, (tokenizer.start, tokenizer.end_of_text))
+    if tokenizer.starts_prompts:
+        special = [(start, tokenizer.start)]
+        library.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
+    disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
+    # Naming an ordinary token here would make it an added one, and cut texts differently.
+    added = [token.content for token in library.get_added_tokens_decoder().values()]
+    settings = {role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if tokenizer.chat_template:
         (folder / "chat_template.jinja").write_bytes(tokenizer.chat_template.encode())
     disk.write_json(folder / "tokenizer_config.json", {**settings, **tokenizer.roles, "model_max_length": context})

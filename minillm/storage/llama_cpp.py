@@ -12,7 +12,7 @@ from minillm.storage import layouts
 from minillm.storage.checkpoint import Checkpoint
 from minillm.storage.huggingface_tokenizer import definition_of, merges_of, word_splitting
 from minillm.system import disk
-from minillm.system.progress import log
+from minillm.text.chat import chat_ends
 from minillm.text.tokenizer import Tokenizer
 
 BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
@@ -38,12 +38,9 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
         _describe_tokenizer(writer, tokenizer, gguf.TokenType)
         for name, array in weights.items():
             rows = tokenizer.vocab_size if name in ("token_embd.weight", "output.weight") else None  # no padding
-            array, stored = np.ascontiguousarray(array[:rows], np.float32), gguf.GGMLQuantizationType.F32
-            if quantize and array.ndim == 2 and name != "position_embd.weight":
-                if array.shape[1] % BLOCK:
-                    log.info(f"{name} stays float32: its rows are no multiple of {BLOCK}.")
-                else:
-                    stored = gguf.GGMLQuantizationType.Q8_0
+            array = np.ascontiguousarray(array[:rows], np.float32)
+            in_blocks = array.ndim == 2 and array.shape[1] % BLOCK == 0 and name != "position_embd.weight"
+            stored = gguf.GGMLQuantizationType["Q8_0" if quantize and in_blocks else "F32"]
             writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
         try:
             writer.write_header_to_file()
@@ -77,7 +74,8 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     require(
         splitting, "Only tokenizers of GPT-2's, SmolLM's and Llama 3's kinds go into GGUF. Export a folder instead."
     )
-    require(len(tokenizer.ends) <= 3, "GGUF cannot hold more than three end tokens.")
+    ends = chat_ends(tokenizer)
+    require(len(ends) <= 3, "GGUF cannot hold more than three end tokens.")
     added = {x["id"]: types.CONTROL if x["special"] else types.USER_DEFINED for x in definition["added_tokens"]}
     vocabulary = tokenizer.vocabulary
     writer.add_tokenizer_model("gpt2")
@@ -86,9 +84,8 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     writer.add_token_types([int(added.get(token, types.NORMAL)) for token in range(len(vocabulary))])
     writer.add_token_merges(merges_of(definition) or ["no merge"])  # the list may not be empty; this never applies
     writer.add_bos_token_id(tokenizer.start)
-    ends = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(ends, tokenizer.ends, strict=False):
-        add(token)
+    for kind, token in zip(["eos", "eot", "eom"], ends, strict=False):  # of the text, the turn and the message
+        writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", token)
     if tokenizer.pad is not None:
         writer.add_pad_token_id(tokenizer.pad)
     if tokenizer.chat_template:

@@ -1,9 +1,9 @@
 """Files from the Hugging Face hub."""
 
 from pathlib import Path
+from typing import Any
 
 from minillm.errors import UsageError
-from minillm.system.progress import log
 
 
 def fetch(
@@ -13,32 +13,32 @@ def fetch(
 
     Offline, the cache answers, and an optional file that it lacks is taken to be absent, as transformers takes it.
     """
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import, and often unneeded
+    import huggingface_hub as hub  # slow to import, and often unneeded
+
+    place: Any = dict(repo_type=repo_type, revision=revision)
+
+    def status(file: str) -> int | None:
+        """Ask once. Offline, a download would retry for many seconds before it gave up on a file that is not cached."""
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, **place))
+        except hub.errors.HfHubHTTPError as error:
+            return error.response.status_code
+        except Exception:
+            return None
+        return 200
 
     try:
-        cached = try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision)
-        if optional and not isinstance(cached, str) and not _is_served(repo, name, repo_type, revision):
-            return None
-        return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
-    except errors.RemoteEntryNotFoundError:
+        if optional and not isinstance(hub.try_to_load_from_cache(repo, name, **place), str):
+            answer = status(name)
+            if answer == 404 or not (answer or status("config.json")):  # one lost request does not mean offline
+                return None
+        return Path(hub.hf_hub_download(repo, name, **place))
+    except hub.errors.RemoteEntryNotFoundError:
         return None
-    except errors.GatedRepoError:
+    except hub.errors.GatedRepoError:
         raise UsageError(f"{repo} is gated. Accept its terms on its hub page, then run `hf auth login`.") from None
     except Exception as error:  # the client's failures share no narrower base class
         raise UsageError(
             f"Cannot get {name} of {repo} from the Hugging Face hub ({type(error).__name__}). Check the name and your "
-            "connection, run `hf auth login` if it is private, or give the path of a local copy."
+            "connection, run `hf auth login` if it is private, or give a local copy. HF_HUB_OFFLINE=1 uses the cache."
         ) from error
-
-
-def _is_served(repo: str, name: str, repo_type: str, revision: str | None) -> bool:
-    """Ask once. Offline, a download would retry for many seconds before it gave up on a file that is not cached."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(repo, name, repo_type=repo_type, revision=revision))
-    except Exception as error:  # absent, or out of reach
-        if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) != 404:
-            log.warning(f"The hub answered {status} for {name} of {repo}, so the model opens without it.")
-        return False
-    return True

@@ -18,6 +18,8 @@ def hub(tmp_path, monkeypatch):
         def do_HEAD(self):
             if "down" in files:
                 return b""
+            if (fault := files.get(self.path.rsplit("/", 1)[1])) in ("lost", 403):
+                return b"" if fault == "lost" else self.send_error(fault) or b""
             content, code = files.get(self.path.rsplit("/", 1)[1]), "GatedRepo" if "gated" in files else "EntryNotFound"
             self.send_response(401 if "gated" in files else 200 if content else 404)
             headers = {
@@ -61,3 +63,18 @@ def test_a_gated_model_says_how_to_log_in(hub):
     hub["gated"] = True
     with pytest.raises(UsageError, match="gated.*hf auth login"):
         load("me/closed")
+
+
+@pytest.mark.parametrize("fault", [403, "lost"])
+def test_a_file_that_the_hub_fails_to_serve_is_not_taken_for_absent(hub, fault, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
+    hub |= {"config.json": b"{}", "chat_template.jinja": fault}
+    with pytest.raises(UsageError, match="Cannot get chat_template.jinja"):
+        fetch("me/model", "chat_template.jinja", optional=True)
+
+
+def test_an_adapter_is_refused_with_its_base_or_without(hub):
+    for name in "adapter_config.json", "config.json":
+        hub[name] = b'{"a": 1}'
+        with pytest.raises(UsageError, match="adapter.*Merge it"):
+            load("me/tuned")

@@ -65,6 +65,7 @@ def _arc(row: Record) -> Question:
 
 
 def _mmlu(row: Record) -> Question:
+    require("answer" in row.fields, f"{row.place}: the row has no answer. {WITHHELD}")
     columns = [row.fields.get(letter) for letter in LETTERS if letter in "ABCD" or row.fields.get(letter)]
     choices = _texts(row, row.fields.get("choices", columns))
     require(4 <= len(choices) <= 26, f"{row.place}: MMLU has four choices or more, not {len(choices)}. {OWN_FORMAT}")
@@ -73,7 +74,7 @@ def _mmlu(row: Record) -> Question:
     subject = str(row.fields.get("subject") or "").replace("_", " ")
     heading = subject and f"The following are multiple choice questions (with answers) about {subject}.\n\n"
     context = f"{text_of(row, 'question').strip()}\n{listed}Answer:"
-    texts = () if row.fields.get("answer") in letters else choices  # the prompt names the choices by letter
+    texts = () if row.fields["answer"] in letters else choices  # the prompt names the choices by letter
     return _choice(context, letters, _index(row, "answer", len(letters), texts=texts), heading)
 
 

@@ -35,6 +35,7 @@ START, END = 298, 299
 def folder(tmp_path):
     export(Checkpoint(random_model(vocab_size=300, positions="learned", layers=1), OURS), tmp_path / "hf")
     library().save(str(tmp_path / "hf/tokenizer.json"))
+    library().model.save(str(tmp_path / "hf"))  # vocab.json and merges.txt, as older models have
     return tmp_path / "hf"
 
 

@@ -219,7 +219,7 @@ def test_the_pictures_keep_tokens_as_text_and_state_their_limits(cli, tmp_path):
     last_layer = cells.index("The likeliest next token after each token and layer") - 4
     assert cells[last_layer:][:4] == [quoted(BYTES.piece(token)) for token in likeliest]
     for arguments, message in [
-        (["lens", "--prompt", "a" * 65], "room for 64 tokens"),
+        (["lens", "--prompt", "a" * 65], "room for 32 tokens"),
         (["attention", "--prompt", "a", "--layer", 2], "--layer must be a whole number from 0 to 1"),
     ]:
         assert message in cli("plot", *arguments, tmp_path / "model", "--out", tmp_path / "b.png", status=2).err

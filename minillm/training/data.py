@@ -21,7 +21,7 @@ from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.chat import with_template
 from minillm.text.corpus import HOLD_OUT, Corpus
-from minillm.text.documents import WIKITEXT
+from minillm.text.files import WIKITEXT
 from minillm.text.files import ReadOptions
 from minillm.text.splits import find_splits
 from minillm.text.store import TokenStore

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -145,15 +145,19 @@ class Corpus:
             return training, held_out
         firsts = set(np.unique(digests, return_index=True)[1])
         log.info(f"Dropped {len(digests) - len(firsts):,} repeated documents, so that none is trained on and held out.")
+        return self.only(firsts)._split(most)
+
+    def only(self, numbers: Container[int]) -> "Corpus":
+        """The documents with these numbers."""
 
         def pieces() -> Iterator[Piece]:
             number = -1
             for piece in self._pieces():
                 number += piece.first
-                if number in firsts:
+                if number in numbers:
                     yield piece
 
-        return Corpus(self.name, pieces, self.files)._split(most)
+        return Corpus(self.name, pieces, self.files)
 
     def _split(self, most: int | None) -> tuple["Corpus", "Corpus"]:
         total, count, most = self.stats.characters, self.stats.documents, most or HOLD_OUT

@@ -70,7 +70,8 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
     path = Path(source).expanduser()
     if source.startswith(WIKITEXT):
         return [path]
-    require(source and path.exists(), f"{source!r} does not exist. Give a file or a folder of text.")
+    remedy = "Give a file or a folder of text or, for strings in Python, Corpus.from_texts(texts)."
+    require(source and os.path.exists(path), f"{source[:200]!r} does not exist. {remedy}")
     if not path.is_dir():
         require(path.is_file(), f"{path} is a pipe or a device, and data is read twice. Save it to a file first.")
         kind = _other_kind(path)

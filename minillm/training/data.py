@@ -21,7 +21,6 @@ from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.chat import with_template
 from minillm.text.corpus import HOLD_OUT, Corpus
-from minillm.text.files import WIKITEXT
 from minillm.text.files import ReadOptions
 from minillm.text.splits import find_splits
 from minillm.text.store import TokenStore
@@ -91,10 +90,6 @@ class Texts(NamedTuple):
 def open_texts(config: TrainConfig) -> Texts:
     reading = ReadOptions(config.text_field, config.prompt_field, config.encoding)
     data, val_data = (given if isinstance(given, tuple) else () for given in (config.data, config.val_data))
-    for path in *data, *val_data:
-        remedy = "Give a file or a folder or, for strings in Python, Corpus.from_texts(texts)."
-        exists = path.startswith(WIKITEXT) or os.path.exists(os.path.expanduser(path))
-        require(exists, f"{path if len(path) < 200 else path[:60] + '…'!r} does not exist. {remedy}")
     groups = find_splits(data, val_data, reading)
     text, val_text = Corpus.from_groups(groups, reading)
     if isinstance(config.data, Corpus):
@@ -106,12 +101,24 @@ def open_texts(config: TrainConfig) -> Texts:
         text, name = Corpus.embedded(), "pydoc"
     if os.name == "nt":
         name = name.replace(":", "-")  # as in wikitext-2:train
-    if isinstance(config.val_data, Corpus):
-        return Texts(text, config.val_data, name, None)
-    if groups[1]:
-        return Texts(text, val_text, name, None)
+    val_text = config.val_data if isinstance(config.val_data, Corpus) else val_text
+    if config.val_data or groups[1]:
+        return Texts(_apart_from(text, val_text, keep=bool(config.val_data)), val_text, name, None)
     hold_out = _unseen_by_the_base(config, text)
     return Texts(*text.split(hold_out), name, hold_out)
+
+
+def _apart_from(text: Corpus, val_text: Corpus, keep: bool) -> Corpus:
+    """A data set's own validation documents are not trained on. What a user names as --val-data is their choice."""
+    held_out, trained = val_text.fingerprints(), text.fingerprints()
+    shared = set(held_out).intersection(trained)
+    count = f"{sum(x in shared for x in held_out):,} of {len(held_out):,} validation documents"
+    if shared and keep:
+        log.warning(f"{count} also stand in the training data, so validation will flatter the model.")
+    elif shared:
+        log.info(f"{count} also stand in the training split, and are left out of that.")
+        return text.only({number for number, x in enumerate(trained) if x not in shared})
+    return text
 
 
 def _unseen_by_the_base(config: TrainConfig, text: Corpus) -> int | None:

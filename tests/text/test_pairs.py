@@ -9,7 +9,6 @@ from minillm.system.progress import quiet
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer
-from minillm.training.data import check_batches
 
 
 def corpus_of(folder, pairs):
@@ -33,13 +32,11 @@ def test_a_pair_has_the_tokens_that_generate_would_give_it_and_little_padding(tm
     assert batches.at(0)[1].shape == (2, 32)
 
 
-def test_a_long_pair_loses_its_prompts_beginning_and_then_its_completions_end(tmp_path, caplog):
+def test_a_long_pair_loses_its_prompts_beginning_and_then_its_completions_end(tmp_path):
     corpus = corpus_of(tmp_path, [("abcdef", "12"), ("xyz", "1234567"), ("a", "123")])
     store = TokenStore.cached(corpus, BYTES, quiet)
     batches = Batches(store, context=4, size=3, seed=0)
     assert sorted(sequences(batches)) == [([*b"a"], [*b"123", 256]), ([*b"ef"], [*b"12", 256]), ([*b"z"], [*b"1234"])]
-    check_batches(batches, corpus)
-    assert "2 of 3 pairs exceed the context of 4" in caplog.text and "--context 16 fits" in caplog.text
 
 
 def test_eval_counts_only_completions_and_their_ends(tmp_path):

@@ -256,7 +256,7 @@ def test_validation_documents_that_are_also_trained_on_are_warned_of(cli, tmp_pa
     data = write_rows(tmp_path / "a.jsonl", [{"text": f"line {n} " * 9} for n in range(9)])
     (val := tmp_path / "b.csv").write_text(sheet([["text"], *([f"line {n} " * 9] for n in range(8, 12))]))
     notes = cli("train", *flags(data=data, val_data=val, out=tmp_path / "run", **SMALL)).err
-    assert "1 of 4 validation documents (25%) also stand in the training data" in notes
+    assert "1 of 4 validation documents also stand in the training data" in notes
     assert "given twice" in cli("eval", "x", "--text-field", "a", "--text-field", "b", status=2).err
 
 

@@ -87,7 +87,7 @@ def test_a_drafter_is_validated_on_answers_alone(tmp_path):
     base = random_checkpoint(layers=1, context=64)
     silenced = {name: x * ("attn.c_proj" not in name) for name, x in params_of(base.model).items()}
     base = replace(base, model=assemble(base.model.config, silenced))
-    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "abc:", "completion": "the answer"}] * 4)
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "abc:", "completion": "the answer"}])
     losses = []
     for prompt in "xy:", "a far longer question than that:":
         held_out = write_rows(tmp_path / "b.jsonl", [{"prompt": "z" + prompt[:-1] + "::::", "completion": "so it is"}])

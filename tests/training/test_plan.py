@@ -115,7 +115,7 @@ def test_each_control_acts_and_is_recorded(config, tmp_path):
 
 def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
     save(random_checkpoint(**LLAMA, layers=1, context=8192), tmp_path / "base")
-    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "a" * 100, "completion": "b" * 50}] * 2)
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": x * 100, "completion": "b" * 50} for x in "ac"])
     result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
     assert "The context is 152" in result.err and "exceed" not in result.err
     assert result.json["validation"]["window"] == 152 and "where `eval` would use 8,192" in result.err

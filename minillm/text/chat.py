@@ -21,15 +21,18 @@ _CUT = "\ufdd0"  # no character in Unicode. Text is tokenized apart on its two s
 
 
 def with_template(tokenizer: Tokenizer) -> Tokenizer:
-    """Every turn of the simple template closes with the end token, which no message can hold."""
+    """The simple template is Zephyr's, which llama.cpp has built in. A turn closes with the end token.
+
+    llama.cpp knows it by the comment, and would take a whole <|assistant|> for another model's.
+    """
     if tokenizer.chat_template:
         return tokenizer
     start, end = tokenizer.piece(tokenizer.start) * tokenizer.starts_prompts, tokenizer.piece(tokenizer.end_of_text)
-    log.info(f"The model has no chat template, so a turn is its role, a line break, its text and {end}.")
+    log.info(f"The model has no chat template, so a turn is <|role|>, a line break, its text, {end} and a line break.")
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = (
-        start + "{% for turn in messages %}{{ turn.role + '\\n' + turn.content }}" + end + "{% endfor %}"
-        "{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
+        start + "{# <|user|> #}{% for turn in messages %}{{ '<|' + turn.role + '|>\\n' + turn.content }}" + end + "\n"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant' + '|>\\n' }}{% endif %}"
     )
     return tokenizer
 

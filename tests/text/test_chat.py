@@ -168,8 +168,9 @@ def test_a_template_writes_one_date_in_all_data():
 
 def test_training_and_eval_count_the_same_targets(tmp_path):
     corpus = Corpus.from_files(write_rows(tmp_path / "a.jsonl", [{"messages": turns("a", "b", "c" * 40, "de", "f")}]))
-    ids = [*b"user\na", 256, *b"assistant\nb", 256, *b"user\n" + b"c" * 40, 256, *b"assistant\nde", 256]
-    counted, checkpoint, scores = [17, 18, 75, 76, 77], random_checkpoint(context=128), []
+    ids = [*b"<|user|>\na", 256, *b"\n<|assistant|>\nb", 256]
+    ids += [*b"\n<|user|>\n" + b"c" * 40, 256, *b"\n<|assistant|>\nde", 256]
+    counted, checkpoint, scores = [26, 27, 94, 95, 96], random_checkpoint(context=128), []
     [weights] = Batches(TokenStore.cached(corpus, BYTES, quiet), 128, 1, 0).at(0)[1]
     assert (np.flatnonzero(weights) + 1).tolist() == counted
     result = perplexity(checkpoint, corpus)
@@ -186,7 +187,7 @@ def talker(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("talker")
     rows = [{"messages": turns(*first, *second)} for first in ANSWERS.items() for second in ANSWERS.items()]
-    settings = SMALL | dict(width=32, context=96, steps=200, dropout=0.0)
+    settings = SMALL | dict(width=32, context=128, steps=200, dropout=0.0)
     data = write_rows(folder / "a.jsonl", rows * 3)
     train(TrainConfig(data=data, val_data=data, out=folder / "run", **settings))
     return folder / "run"
@@ -194,7 +195,7 @@ def talker(tmp_path_factory):
 
 def test_a_model_from_scratch_can_be_talked_to(cli, talker):
     [result] = cli("chat", talker, "--prompt", "dog?", "--greedy", "--json").json["completions"]
-    assert result["prompt"] == "user\ndog?<|endoftext|>assistant\n"
+    assert result["prompt"] == "<|user|>\ndog?<|endoftext|>\n<|assistant|>\n"
     assert (result["text"], result["finish"]) == ("woof woof", "end")
     assert cli("chat", talker, "--prompt", "cat?", "--greedy").out == "meow\n"
     assert "minillm chat" in cli("generate", talker, "--max-new-tokens", 0).err
@@ -307,8 +308,9 @@ def test_a_marker_that_is_typed_stays_text_under_the_harness():
 
 @pytest.mark.compare
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")
-def test_llama_cpp_chats_with_an_export(talker, tmp_path):
+@pytest.mark.parametrize("how", ["--jinja", "--no-jinja"])
+def test_llama_cpp_chats_with_an_export(talker, tmp_path, how):
     export(load(talker), tmp_path / "a.gguf")
-    command = ["llama-completion", "-m", tmp_path / "a.gguf", "--jinja", "--temp", "0", "-st", "-p", "dog?", "-t", "1"]
+    command = ["llama-completion", "-m", tmp_path / "a.gguf", how, "--temp", "0", "-st", "-p", "dog?", "-t", "1"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
     assert b"woof woof [end of text]" in done.stdout

@@ -194,6 +194,11 @@ def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
     added = [token.content for token in library.get_added_tokens_decoder().values()]
     settings = {role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added}
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if not isinstance(tokenizer, ForeignTokenizer):
+        disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
+        merges = merges_of(definition_of(tokenizer))
+        (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges, ""]).encode())
+        settings["tokenizer_class"] = "GPT2Tokenizer"
     if tokenizer.chat_template:
         (folder / "chat_template.jinja").write_bytes(tokenizer.chat_template.encode())
     disk.write_json(folder / "tokenizer_config.json", {**settings, **tokenizer.roles, "model_max_length": context})

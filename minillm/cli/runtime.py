@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src.clusters import ClusterEnv
 
 from minillm.cli.parser import given
 from minillm.errors import UsageError, check_range, require
@@ -85,11 +86,13 @@ def reuse_memory() -> None:
         mallopt(-4, 0)  # M_MMAP_MAX
 
 
-def _gpus_of_a_whole_host() -> list[int] | None:
+def _own_gpus() -> list[int] | None:
     """On Slurm, JAX gives each process one GPU. Where a host has only one process, that should have them all."""
     tasks = os.getenv("SLURM_NTASKS")
     hosts = os.getenv("SLURM_STEP_NUM_NODES") or os.getenv("SLURM_NNODES")
-    if not tasks or tasks != hosts or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+    if given_ids := os.getenv("JAX_LOCAL_DEVICE_IDS"):
+        return list(map(int, given_ids.split(",")))
+    if not tasks or tasks != hosts:
         return None
     mask = os.getenv("CUDA_VISIBLE_DEVICES")
     return list(range(len(mask.split(",")) if mask else int(os.getenv("SLURM_GPUS_ON_NODE", 0)))) or None
@@ -100,7 +103,6 @@ def join_hosts(args: argparse.Namespace) -> bool:
     manual = given(args, ["coordinator", "processes", "process_index"])
     if not (manual or args.distributed):
         return False
-    options: dict[str, Any] = {"local_device_ids": _gpus_of_a_whole_host()} if args.distributed else {}
     if manual:
         require(
             not args.distributed, "--distributed detects --coordinator, --processes and --process-index. Drop them."
@@ -110,17 +112,21 @@ def join_hosts(args: argparse.Namespace) -> bool:
         require(host and port.isdecimal() and 0 < int(port) < 2**16, "--coordinator must have the form HOST:PORT.")
         check_range("processes", args.processes, 1, 2**16)
         check_range("process_index", args.process_index, 0, args.processes - 1)
-        options = dict(
-            coordinator_address=args.coordinator,
-            coordinator_bind_address=args.coordinator,  # or it would listen on every interface
-            num_processes=args.processes,
-            process_id=args.process_index,
-            cluster_detection_method="deactivate",
-        )
-    try:
-        jax.distributed.initialize(**options, heartbeat_timeout_seconds=30, shutdown_timeout_seconds=30)
-    except ValueError as error:
-        raise UsageError(f"No cluster found ({error}) Give --coordinator, --processes and --process-index.") from None
+        cluster: Any = *manual.values(), None
+    else:  # JAX would do this itself, but then listen on every interface
+        address = os.getenv("JAX_COORDINATOR_ADDRESS")
+        cluster = ClusterEnv.auto_detect_unset_distributed_params(address, None, None, _own_gpus(), None, 300)
+        require(None not in cluster[:3], "No cluster found. Give --coordinator, --processes and --process-index.")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # Only process 0 writes the cache. If it alone then skipped compiling, the others would wait for its autotuning.
+        jax.config.update("jax_compilation_cache_dir", None)
+    jax.distributed.initialize(
+        *cluster,
+        coordinator_bind_address=cluster[0],
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=30,
+        shutdown_timeout_seconds=30,
+    )
     # Gloo prints to the standard output's descriptor. Results move to a copy of it, and only process 0 has any.
     results = os.dup(1)
     os.dup2(2, 1)

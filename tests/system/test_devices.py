@@ -1,6 +1,7 @@
 """Simulated CPU devices, real processes on loopback, and lowering for hardware that is not here."""
 
 import functools
+import inspect
 import json
 import socket
 import subprocess
@@ -232,16 +233,25 @@ def test_the_mesh_takes_gpus_on_several_hosts(monkeypatch):
 
 
 @pytest.mark.parametrize(("tasks", "gpus"), [("2", [0, 1, 2]), ("6", None)])
-def test_on_slurm_a_hosts_only_process_takes_all_its_gpus(monkeypatch, tasks, gpus):
-    def initialize(local_device_ids, **_):
-        raise StopIteration(local_device_ids)
+def test_on_slurm_the_coordinator_binds_its_own_address_and_no_host_reads_a_cache_of_its_own(monkeypatch, tasks, gpus):
+    def detect(address, processes, index, local_device_ids, *_):
+        return "127.0.0.1:1234", 2, 0, local_device_ids
 
+    def initialize(*cluster, coordinator_bind_address, **_):
+        raise StopIteration(*cluster, coordinator_bind_address)
+
+    settings = {}
     for name, value in dict(SLURM_NTASKS=tasks, SLURM_STEP_NUM_NODES="2", CUDA_VISIBLE_DEVICES="4,5,7").items():
         monkeypatch.setenv(name, value)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    inspect.signature(runtime.ClusterEnv.auto_detect_unset_distributed_params).bind(*range(6))
+    monkeypatch.setattr(runtime.ClusterEnv, "auto_detect_unset_distributed_params", detect)
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     with pytest.raises(StopIteration) as asked:
         runtime.join_hosts(parse(["train", "--distributed"]))
-    assert asked.value.value == gpus
+    assert asked.value.args == ("127.0.0.1:1234", 2, 0, gpus, "127.0.0.1:1234")
+    assert settings == {"jax_compilation_cache_dir": None}
 
 
 @pytest.mark.parametrize(("width", "split"), [(16, True), (512, False)])

@@ -88,7 +88,7 @@ def notes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def bar() -> Iterator[Reporter]:
-    """A bar in a terminal or a notebook. Through a pipe, a plain line as a task begins, then every few seconds."""
+    """A bar in a terminal, and one changing line in a notebook. Through a pipe, a plain line every few seconds."""
     out = console(stderr=True)
     display = rich.progress.Progress(
         "{task.description}",
@@ -98,7 +98,7 @@ def bar() -> Iterator[Reporter]:
         transient=True,
         refresh_per_second=4,
         redirect_stdout=False,
-        disable=not (out.is_jupyter or sys.stderr.isatty()),
+        disable=out.is_jupyter or not sys.stderr.isatty(),
     )
     row = display.add_task("Starting", total=None, status="")
     first, began, printed = Progress("", 0, 0), 0.0, 0.0
@@ -114,9 +114,15 @@ def bar() -> Iterator[Reporter]:
             parts.append(f"{minutes}:{seconds:02d} left")
         status = ", ".join(filter(None, parts))
         display.update(row, description=now.task, completed=now.done, total=now.total, status=status)
-        if display.disable and clock - printed >= 5 and now.done < now.total:
+        if out.is_jupyter:
+            if clock - printed >= 0.25 or now.done == now.total:
+                print(f"\r{now.task} {status:60}", end="", flush=True)
+                printed = clock
+        elif display.disable and clock - printed >= 5 and now.done < now.total:
             _say(f"{now.task} {status}")
             printed = clock
 
     with contextlib.nullcontext() if display.disable else display:
         yield report
+    if out.is_jupyter and printed:
+        print()

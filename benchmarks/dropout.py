@@ -8,12 +8,11 @@ from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from minillm.cli import runtime
 
-# Each reads its text often enough to overfit without dropout.
 TEXTS = {
     "100KB": dict(tokenizer="bpe:512", layers=2, heads=2, width=64, epochs=20, learning_rate=0.02),
-    "1MB": dict(tokenizer="bpe:1024", layers=2, heads=2, width=96, epochs=6, learning_rate=0.015),
+    "1MB": dict(tokenizer="bpe:1024", layers=2, heads=2, width=64, epochs=5, learning_rate=0.02),
 }
-VARIANTS = [(0.1, True), (0.1, False), (0.15, False)]
+VARIANTS = {"100KB": [(0.1, True), (0.1, False), (0.15, False)], "1MB": [(0.1, True), (0.1, False)]}
 
 
 def measure(study: Study, texts: dict[str, Path], name: str, rate: float, attention: bool, seed: int) -> list[float]:
@@ -34,7 +33,7 @@ def main() -> None:
     runtime.split_cpu(32)
     runtime.reuse_memory()
     for name in TEXTS:
-        for rate, attention in VARIANTS:
+        for rate, attention in VARIANTS[name]:
             cases = [(name, rate, attention, seed) for seed in range(3)]
             runs = [study.once("-".join(map(str, case)), measure, study, texts, *case) for case in cases]
             rows.append([name, rate, "yes" if attention else "no", *(spread(x, 3) for x in zip(*runs, strict=True))])

@@ -25,13 +25,14 @@ GPT2 = dict(vocab_size=50257, context=1024, layers=12, heads=12, width=768)
 VARIANTS: dict[str, dict] = {
     "minillm, top-p 0.95": {"top_p": 0.95},
     "minillm, bfloat16": {"dtype": "bfloat16"},
+    "minillm, int8": {"dtype": "int8"},
     "llama.cpp, q8_0": {"dtype": "q8_0"},
 }
 LLAMA_CPP = ("llama.cpp", "llama.cpp, q8_0") if shutil.which("llama-bench") else ()
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 WEIGHTS = {SMOL: (134.5e6, 106e6)}  # in all, and in the blocks
-BYTES = {"float32": 4, "bfloat16": 2, "q8_0": 34 / 32}
-PARTS = "training", "scoring", "tasks", "shots", "greedy", "decoding", "smollm2", "commands"
+BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, "q8_0": 34 / 32}
+PARTS = "training", "scoring", "tasks", "shots", "greedy", "decoding", "smollm2", "int8", "commands"
 TASK_CHARACTERS = 16_000  # of each task file's first rows
 Pairs = list[tuple[str, str]]
 
@@ -180,6 +181,10 @@ def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks
     if "smollm2" in parts and not gpu:
         with bench.processes(*(names := ("minillm", "transformers", *llama_cpp))):
             yield from bench.decoding("SmolLM2, greedy", limits, *names, model=SMOL)
+    if "int8" in parts and not gpu:
+        for label, model in ("8 bits", bench.model), ("SmolLM2, 8 bits", SMOL):
+            with bench.processes(*(names := ("minillm", "minillm, int8", *llama_cpp[1:]))):
+                yield from bench.decoding(label, limits, *names, model=model)
 
 
 def whole_commands(args: argparse.Namespace, scratch: Path) -> None:

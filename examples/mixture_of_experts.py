@@ -42,7 +42,7 @@ class Balanced(minillm.GPT):
         super().__init__(config, key=key)
         rngs = nnx.Rngs(jax.random.fold_in(key, 1000))
         for block in self.h:
-            block.mlp = Experts(config, rngs, self.balance)
+            block.mlp = Experts(config, rngs, self.balance)  # type: ignore[assignment]
 
 
 class Unbalanced(Balanced):

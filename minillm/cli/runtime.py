@@ -114,15 +114,19 @@ def join_hosts(args: argparse.Namespace) -> bool:
         check_range("process_index", args.process_index, 0, args.processes - 1)
         cluster: Any = *manual.values(), None
     else:  # JAX would do this itself, but then listen on every interface
-        address = os.getenv("JAX_COORDINATOR_ADDRESS")
-        cluster = ClusterEnv.auto_detect_unset_distributed_params(address, None, None, _own_gpus(), None, 300)
+        named = os.getenv("JAX_COORDINATOR_ADDRESS")
+        cluster = ClusterEnv.auto_detect_unset_distributed_params(named, None, None, _own_gpus(), None, 300)
         require(None not in cluster[:3], "No cluster found. Give --coordinator, --processes and --process-index.")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Only process 0 writes the cache. If it alone then skipped compiling, the others would wait for its autotuning.
         jax.config.update("jax_compilation_cache_dir", None)
+    address, processes, index, gpus = cluster
     jax.distributed.initialize(
-        *cluster,
-        coordinator_bind_address=cluster[0],
+        address,
+        processes,
+        index,
+        gpus,
+        coordinator_bind_address=address,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=30,
         shutdown_timeout_seconds=30,

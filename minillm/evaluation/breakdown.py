@@ -71,7 +71,7 @@ class Breakdown:
             self._finish()
             self._begin(next(self.documents))
         blocks = len(self.nats)
-        ids = self.store.tokens(places, 1)[:, 0] if self.on_token or blocks > 1 else np.zeros_like(places)
+        ids = self.store.span(places[0], places[-1] + 1)[places - places[0]]
         ends = self.offset + self.piece_bytes[ids].cumsum()
         self.offset = ends[-1]
         block = np.minimum(ends * blocks // max(1, self.document.bytes), blocks - 1)

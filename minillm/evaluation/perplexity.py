@@ -86,7 +86,7 @@ def target_logprobs(
 
     total = sum(1 for _ in chosen())
     require(total, "There is nothing to score: without a start token, a document needs two tokens or more.")
-    spans = (Span(store.tokens(begin, end - begin), targets) for begin, end, targets in chosen())
+    spans = (Span(store.span(begin, end), targets) for begin, end, targets in chosen())
     scores = score_spans(
         model, spans, sliding.window, lambda n: progress(Progress("Scoring", n, total)), batch_size=sliding.batch_size
     )

@@ -186,6 +186,9 @@ class TokenStore:
         """`length` tokens from each of `begins`. Past the end, the last token repeats."""
         return self._read("tokens", self.dtype, begins, length).astype(np.int32)
 
+    def span(self, begin: int, end: int) -> np.ndarray:
+        return np.fromfile(self.folder / "tokens", self.dtype, end - begin, offset=begin * self.dtype.itemsize)
+
     def mask(self, begins: np.ndarray | int, length: int) -> np.ndarray:
         """Which of those tokens count as targets. In plain text all do."""
         return (

@@ -69,6 +69,7 @@ def test_compare_pairs_across_tokenizers_and_reads_a_string_as_a_path(trained, p
     assert "within the noise" not in result.reason
 
 
+@pytest.mark.slow
 def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, prose, tmp_path):
     names = {f"{clip}-{seed}": dict(clip=clip, seed=seed) for clip in (1.0, 1.01) for seed in (0, 1)}
     results = {

@@ -70,7 +70,7 @@ def test_attention_weights_are_the_softmax_of_queries_and_keys(settings):
         expected = np.tril(np.exp(scores / np.sqrt(config.head_dim)))
         close(weights, expected / expected.sum(-1, keepdims=True), 1e-5)
     close(model.logits(seen.features), forward(model, TOKENS))
-    assert model.config.remat == ("remat" in settings) and "attend" not in vars(model.h[0].attn)
+    assert not model.h[0].attn.config.plain and "attend" not in vars(model.h[0].attn)
 
 
 class Window(Attention):
@@ -158,6 +158,7 @@ def test_interventions_nest_in_order_and_reach_a_users_parts():
         intervene(first, {"h.2.attn": silence})
 
 
+@pytest.mark.slow
 def test_scoring_and_every_decoder_take_an_intervention(caplog):
     checkpoint = random_checkpoint(future=FUTURE)
     both = intervene(checkpoint, {"h.0.heads": silence}), silenced_by_rows(checkpoint)

@@ -56,7 +56,7 @@ def as_written(model):
     return logprobs
 
 
-@pytest.mark.parametrize("part", EDITS)
+@pytest.mark.parametrize("part", [x if x == "attention" else pytest.param(x, marks=pytest.mark.slow) for x in EDITS])
 def test_an_edit_reaches_training_scoring_tasks_and_every_decoder(monkeypatch, caplog, part):
     """The model is wide enough, and the limits low enough, for every faster branch to be taken."""
     monkeypatch.setattr(tiling, "SPAN", 16)

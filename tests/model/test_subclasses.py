@@ -81,6 +81,7 @@ def assert_decodes_and_scores_as_it_computes(checkpoint):
     assert [s.logprob for s in scores] == pytest.approx(next_logprobs(checkpoint.model, [*b"the"])[[*b"ny"]], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_own_model_and_loss_train_resume_score_and_decode(cli, prose, tmp_path):
     config, own = TrainConfig(data=prose, out=tmp_path / "a", **SMALL), dict(model=OddGPT, loss=doubled)
     whole = train(config, **own)
@@ -171,6 +172,7 @@ def by_hand(self, q, k, v, mask, rng):
     return jax.nn.softmax(jnp.where(distance >= 0, all_three(q @ k.mT / 8**0.5, distance), -jnp.inf)) @ v
 
 
+@pytest.mark.slow
 def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(monkeypatch, caplog):
     monkeypatch.setattr(tiling, "SPAN", 16)
     modified = with_attention(score_mod=lambda self, scores, queries, keys: all_three(scores, queries - keys))

@@ -75,6 +75,7 @@ def test_a_new_encoder_on_a_frozen_trunk_starts_alike_when_sharded(cli, prose, t
     assert four["state_bytes_per_device"] <= 0.35 * one["state_bytes_per_device"]
 
 
+@pytest.mark.slow
 def test_remat_at_least_halves_the_scratch_space_of_a_step():
     def scratch(remat):
         model = random_model(layers=4, width=64, context=64)

@@ -14,6 +14,7 @@ from helpers import PROSE, SMALL, random_checkpoint, step_for
 from minillm import TrainConfig, UsageError, perplexity, train
 
 
+@pytest.mark.slow
 def test_a_batch_is_split_to_fit_and_resumes_in_its_folder_where_it_need_not_be(prose, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     config = TrainConfig(data=prose, **SMALL)

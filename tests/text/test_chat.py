@@ -155,7 +155,7 @@ def test_a_long_chat_is_rendered_a_few_times_over_and_not_once_for_each_turn(mon
     monkeypatch.setattr(Template, "render", lambda *x, **y: rendered.append(len(x[1])) or render(*x, **y))
     tokenizer = with_template(BYTES)
     template = Template(tokenizer)
-    assert template.encode_chat(said)[0] == tokenizer.encode(template.render(said, False))
+    assert template.encode_chat(said)[0] == tokenizer.encode(template.render(said, False).rstrip("\n"))
     chat(Checkpoint(random_model(context=64), tokenizer), said[:-1], max_new_tokens=0)
     assert sum(rendered) < 10 * len(said)
 

@@ -52,6 +52,7 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
     assert longer["resumed_from"] > 0 and longer["step"] == steps + 10
 
 
+@pytest.mark.slow
 def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
     result = cli(*command(prose, tmp_path / "a", 600))
     assert "ends early" in result.err and result.json["epochs"] <= minutes.MOST_EPOCHS

@@ -101,6 +101,7 @@ def test_epochs_become_steps_and_the_reported_flags_repeat_the_run(cli, config, 
     assert train(replace(config, steps=None, epochs=1)).resumed_from > 0
 
 
+@pytest.mark.slow
 def test_each_control_acts_and_is_recorded(config, tmp_path):
     heard = []
     usual = train(config, progress=heard.append).validation.loss

@@ -58,6 +58,7 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, caplog):
     config, slope = replace(config, optimizer="adamw", dtype=dtype, pause_at=10), [0.0]
     model = with_attention(score_mod=lambda self, scores, queries, keys: scores - slope[0] * (queries - keys))

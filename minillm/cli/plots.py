@@ -18,7 +18,7 @@ from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
 from minillm.model.layers import rope, sinusoids
 from minillm.storage.checkpoint import Checkpoint
-from minillm.storage.runs import check_output, progress_along, read_metrics, saved_steps
+from minillm.storage.runs import check_output, progress_along, read_metrics, read_result, saved_steps
 from minillm.storage.sources import load, load_tokenizer
 from minillm.system import disk
 from minillm.system.progress import log, printable, quoted
@@ -111,24 +111,30 @@ def axis_of(run: str, x: str | None) -> dict[int, float]:
 
 def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
+    saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
+    per_byte = len({load_tokenizer(folder).identity for folder in saved}) > 1
+    if per_byte:
+        log.info("These runs have different tokenizers, so their losses are drawn as bits per byte.")
     lines = []
     for folder in folders:
-        places = axis_of(folder, x)
+        places, unit = axis_of(folder, x), _bits_per_byte_of_a_nat(folder) if per_byte else 1
         rows = [row for row in read_metrics(Path(folder).expanduser()) if row["step"] in places]
-        points = np.array([(places[row["step"]], row["loss"]) for row in rows], float)
+        points = np.array([(places[row["step"]], unit * row["loss"]) for row in rows], float)
         means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])
         lines += left.plot(*means.T)
-        validated = [row for row in rows if "val_loss" in row]
-        right.plot([float(places[row["step"]]) for row in validated], [row["val_loss"] for row in validated], "o-")
-    saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
-    if len({load_tokenizer(folder).identity for folder in saved}) > 1:
-        log.warning(
-            "These runs have different tokenizers, so their losses do not compare. `compare` uses bits per byte."
-        )
-    scale = "log" if x == "flops" else "linear"
-    left.set(xlabel=x or "steps", xscale=scale, ylabel="loss (nats per token)", title="Training")
-    right.set(xlabel=x or "steps", xscale=scale, title="Validation")
+        validated = [(places[row["step"]], unit * row["val_loss"]) for row in rows if "val_loss" in row]
+        right.plot(*np.array(validated, float).reshape(-1, 2).T, "o-")
+    for axes, title in (left, "Training"), (right, "Validation"):
+        axes.set(xlabel=x or "steps", xscale="log" if x == "flops" else "linear", title=title)
+    left.set_ylabel("bits per byte" if per_byte else "loss (nats per token)")
     right.legend(lines, map(printable, folders))
+
+
+def _bits_per_byte_of_a_nat(run: str) -> float:
+    """By the length of the tokens in a finished run's validation text."""
+    validation = read_result(Path(run).expanduser()).get("validation", {})
+    require(validation, f"The runs have different tokenizers, so they compare only once {run} ends. Plot each alone.")
+    return validation["tokens"] / validation["bytes"] / np.log(2)
 
 
 def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, float]], x: str | None) -> None:

@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import PROSE, finish, next_logprobs, random_checkpoint, random_model, spawn
+from helpers import PROSE, SMALL, finish, flags, next_logprobs, random_checkpoint, random_model, spawn
+from matplotlib.figure import Figure
 
 import minillm
+from minillm.cli import plots
 from minillm.cli.parser import parse
 from minillm.system import hardware
 from minillm.text.tokenizer import train_bpe
@@ -141,3 +143,17 @@ def test_plots(cli, trained, tmp_path, kind):
 def test_bfloat16_for_one_prompt_on_a_cpu_gets_a_note(cli, trained):
     notes = [cli("generate", trained, "--max-new-tokens", 0, "--dtype", x).err for x in ("bfloat16", "float32")]
     assert ["faster in float32" in note for note in notes] == [hardware.platform() == "cpu", False]
+
+
+def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_a_log_axis(
+    cli, trained, prose, tmp_path
+):
+    command = "train", *flags(data=prose, out=tmp_path / "bpe", **SMALL | dict(tokenizer="bpe:280", steps=4))
+    cli(*command, "--pause-at", 2)
+    assert (
+        "Plot each alone" in cli("plot", "runs", trained, tmp_path / "bpe", "--out", tmp_path / "a.png", status=2).err
+    )
+    validation = cli(*command, "--json").json["validation"]
+    plots.runs(figure := Figure(), [str(trained), str(tmp_path / "bpe")], "flops")
+    assert figure.axes[1].lines[1].get_ydata()[-1] == pytest.approx(validation["bits_per_byte"])
+    assert figure.axes[0].get_xscale() == "log"

@@ -18,7 +18,7 @@ from pathlib import Path
 import minillm
 
 out = Path(sys.argv[1] if sys.argv[1:] else "checkpoints/planning")
-steps = int(sys.argv[2]) if sys.argv[2:] else 3000
+steps = int(sys.argv[2]) if sys.argv[2:] else 1800
 NODES, ARMS, BATCH = "abcdefghijkl", 3, 48
 
 
@@ -50,6 +50,7 @@ config = minillm.TrainConfig(
     steps=steps,
     batch_size=BATCH,
     learning_rate=0.006,
+    warm_up=0.08,
     decay=0.2,
 )
 

@@ -84,5 +84,7 @@ def first_difference(before: Figures, now: Figures, tolerances: Mapping[str, flo
     for name in before | now:
         what, then, today = name.partition(":")[0], before.get(name, 0), now.get(name, 0)
         if not _close(then, today, tolerances.get(what, 2e-5)):
+            if name not in before or name not in now:
+                return f"it has {'gained' if name in now else 'lost'} the loss {name!r}"
             return f"a check of its {what} gave {then:.9g}, and now gives {today:.9g}"
     return None

@@ -38,9 +38,11 @@ def build(
     name: object, folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT], allow_changes: bool
 ) -> GPT:
     if not allow_changes and (cause := difference(folder, config, params, model_class)):
-        remedy = "Undo it, or run the weights all the same with --allow-changed-code (allow_changed_code=True)."
+        remedy = "Undo it or, except to export, run the weights all the same with --allow-changed-code (allow_changed_code=)."
         raise UsageError(f"{name} was made by other code: {explained(cause, folder)} {remedy}")
     wanted = params_of(abstract_model(config, model_class))
+    if unused := sorted(params.keys() - wanted.keys()):
+        log.warning(f"Today's code has no place for {len(unused)} of {name}'s weights, such as {unused[0]}.")
     if new := [key for key, x in wanted.items() if key not in params or params[key].shape != x.shape]:
         log.warning(f"{name} lacks {len(new)} of today's weights, such as {new[0]}. They begin as in a new model.")
         drawn = params_of(model_class(config, key=jax.random.key(0)))

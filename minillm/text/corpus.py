@@ -144,7 +144,8 @@ class Corpus:
         if set(digests[trained:]).isdisjoint(digests[:trained]) and digests.index(digests[first_held]) == first_held:
             return training, held_out
         firsts = set(np.unique(digests, return_index=True)[1])
-        log.info(f"Dropped {len(digests) - len(firsts):,} repeated documents, so that none is trained on and held out.")
+        dropped = f"Dropped {len(digests) - len(firsts):,} of {len(digests):,} documents as repeats"
+        log.info(f"{dropped}, so that none is both trained on and held out. With --val-data, all are kept.")
         return self.only(firsts)._split(most)
 
     def only(self, numbers: Container[int]) -> "Corpus":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, zip_longest
@@ -56,7 +57,8 @@ def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> R
     if not isinstance(fields, Mapping):
         raise BadJSON(f'{path}, {unit} {number}: the row is not an object. Write rows as {{"text": "..."}}.')
     names = _spelling(path, tuple(fields), wanted)
-    return Record(path, number, unit, dict(zip(names, fields.values(), strict=True)))
+    values = (None if isinstance(x, float) and math.isnan(x) else x for x in fields.values())  # pandas' empty cell
+    return Record(path, number, unit, dict(zip(names, values, strict=True)))
 
 
 def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:

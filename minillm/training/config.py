@@ -138,7 +138,8 @@ class TrainConfig:
     def _check_together(self) -> None:
         for name in "text_field", "prompt_field", "encoding":
             has_files = any(isinstance(given, tuple) and given for given in (self.data, self.val_data))
-            require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files.")
+            remedy = f"For a Corpus, give {name}= to the call that makes it."
+            require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files. {remedy}")
         require(self.init or not self.allow_changed_code, "--allow-changed-code applies to --init's model. Drop it.")
         require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
         require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")

@@ -52,7 +52,7 @@ def rule(work: float, characters: int, given: TrainConfig) -> dict[str, Any]:
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
         "weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1),
-        "dropout": 0.1 if epochs > 6 else 0.0,
+        "dropout": 0.15 if epochs > 6 else 0.0,
     }
 
 

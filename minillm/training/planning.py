@@ -76,7 +76,9 @@ def make_plan(
         steps = math.ceil(config.epochs * batches.per_epoch / batches.size)
     elif config.flops:
         step_fn, lengths = compile_step(plan), [batches.at(step)[1].shape[1] for step in range(32)]
-        steps = max(1, round(config.flops / batches.size / np.mean([n * step_fn.flops(n) for n in lengths])))
+        each = batches.size * np.mean([n * step_fn.flops(n) for n in lengths])
+        steps = round(config.flops / each)
+        require(steps, f"One step takes {each:.3g} FLOPs. Raise --flops, or make the model or the batch smaller.")
     elif config.minutes:
         steps = plan.steps or minutes.steps_that_fit(compile_step(plan), data, config.minutes, deadline)
     else:

@@ -11,10 +11,12 @@ import pytest
 from helpers import BYTES, LLAMA, PROSE, SENTENCES, finish, random_checkpoint, random_model, spawn
 
 from minillm import (
+    Attention,
     Beam,
     Checkpoint,
     Greedy,
     Sample,
+    UsageError,
     count_parameters,
     export,
     generate,
@@ -205,3 +207,13 @@ def test_smollm2_scores_and_decodes_as_in_transformers(hf, name, tmp_path):
             == ours.tokenizer.settings
             == dict(start=1, ends=[2], starts_prompts=False)
         )
+
+
+@pytest.mark.compare
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_an_edit_that_changes_nothing_opens_a_real_model_and_a_faint_one_does_not(monkeypatch, name):
+    monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores)
+    assert load(name)
+    monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + 1e-4 * (kv_idx - q_idx))
+    with pytest.raises(UsageError, match="other code"):
+        load(name)

@@ -270,3 +270,7 @@ def test_spaces_after_commas_are_text_only_if_the_header_has_none(tmp_path):
     for header, row, expected in ("id, text", '1, "a, b"', "a, b"), ("id,text", "1, a", " a"):
         (tmp_path / "a.csv").write_text(f"{header}\n{row}\n")
         assert documents(Corpus.from_files(tmp_path / "a.csv")) == [expected]
+
+
+def test_a_data_frames_empty_cell_is_a_null():
+    assert documents(Corpus.from_rows([{"text": "a"}, {"text": float("nan")}, {"text": "b"}])) == ["a", "b"]

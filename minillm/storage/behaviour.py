@@ -19,7 +19,6 @@ from minillm.system import devices
 Figures = dict[str, float]
 LONGEST = 1024  # tokens of that text
 TOLERANCE = 5e-5  # of a log-probability's size, for another device's rounding
-STOCK_TOLERANCE = 2e-4  # and for NumPy's
 # Of the figures of a training step. Any other is a loss. Each is relative for a figure above 1.
 STEP_TOLERANCES = {"batches": 0, "schedule": 1e-6, "initial weights": 1e-5, "gradient": 1e-3, "optimizer": 1e-3}
 
@@ -64,15 +63,15 @@ def computes(model: GPT, stored: Figures | None) -> bool:
             expected = predictions(model, length, as_stock=True)
         except (KeyError, ValueError):
             return False
-        return _agree(expected, predictions(model, length), STOCK_TOLERANCE)
+        return _agree(expected, predictions(model, length))
     length = max(map(int, stored)) + 1
-    if is_stock and _agree(stored, predictions(model, length, as_stock=True), TOLERANCE):  # nothing to compile
+    if is_stock and _agree(stored, predictions(model, length, as_stock=True)):  # nothing to compile
         return True
-    return _agree(stored, predictions(model, length), TOLERANCE)
+    return _agree(stored, predictions(model, length))
 
 
-def _agree(before: Figures, now: Figures, tolerance: float) -> bool:
-    return all(_close(before[place], now[place], tolerance) for place in before)
+def _agree(before: Figures, now: Figures) -> bool:
+    return all(_close(before[place], now[place], TOLERANCE) for place in before)
 
 
 def _close(before: float, now: float, tolerance: float) -> bool:

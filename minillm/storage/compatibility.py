@@ -38,7 +38,7 @@ def build(
     name: object, folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT], allow_changes: bool
 ) -> GPT:
     if not allow_changes and (cause := difference(folder, config, params, model_class)):
-        remedy = "Undo it or, except to export, run the weights all the same with --allow-changed-code (allow_changed_code=)."
+        remedy = "Undo it or, except to export, run the weights all the same with --allow-changed-code."
         raise UsageError(f"{name} was made by other code: {explained(cause, folder)} {remedy}")
     wanted = params_of(abstract_model(config, model_class))
     if unused := sorted(params.keys() - wanted.keys()):

@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -76,6 +77,17 @@ def test_the_search_for_induction_heads_finds_a_planted_one(example, tmp_path):
 def test_the_balancing_loss_balances_the_experts(example, prose, tmp_path):
     imbalances = example("mixture_of_experts.py", prose, tmp_path)["imbalances"]
     assert imbalances["Balanced"] < 1.1 < imbalances["Unbalanced"]
+
+
+@pytest.mark.slow
+def test_the_planning_example_makes_right_graphs_and_ends_in_its_two_lines(example, tmp_path, capsys):
+    names = example("planning.py", tmp_path, 2)
+    assert re.search(r"\nnext token( 0\.\d\d){3}\nlook-ahead( 0\.\d\d){3}\n$", capsys.readouterr().out)
+    edges = [frozenset(re.findall("..", row["prompt"][:-2])) for row in names["rows"]]
+    assert len(set(edges)) == len(edges)
+    for row, own in zip(names["rows"], edges, strict=True):
+        path = row["prompt"][-2] + row["completion"]
+        assert {path[n : n + 2] for n in range(3)} < own and path[-1] == row["prompt"][-1]
 
 
 @pytest.mark.slow

@@ -16,19 +16,20 @@ class Int8Matrix:
 
     integers: Any
     output_scale: Any
-    input_scale: Any
-    mean: Any  # of an embedding's rows, which would use up most of their range
-    table: Any  # an embedding as it was, for looking tokens up
+    input_scale: Any  # these three are an embedding's alone
+    mean: Any  # of its rows, which would use up most of their range
+    table: Any  # as it was, for looking tokens up
     flipped: bool = field(metadata={"static": True})  # it stands for [inputs, outputs]
 
     @classmethod
     def of(cls, matrix: Any, is_table: bool) -> "Int8Matrix":
         """Of an embedding, or else of a `Linear`'s weight."""
-        rows = np.asarray(matrix if is_table else matrix.T, np.float32)
-        mean = rows.mean(0) if is_table else None
-        rows = np.array(rows if mean is None else rows - mean, order="C")
-        input_scale = np.maximum(np.abs(rows).max(0), 1e-30)
-        rows /= input_scale
+        rows, mean, input_scale = np.array(matrix if is_table else matrix.T, np.float32, order="C"), None, None
+        if is_table:  # for the blocks' matrices, these two would add to the error
+            mean = rows.mean(0)
+            rows -= mean
+            input_scale = np.maximum(np.abs(rows).max(0), 1e-30)
+            rows /= input_scale
         output_scale = np.maximum(np.abs(rows).max(1), 1e-30) / 127
         rows /= output_scale[:, None]
         integers = np.rint(rows, out=rows).astype(np.int8)
@@ -57,7 +58,7 @@ class Int8Matrix:
         if not self.flipped:
             raise TypeError("An 8-bit matrix multiplies from one side only.")
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-        scaled = rows * self.input_scale
+        scaled = rows if self.input_scale is None else rows * self.input_scale
         unit = jnp.maximum(jnp.abs(scaled).max(-1, keepdims=True), 1e-30) / 127
         high = jnp.round(scaled / unit)
         low = jnp.round((scaled / unit - high) * 254)

@@ -29,7 +29,9 @@ from minillm.storage.sources import on_device
 @given(st.integers(0, 99), st.booleans())
 def test_a_product_is_close_whatever_the_scales_of_rows_and_columns(seed, is_table):
     random = np.random.default_rng(seed)
-    matrix = np.float32(random.standard_normal((24, 16)) * 10.0 ** random.uniform(-2, 2, 16) + 50 * is_table)
+    matrix = np.float32(
+        random.standard_normal((24, 16)) * 10.0 ** random.uniform(-2, 2, 16 if is_table else (24, 1)) + 50 * is_table
+    )
     matrix[3], x = matrix[3] * is_table, np.float32(random.standard_normal((3, 16)) * [[0], [1e-3], [1e3]])
     rounded = Int8Matrix.of(matrix, True).T if is_table else Int8Matrix.of(matrix.T, False)
     error = jax.jit(matmul, static_argnums=2)(x, rounded, "int8") - x @ matrix.T

@@ -3,6 +3,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,6 +89,19 @@ def test_the_planning_example_makes_right_graphs_and_ends_in_its_two_lines(examp
     for row, own in zip(names["rows"], edges, strict=True):
         path = row["prompt"][-2] + row["completion"]
         assert {path[n : n + 2] for n in range(3)} < own and path[-1] == row["prompt"][-1]
+
+
+def test_the_scaling_study_recovers_a_known_law(example, monkeypatch, tmp_path):
+    def train(config):
+        """With these exponents the best size is a power 0.6 of compute."""
+        size = 24 * config.width**2 + 283 * config.width
+        loss = 10 / size**0.2 + 50 / (config.flops / 6 / size) ** 0.3
+        return SimpleNamespace(validation=SimpleNamespace(loss=loss))
+
+    monkeypatch.setattr(minillm, "train", train)
+    names = example("scaling_law.py", "any.txt", tmp_path)
+    assert names["size_law"][1] == pytest.approx(0.6, abs=0.05) and (tmp_path / "scaling-law.png").exists()
+    assert names["reached"] == pytest.approx(names["predicted"], rel=0.005)
 
 
 @pytest.mark.slow

@@ -114,10 +114,6 @@ def window_start(length: np.ndarray, context: int) -> np.ndarray:
     return -(-np.maximum(0, length - context) // hop) * hop
 
 
-def _bucket(size: int) -> int:
-    return max(32, 1 << (int(size) - 1).bit_length())
-
-
 class Decoder:
     def __init__(self, checkpoint: Checkpoint, encoded: list[list[int]], options: Options):
         self.model, self.options = checkpoint.model, options
@@ -125,7 +121,7 @@ class Decoder:
         self.length = self.prompt_length = np.array([len(ids) for ids in encoded], np.int32)
         longest = int(self.length.max())
         self.limit = np.full_like(self.length, 100 if options.max_new_tokens is None else options.max_new_tokens)
-        self.room = _bucket(self.limit[0])
+        self.room = devices.padded(self.limit[0], 32)
         if isinstance(strategy, Beam) and options.max_new_tokens is None:
             self.limit = np.clip(config.context - self.length, 1, self.limit)
         self._check(longest)
@@ -138,7 +134,7 @@ class Decoder:
             ends=tokenizer.ends,
             vocab_size=tokenizer.vocab_size,
         )
-        self.tokens = np.zeros((len(encoded), _bucket(longest) + self.room), np.int32)
+        self.tokens = np.zeros((len(encoded), devices.padded(longest, 32) + self.room), np.int32)
         for row, ids in zip(self.tokens, encoded, strict=True):
             row[: len(ids)] = ids
         zeros = np.zeros_like(self.length)
@@ -220,7 +216,7 @@ class Decoder:
         going, before = np.array([not row.finish for row in self.rows]), np.array(state.start)
         start = np.where(going, window_start(self.length, context), before).astype(np.int32)
         if self.cached and (not state.caches or (start != before).any()):
-            window = start[:, None] + np.arange(min(context, _bucket((self.length - start).max())))
+            window = start[:, None] + np.arange(min(context, devices.padded((self.length - start).max(), 32)))
             tokens = np.take_along_axis(self.tokens, np.minimum(window, self.tokens.shape[1] - 1), axis=1)
             model = transposed(self.model, tokens.size)
             state = state._replace(caches=prefill(model, tokens, min(context, self.tokens.shape[1])))

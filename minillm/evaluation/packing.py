@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minillm.system.devices import padded
+
 ROW = 256  # tokens; in a longer one, attention costs more than fuller rows save
 SHARED_ROW = 2048  # the longest that a row grows so that more spans share one beginning, such as a task's shots
 
@@ -72,7 +74,7 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
         shared = _common(tokens[before], tokens[number]) if families else 0
         grown = (sizes[-1][0] + fed - shared, sizes[-1][1] + targets) if families else (0, 0)
         stem = min(stem, shared)
-        room = _row_length(max(fed + fed // 4, min(3 * stem, SHARED_ROW)))  # the stem is read again in each row
+        room = padded(max(fed + fed // 4, min(3 * stem, SHARED_ROW)), ROW)  # the stem is read again in each row
         if shared >= max(1, fed // 8) and max(grown) <= room:
             families[-1].append((number, shared))
             sizes[-1] = grown
@@ -86,14 +88,10 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
     for size, family in sorted(zip(sizes, families, strict=True), reverse=True):
         forest = next((forest for forest in unfilled if forest.fits(*size)), None)
         if forest is None:
-            forests.append(forest := _Forest(_row_length(max(size))))
+            forests.append(forest := _Forest(padded(max(size), ROW)))
             unfilled.append(forest)
         for number, shared in family:
             forest.add(number, tokens[number], spans[number].targets, shared)
         if not forest.fits(2, 2):
             unfilled.remove(forest)
     return [forest.row() for forest in forests]
-
-
-def _row_length(tokens: int) -> int:
-    return max(ROW, 1 << (tokens - 1).bit_length())

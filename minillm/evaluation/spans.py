@@ -20,6 +20,7 @@ from minillm.model.layers import KVCache, Mask, Positions, cross_entropy
 from minillm.model.rearranged import works_from_a_cache
 from minillm.model.tiling import in_chunks
 from minillm.system import devices, hardware
+from minillm.system.devices import padded
 from minillm.system.progress import log
 
 TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
@@ -30,22 +31,14 @@ class Scored(NamedTuple):
     greedy: bool  # whether each was the likeliest token; found only with `share`, since only tasks ask
 
 
-def padded(length: int, least: int) -> int:
-    """A power of two: little is wasted, and few shapes are compiled."""
-    return max(least, 1 << (length - 1).bit_length())
-
-
 def one_a_row(spans: list[Span], longest: int) -> list[PackedSequence]:
     """Being causal, the model cannot tell what pads it."""
     rows = []
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
         picks = np.arange(fed - targets, fed)
-        rows.append(
-            PackedSequence(
-                min(longest, padded(fed, 64)), tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)}
-            )
-        )
+        length = min(longest, padded(fed, 64))
+        rows.append(PackedSequence(length, tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)}))
     return rows
 
 

@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 
+from minillm.system.devices import padded
 from minillm.text.store import TokenStore
 
 
@@ -43,8 +44,7 @@ class Batches:
         """Only answers count. A pair or chat that is too long loses its first prompt's beginning, then its end."""
         begin, body, end = self.store.extents[chosen, :3].T
         begin = np.clip(end - 1 - self.context, begin, body - 1)
-        longest = int((end - 1 - begin).max())
-        time = min(self.context, max(32, 1 << (longest - 1).bit_length()))  # powers of two, so few shapes compile
+        time = min(self.context, padded((end - 1 - begin).max(), 32))
         targets = begin[:, None] + 1 + np.arange(time)
         return begin, (self.store.mask(begin + 1, time) & (targets < end[:, None])).astype(np.float32)
 

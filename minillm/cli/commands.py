@@ -19,7 +19,6 @@ from minillm.storage import runs
 from minillm.storage.sources import read_checkpoint, read_config
 from minillm.system import disk, hardware, progress
 from minillm.system.progress import log
-from minillm.text.files import ReadOptions
 from minillm.training.config import TrainConfig, model_config, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -213,10 +212,6 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    from minillm.evaluation.comparison import compare_on
-
-    for name in given(args, READING_FLAGS):
-        require(args.data, f"{flag(name)} needs --data.")
     require(args.checkpoints or not args.out, "--out draws the curve of --checkpoints. Add that, or drop it.")
     require(args.out or not args.x, "--x is the axis of the picture. Add --out FILE, or drop it.")
     with contextlib.ExitStack() as stack:
@@ -226,9 +221,8 @@ def compare(args: Namespace) -> None:
             runs.check_output("--out", Path(args.out).expanduser(), _named_inputs(args))
             figure = stack.enter_context(plots.picture(args.out))
             axes = {run: plots.axis_of(run, args.x) for run in args.models}
-        reading, options = ReadOptions(**given(args, READING_FLAGS)), given(args, TASK_FLAGS)
-        opening = given(args, ["plain", "allow_changed_code"])
-        result = compare_on(args.models, args.data, reading, args.checkpoints, minillm.GPT, opening, options, True)
+        options = given(args, [*READING_FLAGS, *TASK_FLAGS, "checkpoints", "plain", "allow_changed_code"])
+        result = minillm.compare(args.models, args.data, progress=True, **options)
         if args.out:
             plots.checkpoints(figure, result, axes, args.x)
     present(args, result, views.comparison)

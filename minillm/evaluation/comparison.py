@@ -91,6 +91,9 @@ def compare(
     limit: int | None = None,
     shots: int | None = None,
     shots_from: Place | None = None,
+    text_field: str | None = None,
+    prompt_field: str | None = None,
+    encoding: str | None = None,
     plain: bool = False,
     allow_changed_code: bool = False,
     progress: Reporter | bool = quiet,
@@ -100,26 +103,16 @@ def compare(
     With `checkpoints`, a run stands for every checkpoint that it kept. `model` is your own class, or one for each.
     """
     options = dict(limit=limit, shots=shots, shots_from=shots_from)
-    given = {name: value for name, value in options.items() if value is not None}
+    task_options = {name: value for name, value in options.items() if value is not None}
     opening = dict(plain=plain, allow_changed_code=allow_changed_code)
-    return compare_on(models, data, ReadOptions(), checkpoints, model, opening, given, progress)
-
-
-def compare_on(
-    models: Paths,
-    data: Corpus | Paths | None,
-    reading: ReadOptions,
-    checkpoints: bool,
-    model_class: type[GPT] | Sequence[type[GPT]],
-    opening: dict[str, Any],
-    task_options: dict[str, Any],
-    progress: Reporter | bool,
-) -> Comparison:
+    reading = ReadOptions(text_field, prompt_field, encoding)
+    for option, is_set in vars(reading).items():
+        require(not is_set or (data and not isinstance(data, Corpus)), f"{flag(option)} needs --data, as files.")
     listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
     require(listed, "compare takes the models' folders or hub names. Write a Checkpoint to one with save().")
     names = as_paths(models)
     require(names, "Give at least one model to compare.")
-    classes = list(model_class) if isinstance(model_class, Sequence) else [model_class] * len(names)
+    classes = list(model) if isinstance(model, Sequence) else [model] * len(names)
     require(
         len(classes) == len(names), f"model= lists {len(classes)} classes for {len(names)} models. Give one for each."
     )
@@ -132,7 +125,7 @@ def compare_on(
     for option in task_options:
         require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
     with reporting(progress) as report:
-        task = functools.partial(evaluate_task, data=tasks, encoding=reading.encoding, progress=report, **task_options)
+        task = functools.partial(evaluate_task, data=tasks, encoding=encoding, progress=report, **task_options)
         rows = [
             _measure(source, each, opening, corpus, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)

@@ -98,7 +98,7 @@ def evaluate(args: Namespace) -> None:
             **given(args, ["window", "stride", "batch_size"]),
         )
     if args.show:
-        views.surprise(shown, checkpoint.tokenizer)
+        views.surprise(shown, checkpoint.tokenizer.pieces)
     present(args, result, lambda result: views.evaluation(result, args.dtype))
 
 

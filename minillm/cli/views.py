@@ -6,26 +6,14 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+import minillm  # whose names are quoted below, since importing them would slow every command's start
 from minillm.system.progress import console, printable, quoted
-
-if TYPE_CHECKING:  # importing these for real would slow every command's start
-    from minillm.decoding.generation import Completion
-    from minillm.decoding.prediction import Prediction, Tokenization
-    from minillm.evaluation.breakdown import TokenScore
-    from minillm.evaluation.comparison import Comparison
-    from minillm.evaluation.noise import Difference
-    from minillm.evaluation.perplexity import Evaluation
-    from minillm.evaluation.tasks import TaskResult
-    from minillm.model.config import ModelConfig
-    from minillm.model.counts import ParameterCount
-    from minillm.text.tokenizer import Tokenizer
-    from minillm.training.run import TrainResult
 
 # Up to this many bits: a colour, and the mark that stands for it where there is no colour.
 SURPRISE = [
@@ -55,7 +43,7 @@ def _figure(value: float | None, digits: int = 2) -> str:
     return "too large" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
 
 
-def evaluation(result: "Evaluation", dtype: str) -> None:
+def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
     rows = [
         ("Perplexity", _figure(result.perplexity)),
         ("Loss (nats per token)", _figure(result.loss, 4)),
@@ -68,7 +56,7 @@ def evaluation(result: "Evaluation", dtype: str) -> None:
     print(f"window {result.window}, stride {result.stride}, {'with' if result.start_token else 'no'} start token.")
 
 
-def task(result: "TaskResult") -> None:
+def task(result: "minillm.TaskResult") -> None:
     def cell(value: float | None) -> str:
         return "-" if value is None else f"{value:,}" if type(value) is int else _figure(value, 4)
 
@@ -82,7 +70,7 @@ def task(result: "TaskResult") -> None:
     _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
-def training(result: "TrainResult", header: dict) -> None:
+def training(result: "minillm.TrainResult", header: dict) -> None:
     """`header` is that of the run's last checkpoint."""
     from minillm.training.data import coverage
 
@@ -113,13 +101,13 @@ def streamed(prompt: str, pieces: Iterable[str]) -> None:
     print()
 
 
-def completions(results: Sequence["Completion"]) -> None:
+def completions(results: Sequence["minillm.Completion"]) -> None:
     for number, result in enumerate(results, 1):
         print(f"--- {number} of {len(results)} ---")
         streamed(result.prompt, [result.text])
 
 
-def parameters(count: "ParameterCount", config: "ModelConfig") -> None:
+def parameters(count: "minillm.ParameterCount", config: "minillm.ModelConfig") -> None:
     groups = [(name, exact, count.estimate_groups.get(name, 0)) for name, exact in count.groups.items()]
     groups = [*(group for group in groups if any(group[1:])), ("total", count.total, count.estimate)]
     rows = [(name, f"{exact:,}", f"{guess:,}", f"{exact - guess:+,}") for name, exact, guess in groups]
@@ -133,7 +121,7 @@ def parameters(count: "ParameterCount", config: "ModelConfig") -> None:
         print(f"It takes 4·D² for attention. With {config.num_kv_heads} shared heads, that is {attention:.4g}·D².")
 
 
-def tokenization(result: "Tokenization") -> None:
+def tokenization(result: "minillm.Tokenization") -> None:
     out = console()
     pieces = [quoted(piece)[1:-1] for piece in result.pieces]
     if _coloured(out):
@@ -147,7 +135,7 @@ def tokenization(result: "Tokenization") -> None:
         print(f"{len(result.tokens):,} tokens; {sizes}.")
 
 
-def prediction(result: "Prediction", filtered: bool) -> None:
+def prediction(result: "minillm.Prediction", filtered: bool) -> None:
     room = max(2, min(40, console().width - (42 if filtered else 30)))
     rows = []
     for candidate in result.candidates:
@@ -167,14 +155,14 @@ def prediction(result: "Prediction", filtered: bool) -> None:
         print(f"Look-ahead, token {offset}: {guesses}")
 
 
-def surprise(scores: Sequence["TokenScore"], tokenizer: "Tokenizer") -> None:
+def surprise(scores: Sequence["minillm.TokenScore"], pieces: Sequence[bytes]) -> None:
     """A character that spans several tokens is shown once, with their surprise summed."""
     out, text, bits = console(), Text(), 0.0
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     for score, following in zip(scores, [*scores[1:], None], strict=True):
         last = following is None or following.document != score.document
         bits -= score.logprob / math.log(2)
-        if piece := printable(decoder.decode(tokenizer.pieces[score.token], final=last)):
+        if piece := printable(decoder.decode(pieces[score.token], final=last)):
             _, style, mark = next(level for level in SURPRISE if bits < level[0])
             text.append(piece if _coloured(out) else piece + mark, style)
             bits = 0.0
@@ -185,63 +173,51 @@ def surprise(scores: Sequence["TokenScore"], tokenizer: "Tokenizer") -> None:
     out.print(text.append(".\n"), soft_wrap=True)
 
 
-def _difference(found: "Difference | None") -> dict[str, str | None]:
-    interval = f"{found.low:+.4f} to {found.high:+.4f}" if found else None
-    return {"from the best": f"{found.value:+.4f}" if found else None, "95% interval": interval}
+DIFFERENCE = "from the best", "95% interval"
 
 
-def comparison(result: "Comparison") -> None:
+def _difference(found: Any) -> list[str]:
+    return [f"{found.value:+.4f}", f"{found.low:+.4f} to {found.high:+.4f}"] if found else ["-", "-"]
+
+
+def _column(entry: Any) -> dict[str, str]:
+    """One model's cells in a comparison, by their titles."""
+
     def cell(name: str, value: object) -> str:
         if name in ("data", "val_data", "init") and value:
             return str(value)[:6]  # a digest
         return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
-    columns = []
-    for entry in result.models:
-        cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
-        cells |= {"tokens trained": entry.tokens_trained, "FLOPs": entry.flops and f"{entry.flops:.3g}"}
-        cells |= {"perplexity": None, "loss": None, "bits per byte": None}
-        if scored := entry.result:
-            cells |= {"perplexity": _figure(scored.perplexity), "loss": _figure(scored.loss, 4)}
-            cells |= {"bits per byte": _figure(scored.bits_per_byte, 4)}
-        if entry.task:
-            shown = {name: value for name, value in vars(entry.task).items() if isinstance(value, float)}
-            cells |= {f"accuracy on {file}": _figure(part.accuracy, 4) for file, part in entry.task.files.items()}
-            cells |= {f"task {name}".replace("_", " "): _figure(value, 4) for name, value in shown.items()}
-        if any(other.difference for other in result.models):
-            cells |= _difference(entry.difference)
-        columns.append({name: cell(name, value) for name, value in cells.items()})
-    rows = ([name, *(column.get(name, "-") for column in columns)] for name in columns[0])
+    cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
+    cells |= {"tokens trained": entry.tokens_trained, "FLOPs": entry.flops and f"{entry.flops:.3g}"}
+    for name, digits in ("perplexity", 2), ("loss", 4), ("bits_per_byte", 4):
+        cells[name.replace("_", " ")] = entry.result and _figure(getattr(entry.result, name), digits)
+    if entry.task:
+        shown = {name: value for name, value in vars(entry.task).items() if isinstance(value, float)}
+        cells |= {f"accuracy on {file}": _figure(part.accuracy, 4) for file, part in entry.task.files.items()}
+        cells |= {f"task {name}".replace("_", " "): _figure(value, 4) for name, value in shown.items()}
+    cells.update(zip(DIFFERENCE, _difference(entry.difference), strict=True))
+    return {name: cell(name, value) for name, value in cells.items()}
+
+
+def comparison(result: "minillm.Comparison") -> None:
+    columns, ranked = list(map(_column, result.models)), str(result.ranked_by).replace("_", " ")
+    titles = [x for x in columns[0] if x not in DIFFERENCE or any(entry.difference for entry in result.models)]
     names = [entry.model.replace(os.sep, "/").rstrip("/") for entry in result.models]
     folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
-    if len(columns) <= 4:
-        _table(["", *(name[folder:] for name in names)], rows)
-    else:  # a row for each, with the figures that rank; --json has the rest
-        ranked = str(result.ranked_by).replace("_", " ")
-        kept = [
-            *result.models[0].settings,
-            "parameters",
-            "tokens trained",
-            "FLOPs",
-            "step",
-            ranked,
-            "task accuracy",
-            *_difference(None),
-        ]
-        kept = [name for name in dict.fromkeys(kept) if name in columns[0]]
-        _table(
-            ["", *kept],
-            ([name[folder:], *(column.get(x, "-") for x in kept)] for name, column in zip(names, columns, strict=True)),
-        )
+    is_wide = len(columns) > 4
+    if is_wide:  # a row for each, with the figures that rank; --json has the rest
+        kept = *result.models[0].settings, "parameters", "step", "tokens trained", "FLOPs", ranked, "task accuracy"
+        titles = [title for title in titles if title in kept + DIFFERENCE]
+    rows = [[name[folder:], *(x.get(title, "-") for title in titles)] for name, x in zip(names, columns, strict=True)]
+    header, *body = [["", *titles], *rows] if is_wide else zip(["", *titles], *rows, strict=True)
+    _table(header, body)
     if result.groups:
-        print(f"\nRuns that differ only in their seed, by {str(result.ranked_by).replace('_', ' ')}")
-        seeds = [
-            [", ".join(name[folder:] for name in group.models), f"{group.mean:.4f}"]
-            + [
-                cell("", text)
-                for text in (group.spread and f"{group.spread:.4f}", *_difference(group.difference).values())
-            ]
-            for group in result.groups
-        ]
-        _table(["", "mean", "spread", *_difference(None)], seeds)
+        print(f"\nRuns that differ only in their seed, by {ranked}")
+        rows = []
+        for group in result.groups:
+            spread = "-" if group.spread is None else f"{group.spread:.4f}"
+            models = ", ".join(name[folder:] for name in group.models)
+            rows.append([models, f"{group.mean:.4f}", spread, *_difference(group.difference)])
+        _table(["", "mean", "spread", *DIFFERENCE], rows)
     print(printable(result.reason))

@@ -15,6 +15,11 @@ class RunError(RuntimeError):
     """Work that began properly and then failed."""
 
 
+class NotFinite(RunError):
+    def __init__(self, message: str = "The model's logits are not finite numbers. Use an earlier checkpoint."):
+        super().__init__(message)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

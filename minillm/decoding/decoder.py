@@ -13,7 +13,7 @@ from minillm.decoding.filters import Filters
 from minillm.decoding.loop import DecodeState, Rules, one_token_step, prefill, run
 from minillm.decoding.speculative import speculative_step
 from minillm.decoding.strategies import Beam, Sample, Strategy
-from minillm.errors import RunError, check_range, require
+from minillm.errors import NotFinite, check_range, require
 from minillm.model.rearranged import transposed, with_quick_heads, works_from_a_cache
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system import devices, hardware
@@ -206,7 +206,7 @@ class Decoder:
             self.tokens, logprobs, self.length = map(np.array, (state.tokens, state.logprobs, state.length))
         for row, tokens, scores, begin, end in zip(self.rows, self.tokens, logprobs, before, self.length, strict=True):
             if np.isnan(scores[begin:end]).any():
-                raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
+                raise NotFinite
             for token, logprob in zip(tokens[begin:end].tolist(), scores[begin:end].tolist(), strict=True):
                 row.add(token, logprob)
 

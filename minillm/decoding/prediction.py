@@ -10,7 +10,7 @@ from minillm.decoding.decoder import Decoder, Options, encode_prompts, window_st
 from minillm.decoding.filters import Filters
 from minillm.decoding.loop import DecodeState, feed
 from minillm.decoding.strategies import Sample, explains_strategy_keywords
-from minillm.errors import RunError, check_range, require
+from minillm.errors import NotFinite, check_range, require
 from minillm.model.gpt import GPT
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices
@@ -73,7 +73,7 @@ def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
         state = Decoder(checkpoint, encode_prompts(checkpoint, [prompt]), Options(max_new_tokens=1)).filled()
         logits = np.array(_logits_ahead(checkpoint.model, state))[:, : checkpoint.tokenizer.vocab_size]
     if np.isnan(logits).any():
-        raise RunError("The model's logits are not finite numbers. Use an earlier checkpoint.")
+        raise NotFinite
     return logits
 
 

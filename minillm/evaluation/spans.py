@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.errors import RunError, require
+from minillm.errors import NotFinite, require
 from minillm.evaluation.packing import PackedSequence, Span, pack
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.config import ModelConfig
@@ -67,13 +67,9 @@ def score_spans(
                     results[index] = Scored(-own_losses[picks], bool(own_correct[picks].all()))
             report(done + len(results))
         if not all(np.isfinite(result.logprobs).all() for result in results.values()):
-            raise NotFinite("The model's log-probabilities are not finite numbers. Use an earlier checkpoint.")
+            raise NotFinite
         yield from (results[index] for index in range(len(group)))
         done += len(group)
-
-
-class NotFinite(RunError):
-    pass
 
 
 def _groups(spans: Iterable[Span]) -> Iterator[list[Span]]:

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.errors import UsageError, require
+from minillm.errors import NotFinite, UsageError, require
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
-from minillm.evaluation.spans import NotFinite
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.auxiliary import with_aux_losses
 from minillm.model.future import FutureEncoder

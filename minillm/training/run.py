@@ -48,7 +48,15 @@ class TrainResult:
     drafts: Drafts | None = field(default=None, hash=False)  # with look-ahead heads
 
 
+@dataclass
 class Run:
+    folder: RunFolder
+    step_fn: CompiledStep
+    data: Data
+    probe: Probe
+    progress: Reporter
+    signals: contextlib.ExitStack  # puts their handlers back
+
     @classmethod
     @contextlib.contextmanager
     def open(cls, step_fn: CompiledStep, data: Data, probe: Probe, progress: Reporter) -> Iterator["Run"]:
@@ -64,17 +72,8 @@ class Run:
             require(not plan.out, f"{cause} Undo it, or choose another out (--out).")
             log.warning(f"{cause} This run gets another folder; out (--out) names one.")
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        step_fn: CompiledStep,
-        data: Data,
-        probe: Probe,
-        progress: Reporter,
-        signals: contextlib.ExitStack,
-    ):
-        self.folder, self.step_fn, self.data, self.probe = folder, step_fn, data, probe
-        self.plan, self.progress, self.signals = step_fn.plan, progress, signals
+    def __post_init__(self) -> None:
+        self.plan = self.step_fn.plan
         self.stored_result: TrainResult | None = None  # of a run that has finished
         self.step = self.resumed_from = self.saved_step = 0
         self.tokens = self.flops = 0
@@ -82,7 +81,7 @@ class Run:
         self.best_loss: float | None = None
         self.keep, self.chosen = self.plan.keep, self.plan.chosen
         self.is_longer = False  # than the run that it goes on from
-        self.arrays: Params = data.init  # what the state begins from
+        self.arrays: Params = self.data.init  # what the state begins from
         self.row: dict[str, Any] = {}  # of the latest step, until it is written
         self.seconds = self.speed = 0.0  # of stepping alone
         self.rising = self.stopping = False

@@ -102,7 +102,7 @@ def compare(
 
     With `checkpoints`, a run stands for every checkpoint that it kept. `model` is your own class, or one for each.
     """
-    options = dict(limit=limit, shots=shots, shots_from=shots_from)
+    options: dict[str, Any] = dict(limit=limit, shots=shots, shots_from=shots_from)
     task_options = {name: value for name, value in options.items() if value is not None}
     opening = dict(plain=plain, allow_changed_code=allow_changed_code)
     reading = ReadOptions(text_field, prompt_field, encoding)

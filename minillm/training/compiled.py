@@ -164,7 +164,8 @@ class CompiledStep:
 
         if not shardings:
             return {}
-        function = jax.jit(initialise, out_shardings=shardings)
+        quickly = {"xla_backend_optimization_level": 1} if hardware.platform() == "cpu" else None  # it runs once
+        function = jax.jit(initialise, out_shardings=shardings, compiler_options=quickly)
         return self._program(tuple(shardings), function, Shape((), "uint32")).result()(np.uint32(seed))
 
     def make_state(self, given: Params, step: int = 0) -> TrainState:

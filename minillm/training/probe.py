@@ -54,6 +54,7 @@ class Probe:
             step_fn, length = self.compile_step(plan), min(length, 256)
         if hardware.platform() == "cpu":  # beside the other programs; a GPU's compiler times its kernels
             step_fn.begin_compiling(length, plan.accumulate or 1)
+            dropout_rng(plan, 1)  # which is compiled meanwhile
 
         params, figures = self._made_up_params()
         count = sum(x.size for x in step_fn.shapes.params.values())

@@ -1,0 +1,97 @@
+"""Which way of looking ahead finds paths of five nodes? The graphs and the trunk are those of examples/planning.py."""
+
+import argparse
+import random
+from itertools import pairwise
+from string import ascii_lowercase
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import minillm
+from benchmarks.common import Study, table
+from minillm.model.future import Head
+from minillm.model.layers import Embedding
+
+ANSWER, BATCH = 4, 48
+
+
+class UntoldHead(Head):
+    def __call__(self, hidden, embedding, states):
+        return super().__call__(hidden, jnp.zeros_like(embedding), states)
+
+
+class Untold(minillm.GPT):
+    """Heads that do not hear the token before theirs, so they cannot follow an edge from it."""
+
+    def __init__(self, config, *, key):
+        super().__init__(config, key=key)
+        rngs = nnx.Rngs(jax.random.fold_in(key, 1))
+        self.future.heads = nnx.List([UntoldHead(config, rngs, mixes=False) for _ in self.future.heads])
+
+
+class TokenOrder(minillm.GPT):
+    """A second LM head ranks the answer's remaining tokens by how soon they come (arXiv 2508.19228)."""
+
+    def __init__(self, config, *, key):
+        super().__init__(config, key=key)
+        self.ranker = Embedding(config.vocab_size, config.width, nnx.Rngs(jax.random.fold_in(key, 1)))
+
+    def forward(self, tokens, positions=None, caches=None, rng=None):
+        activations, caches = super().forward(tokens, positions, caches, rng)
+        if rng is not None:  # in training, where the answer ends each row
+            logprobs = jax.nn.log_softmax(activations.features[:, -ANSWER - 1 : -1] @ self.ranker.weight[...].T)
+            of_answer = jnp.take_along_axis(logprobs, tokens[:, None, -ANSWER:], axis=2)  # [batch, from, to]
+            wanted = jax.nn.softmax(-jnp.arange(ANSWER, dtype=float) + jnp.log(jnp.tri(ANSWER).T))
+            self.sow(minillm.AuxLoss, "order", -(wanted * of_answer).sum(-1).mean())
+        return activations, caches
+
+
+OBJECTIVES = {
+    "next token": (minillm.GPT, {}),
+    "our heads": (minillm.GPT, {"lookahead": ANSWER}),
+    "our heads, on all layers": (minillm.GPT, {"lookahead": ANSWER, "future_input": "all"}),
+    "heads that are told nothing": (Untold, {"lookahead": ANSWER}),
+    "token order": (TokenOrder, {}),
+}
+
+
+def graphs(count: int, arms: int) -> list[dict[str, str]]:
+    rng, rows = random.Random(0), {}
+    while len(rows) < count:
+        centre, *others = rng.sample(ascii_lowercase[: 3 + ANSWER * arms], 1 + ANSWER * arms)
+        paths = ["".join(others[n : n + ANSWER]) for n in range(0, len(others), ANSWER)]
+        edges = [a + b for path in paths for a, b in pairwise(centre + path)]
+        rng.shuffle(edges)
+        rows[frozenset(edges)] = {"prompt": "".join(edges) + centre + paths[0][-1], "completion": paths[0]}
+    return list(rows.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arms", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    study = Study("paths", parser)
+    args = study.args
+    steps, seeds = (4, [0]) if args.quick else (args.steps, args.seeds)
+    rows = graphs(1200 + steps * BATCH, args.arms)
+    test, prompts = rows[:1000], [row["prompt"] for row in rows[:1000]]
+    common = dict(data=minillm.Corpus.from_rows(rows[1200:]), val_data=minillm.Corpus.from_rows(rows[1000:1200]))
+    common |= dict(tokenizer="bytes", context=len(prompts[0]) + ANSWER, positions="learned", layers=3, heads=3)
+    common |= dict(width=48, mlp_width=96, steps=steps, batch_size=BATCH, learning_rate=0.006, warm_up=0.08, decay=0.2)
+
+    def accuracy(name: str, seed: int) -> str:
+        model, settings = OBJECTIVES[name]
+        config = minillm.TrainConfig(**common, **settings, seed=seed, out=study.folder / f"{name}-{seed}")
+        checkpoint = minillm.load(minillm.train(config, model=model).run, model=model)
+        answers = minillm.generate(checkpoint, prompts, strategy=minillm.Greedy(), max_new_tokens=ANSWER)
+        return f"{sum(x.text == row['completion'] for x, row in zip(answers, test, strict=True)) / len(test):.2f}"
+
+    header = ["Objective", *(f"Seed {seed}" for seed in seeds)]
+    table(header, ([name, *(accuracy(name, seed) for seed in seeds)] for name in OBJECTIVES))
+
+
+if __name__ == "__main__":
+    main()

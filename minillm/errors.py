@@ -45,4 +45,4 @@ def import_extra(module: str, extra: str, what_needs: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:
-        raise UsageError(f"{what_needs} an extra: run `pip install '.[{extra}]'` in the checkout.") from None
+        raise UsageError(f"{what_needs} an extra: run `pip install -e '.[{extra}]'` in the checkout.") from None

@@ -100,7 +100,7 @@ def _check_call(config: TrainConfig, own: OwnCode) -> None:
     if config.tensorboard:
         tensorboardx()
     if hardware.overlooks_a_gpu():
-        remedy = "Run `pip install '.[cuda]'` in the checkout, or '.[cuda12]' for a driver before 580."
+        remedy = "Run `pip install -e '.[cuda]'` in the checkout, or '.[cuda12]' for a driver before 580."
         log.warning(f"This machine has a GPU, but JAX is using the CPU. {remedy}")
 
 

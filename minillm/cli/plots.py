@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from minillm.cli import inner_plots
 from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
@@ -109,6 +111,13 @@ def axis_of(run: str, x: str | None) -> dict[int, float]:
     return places
 
 
+def _label_x(axes: Axes, x: str | None) -> None:
+    axes.set_xlabel(x or "steps")
+    if x == "flops":
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter="{x:.0e}", minor_formatter=LogFormatter())  # its own labels would be TeX
+
+
 def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
@@ -125,7 +134,8 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
         validated = [(places[row["step"]], unit * row["val_loss"]) for row in rows if "val_loss" in row]
         right.plot(*np.array(validated, float).reshape(-1, 2).T, "o-")
     for axes, title in (left, "Training"), (right, "Validation"):
-        axes.set(xlabel=x or "steps", xscale="log" if x == "flops" else "linear", title=title)
+        axes.set_title(title)
+        _label_x(axes, x)
     left.set_ylabel("bits per byte" if per_byte else "loss (nats per token)")
     right.legend(lines, map(printable, folders))
 
@@ -143,6 +153,6 @@ def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, 
         kept = [entry for entry in result.models if Path(entry.model).parent == Path(run) and entry.step in place]
         points = sorted((float(place[entry.step]), getattr(entry.result or entry.task, measure)) for entry in kept)
         lines += axes.plot(*np.reshape(points, (-1, 2)).T, "o-")
-    axes.set_xscale("log" if x == "flops" else "linear")
-    axes.set(xlabel=x or "steps", ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
+    _label_x(axes, x)
+    axes.set(ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
     axes.legend(lines, map(printable, places))

@@ -157,3 +157,5 @@ def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_
     plots.runs(figure := Figure(), [str(trained), str(tmp_path / "bpe")], "flops")
     assert figure.axes[1].lines[1].get_ydata()[-1] == pytest.approx(validation["bits_per_byte"])
     assert figure.axes[0].get_xscale() == "log"
+    cli("plot", "runs", trained, "--x", "flops", "--out", tmp_path / "a.svg")
+    assert ">1e+08<" in (svg := (tmp_path / "a.svg").read_text("utf-8")) and "mathdefault" not in svg

@@ -252,10 +252,11 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
         behind = None if group is members[0] else difference(figures(group), figures(members[0]))
         groups.append(Group([row.entry.model for row in group], statistics.mean(values), spread, behind))
 
-    measured = {group.models[0]: group.difference for group in groups if group.difference}
+    names = [f"{x.models[0]}'s {len(x.models)} seeds" if x.models[1:] else x.models[0] for x in groups]
+    measured = {name: group.difference for name, group in zip(names, groups, strict=True) if group.difference}
     for within, verdict in (True, "is within the noise"), (False, "is larger than the noise"):
         if behind_it := [name for name, behind in measured.items() if behind.within_noise == within]:
-            reason += f" The lead of {groups[0].models[0]} over {', '.join(behind_it)} {verdict}."
+            reason += f" The lead of {names[0]} over {', '.join(behind_it)} {verdict}."
     if measured:
         noises = dict.fromkeys(NOISES[behind.noise] for behind in measured.values())
         reason += f" The intervals cover {' for some, and for others '.join(noises)}."

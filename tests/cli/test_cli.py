@@ -159,3 +159,13 @@ def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_
     assert figure.axes[0].get_xscale() == "log"
     cli("plot", "runs", trained, "--x", "flops", "--out", tmp_path / "a.svg")
     assert ">1e+08<" in (svg := (tmp_path / "a.svg").read_text("utf-8")) and "mathdefault" not in svg
+
+
+def test_many_runs_through_a_pipe_get_a_line_each_with_whole_numbers(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    runs = [tmp_path / (letter * 70) for letter in "abcde"]
+    for run in runs:
+        run.symlink_to(trained)
+    header, *rows = cli("compare", *runs).out.splitlines()[:6]
+    loss = json.loads((trained / "result.json").read_text())["validation"]["loss"]
+    assert header.split() == ["loss"] and [row.split() for row in rows] == [[x.name, f"{loss:.4f}"] for x in runs]

@@ -66,7 +66,7 @@ def _nameable(file: Path) -> bool:
 
 def require_unrounded(weights: Params) -> None:
     rounded = any(isinstance(x, Int8Matrix) or x.dtype == "bfloat16" for x in weights.values())
-    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to save or export it.")
+    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to tune, save or export it.")
 
 
 def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = None) -> None:

@@ -37,6 +37,7 @@ def load(
 
     It is refused if today's code computes something else from those weights than their own did.
     """
+    require(isinstance(source, str | os.PathLike), "load takes a folder or a hub name, such as a result's `run`.")
     check_choice("dtype", dtype, DTYPES)
     require_model_class(model)
     return on_device(read_checkpoint(source, model, allow_changed_code), dtype, plain)

@@ -9,6 +9,8 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minillm.errors import UsageError, import_extra, require
 from minillm.text.files import COLUMNAR, SHEETS, ReadOptions, check_length, format_of, read_blocks, read_lines
 from minillm.text.sheets import find_table, is_no_data, read_table
@@ -55,10 +57,17 @@ def _spelling(path: Path, names: Names, wanted: Names) -> list[str]:
 
 def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> Record:
     if not isinstance(fields, Mapping):
-        raise BadJSON(f'{path}, {unit} {number}: the row is not an object. Write rows as {{"text": "..."}}.')
+        remedy = 'Write rows as {"text": "..."} or, for strings in Python, use Corpus.from_texts.'
+        raise BadJSON(f"{path}, {unit} {number}: the row is not an object. {remedy}")
     names = _spelling(path, tuple(fields), wanted)
-    values = (None if isinstance(x, float) and math.isnan(x) else x for x in fields.values())  # pandas' empty cell
-    return Record(path, number, unit, dict(zip(names, values, strict=True)))
+    return Record(path, number, unit, dict(zip(names, map(_plain, fields.values()), strict=True)))
+
+
+def _plain(value: Any) -> Any:
+    """pandas has NaN for an empty cell, and an array for a list."""
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return list(value) if isinstance(value, np.ndarray) else value
 
 
 def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:

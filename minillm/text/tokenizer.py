@@ -127,7 +127,9 @@ class Tokenizer:
     def decode(self, tokens: Any) -> str:
         """Ids, in an array or not, or a single one. Bytes that form no whole character become U+FFFD."""
         ids = np.atleast_1d(list(tokens) if isinstance(tokens, Iterator) else tokens)
-        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
+        valid = ids.size == ids.shape[-1] and ((ids >= 0) & (ids < self.vocab_size)).all()
+        require(valid, f"decode takes one text's ids, from 0 to {self.vocab_size - 1}, such as logits[0].argmax(-1).")
+        return b"".join(self.pieces[token] for token in ids.flat).decode(errors="replace")
 
     def piece(self, token: int) -> str:
         r"""One token for display. Part of a character shows as its bytes, such as \xe2\x80."""

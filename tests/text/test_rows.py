@@ -7,6 +7,7 @@ import io
 import json
 import zipfile
 
+import numpy as np
 import pytest
 from helpers import SMALL, documents, flags, random_checkpoint, write_rows
 from hypothesis import assume, given, settings
@@ -274,3 +275,8 @@ def test_spaces_after_commas_are_text_only_if_the_header_has_none(tmp_path):
 
 def test_a_data_frames_empty_cell_is_a_null():
     assert documents(Corpus.from_rows([{"text": "a"}, {"text": float("nan")}, {"text": "b"}])) == ["a", "b"]
+
+
+def test_a_data_frames_array_of_turns_is_a_list():
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    assert Corpus.from_rows([{"messages": np.array(turns)}]).stats == Corpus.from_rows([{"messages": turns}]).stats

@@ -217,7 +217,10 @@ def test_decode_takes_arrays_and_single_ids():
     for ids in [97, 98], iter([97, 98]), np.array([97, 98]), jnp.array([97, 98]), list(jnp.array([97, 98])):
         assert BYTES.decode(ids) == "ab"
     assert BYTES.decode(jnp.arange(98).argmax()) == BYTES.decode(np.int32(97)) == BYTES.decode(97) == "a"
-    assert BYTES.decode([]) == ""
+    assert BYTES.decode([]) == "" and BYTES.decode(np.array([[97, 98]])) == "ab"
+    for ids in 257, -1, [[97], [98]]:
+        with pytest.raises(UsageError, match="one text's ids"):
+            BYTES.decode(ids)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

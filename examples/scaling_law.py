@@ -1,9 +1,10 @@
-"""A scaling law on a laptop, after Hoffmann et al. (2022): python examples/scaling_law.py DATA OUT_FOLDER [SCALE]
+"""A scaling law on a laptop, after Hoffmann et al. (2022).
 
 For each budget of compute, it trains models of several sizes and fits a parabola to their losses. The minima follow
 powers of the compute, which then predict a run that is three times as large. The same command carries on if stopped.
 """
 
+import argparse
 import functools
 import os
 import sys
@@ -18,7 +19,11 @@ import minillm
 
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 2)  # small models train faster with a device for each core
-data, out, scale = sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]) if sys.argv[3:] else 1.0
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", help="a file or a folder, with 10 MB of text or more")
+parser.add_argument("out", type=Path, help="a folder for the runs and the picture")
+parser.add_argument("scale", type=float, nargs="?", default=1.0, help="multiplies every budget (default: 1)")
+data, out, scale = vars(parser.parse_args()).values()
 BUDGETS = scale * np.array([2e11, 6e11, 2e12])  # FLOPs
 WIDTHS = [8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
 COMMON = minillm.TrainConfig(data=data, tokenizer="bytes", layers=2, heads=2, hold_out=200_000, eval_every=10**6)
@@ -31,8 +36,11 @@ def size_of(width: int) -> int:
 
 def loss_of(flops: float, width: int) -> float:
     lr = round(0.02 * (64 / width) ** 0.5, 3)
-    config = replace(COMMON, out=out / f"{flops:.2g}-{width}", flops=flops, width=width, learning_rate=lr)
-    loss = minillm.train(config).validation.loss
+    try:
+        config = replace(COMMON, out=out / f"{flops:.2g}-{width}", flops=float(flops), width=width, learning_rate=lr)
+        loss = minillm.train(config).validation.loss
+    except minillm.UsageError as error:
+        sys.exit(f"Error: {error}")
     print(f"{flops:.2g} FLOPs, width {width}: {size_of(width):,} parameters, loss {loss:.4f}", flush=True)
     return loss
 
@@ -43,7 +51,9 @@ def isoflop_curve(flops: float) -> dict[int, float]:
     losses = {n: loss_of(flops, WIDTHS[n]) for n in range(middle - 2, middle + 2)}
     while True:
         best = min(losses, key=losses.__getitem__)
-        untried = [n for n in (best - 1, best + 1) if n not in losses and 0 <= n < len(WIDTHS)]
+        if best in (0, len(WIDTHS) - 1):
+            sys.exit(f"Error: at {flops:.2g} FLOPs the best width is at an end of WIDTHS. Choose a scale nearer to 1.")
+        untried = [n for n in (best - 1, best + 1) if n not in losses]
         if not untried:
             return {size_of(WIDTHS[n]): losses[n] for n in sorted(losses)}
         losses[untried[0]] = loss_of(flops, WIDTHS[untried[0]])

@@ -102,6 +102,8 @@ def test_the_scaling_study_recovers_a_known_law(example, monkeypatch, tmp_path):
     names = example("scaling_law.py", "any.txt", tmp_path)
     assert names["size_law"][1] == pytest.approx(0.6, abs=0.05) and (tmp_path / "scaling-law.png").exists()
     assert names["reached"] == pytest.approx(names["predicted"], rel=0.005)
+    with pytest.raises(SystemExit, match="at an end"):
+        example("scaling_law.py", "any.txt", tmp_path, 1e-5)
 
 
 @pytest.mark.slow

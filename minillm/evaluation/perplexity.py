@@ -63,12 +63,12 @@ def windows(store: TokenStore, sliding: "SlidingWindow") -> Iterator[Window]:
     """
     for document in store.documents():
         begin = document.begin if sliding.start_token else document.body
-        scored = max(document.body, begin + 1)  # up to here; nothing predicts the very first token
-        while scored < document.end:
+        target = max(document.body, begin + 1)  # the next to be scored; nothing predicts the very first token
+        while target < document.end:
             end = min(begin + sliding.window + 1, document.end)  # the last token is a target, and is not fed
-            if end > scored:  # a long prompt fills whole windows
-                yield Window(begin, end, end - scored)
-                scored = end
+            if end > target:  # a long prompt fills whole windows
+                yield Window(begin, end, end - target)
+                target = end
             begin += sliding.stride
 
 

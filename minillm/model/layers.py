@@ -146,6 +146,7 @@ class KVCache:
     def update(self, k: Array, v: Array, positions: Positions) -> tuple["KVCache", Mask]:
         places, mask = self.place(positions)
         batch, heads = k.shape[:2]
+        # Three indices that broadcast to [batch, heads, time]: every row, every head, and each new token's place.
         where = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], places[:, None]
         k = self.k.at[where].set(k.astype(self.k.dtype), mode="drop")
         v = self.v.at[where].set(v.astype(self.v.dtype), mode="drop")

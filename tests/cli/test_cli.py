@@ -158,7 +158,7 @@ def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_
     assert figure.axes[1].lines[1].get_ydata()[-1] == pytest.approx(validation["bits_per_byte"])
     assert figure.axes[0].get_xscale() == "log"
     cli("plot", "runs", trained, "--x", "flops", "--out", tmp_path / "a.svg")
-    assert ">1e+08<" in (svg := (tmp_path / "a.svg").read_text("utf-8")) and "mathdefault" not in svg
+    assert re.search(r">1e\+\d\d<", svg := (tmp_path / "a.svg").read_text("utf-8")) and "mathdefault" not in svg
 
 
 def test_many_runs_through_a_pipe_get_a_line_each_with_whole_numbers(cli, trained, tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ def build(config: ModelConfig, block: Callable, rngs: nnx.Rngs) -> "LookAhead | 
         return FutureEncoder(config, [block(config, rngs) for _ in range(config.future.layers)], rngs)
     if config.future.drafts_only:
         return Drafter(config, rngs, mixes=True)
-    return LookAhead(config, rngs, mixes=config.future.input == "all")
+    return Planner(config, rngs, mixes=config.future.input == "all")
 
 
 class LookAhead(nnx.Module):
@@ -86,6 +86,14 @@ class LookAhead(nnx.Module):
         if trunk.depth_weights is None:
             trunk = replace(trunk, depth_weights=_read(self.heads[0].mix, trunk.hidden_states)[1])
         return replace(trunk, future_features=tuple(ahead))
+
+
+class Planner(LookAhead):
+    """Beside the heads, `ranker` makes a hidden state that ranks all the coming tokens. Only training reads it."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, mixes: bool):
+        super().__init__(config, rngs, mixes)
+        self.ranker = Linear(config.width, config.width, config, rngs)
 
 
 class Drafter(LookAhead):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from flax import nnx
 
-STOCK = "76dcc5f69759dd77"  # the `digest` of this folder as released; tests/model/test_source.py prints a new one
+STOCK = "ecfd381e4f6edfb1"  # the `digest` of this folder as released; tests/model/test_source.py prints a new one
 FOLDER = Path(__file__).parent
 PARTS = ("minillm.model.gpt", "minillm.model.layers", "minillm.model.future")
 LIBRARIES = {"minillm", "flax", "jax", "jaxtyping", *sys.stdlib_module_names}

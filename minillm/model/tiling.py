@@ -91,16 +91,16 @@ def _agree(fast: Callable[..., Array], whole: Callable[..., Array], q: Array, k:
 def in_chunks(
     function: Callable[[Array, Array], Any],
     hidden: Float[Array, "batch time width"],
-    targets: Int[Array, "batch time"],
+    targets: Int[Array, "batch time ..."],
     config: ModelConfig,
 ) -> Any:
     """function(hidden, targets), a chunk of time at a time if the logits that it makes would be too many."""
-    batch, time = targets.shape
-    size = targets.size * config.vocab_size * config.lookahead / jax.device_count()
+    batch, time, _ = hidden.shape
+    size = batch * time * config.vocab_size * config.lookahead / jax.device_count()
     if config.plain or size <= hardware.logits_at_once():
         return function(hidden, targets)
     count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)
     chunks = [x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets)]
     each = jax.checkpoint(function) if size > MOST_KEPT else function
     results = jax.lax.map(lambda chunk: each(*chunk), chunks)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, time), results)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(targets.shape), results)

@@ -16,7 +16,7 @@ from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.auxiliary import with_aux_losses
-from minillm.model.future import FutureEncoder
+from minillm.model.future import FutureEncoder, Planner
 from minillm.model.gpt import GPT
 from minillm.model.layers import Activations, cross_entropy
 from minillm.model.rearranged import rematerialize
@@ -28,7 +28,9 @@ from minillm.training.data import Batch, Data
 from minillm.training.plan import Metrics, Plan, TrainState
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
-OUR_METRICS = re.compile(r"step|loss|val_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+")
+OUR_METRICS = re.compile(
+    r"step|loss|val_loss|order_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+"
+)
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,10 @@ class MultiToken(Objective):
             loss = (shares * losses).sum()
             metrics |= {f"loss_{offset + 1}": loss, f"accuracy_{offset + 1}": (shares * right).sum()}
             total += weight / len(ahead) * loss
+        if isinstance(model.future, Planner):
+            ranking = model.future.ranker(activations.features)
+            metrics["order_loss"] = token_order_loss(model, ranking, micro_batch, batch)
+            total += metrics["order_loss"]
         return total, metrics
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
@@ -157,6 +163,22 @@ class Distillation(Objective):
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
         return _assess(model, data, 1)
+
+
+def token_order_loss(model: GPT, hidden: Array, micro_batch: Batch, batch: Batch) -> Array:
+    """One distribution must hold all the coming tokens, each e times as likely as the next (after arXiv 2508.19228).
+
+    A head can follow on from the token that it is told. This is told nothing, so it has to see the whole way.
+    """
+
+    def losses_of(hidden: Array, coming: Array) -> Array:
+        return jax.vmap(cross_entropy, (None, -1), -1)(model.logits(hidden), coming)
+
+    offsets = range(model.config.lookahead)
+    coming = jnp.stack([jnp.roll(micro_batch.targets, -offset, axis=1) for offset in offsets], -1)
+    shares = jnp.stack([_shares(micro_batch, batch, offset) for offset in offsets], -1)
+    wanted = jax.nn.softmax(-jnp.array(offsets, float))
+    return (shares * wanted * in_chunks(losses_of, hidden, coming, model.config)).sum()
 
 
 def plus_aux_losses(run: Callable[[GPT], tuple[Array, Metrics]], model: GPT, count: int) -> tuple[Array, Metrics]:

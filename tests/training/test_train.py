@@ -8,10 +8,11 @@ import pytest
 from helpers import FUTURE, PROSE, SMALL, first_step, next_logprobs, random_checkpoint, random_model, step_for
 
 from benchmarks.steps import batch_of, plan_for
-from minillm import TrainConfig, UsageError, load, perplexity, save, train
+from minillm import FutureConfig, TrainConfig, UsageError, load, perplexity, save, train
 from minillm.model.weights import assemble, params_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
+from minillm.system import hardware
 from minillm.training.data import Batch, dropout_rng
 from minillm.training.train import learning_rate
 
@@ -51,6 +52,19 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
 
     assert metrics["loss_3"] == pytest.approx(float(third(ids)), 1e-5)
     assert total == pytest.approx(metrics["loss"] + 0.15 * (metrics["loss_2"] + metrics["loss_3"]), 1e-5)
+
+
+@pytest.mark.parametrize("logits_at_once", [2**24, 2**12])
+def test_the_order_loss_weighs_each_coming_token_by_how_soon_it_comes(monkeypatch, logits_at_once):
+    monkeypatch.setattr(hardware, "logits_at_once", lambda: logits_at_once)
+    model, ids = random_model(layers=1, future=FutureConfig(layers=0, lookahead=3, input="last")), BATCH[0]
+    total, metrics = objective(model, np.ones(16))
+    ranked = jax.jit(lambda x: model.logits(model.future.ranker(model.forward(x)[0].features)))(ids[None, :-1])
+    logprobs = np.array(jax.nn.log_softmax(ranked[0]))
+    losses = [-np.mean([logprobs[t, ids[t + 1 + k]] for t in range(16 - k)]) for k in range(3)]
+    assert metrics["order_loss"] == pytest.approx(np.average(losses, weights=np.exp([0, -1, -2])), 1e-5)
+    heads = (metrics["loss_2"] + metrics["loss_3"]) / 2
+    assert total == pytest.approx(metrics["loss"] + heads + metrics["order_loss"], 1e-5)
 
 
 def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_weights():

@@ -11,10 +11,19 @@ from flax import nnx
 
 import minillm
 from benchmarks.common import Study, table
-from minillm.model.future import Head
+from minillm.model.future import Head, LookAhead
 from minillm.model.layers import Embedding
 
 ANSWER, BATCH = 4, 48
+
+
+class HeadsAlone(minillm.GPT):
+    """Without the loss on the tokens' order."""
+
+    def __init__(self, config, *, key):
+        super().__init__(config, key=key)
+        heads, self.future = self.future.heads, LookAhead(config, nnx.Rngs(key), mixes=False)
+        self.future.heads = heads
 
 
 class UntoldHead(Head):
@@ -22,7 +31,7 @@ class UntoldHead(Head):
         return super().__call__(hidden, jnp.zeros_like(embedding), states)
 
 
-class Untold(minillm.GPT):
+class Untold(HeadsAlone):
     """Heads that do not hear the token before theirs, so they cannot follow an edge from it."""
 
     def __init__(self, config, *, key):
@@ -50,10 +59,12 @@ class TokenOrder(minillm.GPT):
 
 OBJECTIVES = {
     "next token": (minillm.GPT, {}),
-    "our heads": (minillm.GPT, {"lookahead": ANSWER}),
-    "our heads, on all layers": (minillm.GPT, {"lookahead": ANSWER, "future_input": "all"}),
-    "heads that are told nothing": (Untold, {"lookahead": ANSWER}),
-    "token order": (TokenOrder, {}),
+    "--lookahead": (minillm.GPT, {"lookahead": ANSWER}),
+    "--lookahead, on all layers": (minillm.GPT, {"lookahead": ANSWER, "future_input": "all"}),
+    "heads alone": (HeadsAlone, {"lookahead": ANSWER}),
+    "heads alone, on all layers": (HeadsAlone, {"lookahead": ANSWER, "future_input": "all"}),
+    "heads alone, told nothing": (Untold, {"lookahead": ANSWER}),
+    "token order alone": (TokenOrder, {}),
 }
 
 
@@ -68,14 +79,29 @@ def graphs(count: int, arms: int) -> list[dict[str, str]]:
     return list(rows.values())
 
 
+def cost_on_text(study: Study, seeds: list[int]) -> None:
+    """The default preset, for the next token's loss on validation text."""
+
+    def loss(name: str, seed: int) -> str:
+        model, settings = OBJECTIVES[name]
+        config = minillm.TrainConfig(data=study.args.text, seed=seed, out=study.folder / f"{name}-{seed}", **settings)
+        return f"{minillm.train(config, model=model).validation.loss:.4f}"
+
+    names = "next token", "heads alone", "--lookahead"
+    table(["Objective", *map(str, seeds)], ([name, *(loss(name, seed) for seed in seeds)] for name in names))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--text", help="instead, measure what looking ahead costs on this text")
     study = Study("paths", parser)
     args = study.args
     steps, seeds = (4, [0]) if args.quick else (args.steps, args.seeds)
+    if args.text:
+        return cost_on_text(study, seeds)
     rows = graphs(1200 + steps * BATCH, args.arms)
     test, prompts = rows[:1000], [row["prompt"] for row in rows[:1000]]
     common = dict(data=minillm.Corpus.from_rows(rows[1200:]), val_data=minillm.Corpus.from_rows(rows[1000:1200]))

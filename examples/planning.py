@@ -18,7 +18,7 @@ from pathlib import Path
 import minillm
 
 out = Path(sys.argv[1] if sys.argv[1:] else "checkpoints/planning")
-steps = int(sys.argv[2]) if sys.argv[2:] else 1800
+steps = int(sys.argv[2]) if sys.argv[2:] else 2200
 NODES, ARMS, BATCH = "abcdefghijkl", 3, 48
 
 
@@ -49,7 +49,7 @@ config = minillm.TrainConfig(
     mlp_width=96,
     steps=steps,
     batch_size=BATCH,
-    learning_rate=0.006,
+    learning_rate=0.003,
     warm_up=0.08,
     decay=0.2,
 )

@@ -1,4 +1,4 @@
-"""Which way of looking ahead finds paths of five nodes? The graphs and the trunk are those of examples/planning.py."""
+"""Which way of looking ahead finds paths of five nodes? The trunk is that of examples/planning.py."""
 
 import argparse
 import random

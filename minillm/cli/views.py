@@ -209,10 +209,9 @@ def comparison(result: "minillm.Comparison") -> None:
     names = [entry.model.replace(os.sep, "/").rstrip("/") for entry in result.models]
     folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
     is_wide = len(columns) > 4
-    if is_wide:  # a row for each, with what differs and what ranks; --json has the rest
-        sizes = (x for x in ("parameters", "step", "tokens trained", "FLOPs") if len({c[x] for c in columns}) > 1)
-        kept = {*result.models[0].settings, *sizes, ranked, "task accuracy", *DIFFERENCE}
-        titles = [title for title in titles if title in kept]
+    if is_wide:  # a row for each, with the figures that rank; --json has the rest
+        kept = {*result.models[0].settings, "parameters", "tokens trained", "FLOPs", "step", ranked, "task accuracy"}
+        titles = [title for title in titles if title in kept or title in DIFFERENCE]
     rows = [[name[folder:], *(x.get(title, "-") for title in titles)] for name, x in zip(names, columns, strict=True)]
     header, *body = [["", *titles], *rows] if is_wide else zip(["", *titles], *rows, strict=True)
     _table(header, body)

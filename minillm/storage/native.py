@@ -67,6 +67,7 @@ def unknown_fields(header: Header) -> list[str]:
 def config_of(header: Header) -> ModelConfig:
     """A field that was added since has its default, and one that is gone is dropped."""
     stored = {name: x for name, x in header["model"].items() if name not in unknown_fields(header)}
+    stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
     stored["future"] = stored["future"] and FutureConfig(**stored["future"])
     return ModelConfig(**stored)
 

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -14,6 +14,10 @@ from rich.text import Text
 
 import minillm  # whose names are quoted below, since importing them would slow every command's start
 from minillm.system.progress import console, printable, quoted
+
+if TYPE_CHECKING:
+    from minillm.evaluation.comparison import Entry
+    from minillm.evaluation.noise import Difference
 
 # Up to this many bits: a colour, and the mark that stands for it where there is no colour.
 SURPRISE = [
@@ -179,11 +183,11 @@ def surprise(scores: Sequence["minillm.TokenScore"], pieces: Sequence[bytes]) ->
 DIFFERENCE = "from the best", "95% interval"
 
 
-def _difference(found: Any) -> list[str]:
+def _difference(found: "Difference | None") -> list[str]:
     return [f"{found.value:+.4f}", f"{found.low:+.4f} to {found.high:+.4f}"] if found else ["-", "-"]
 
 
-def _column(entry: Any) -> dict[str, str]:
+def _column(entry: "Entry") -> dict[str, str]:
     """One model's cells in a comparison, by their titles."""
 
     def cell(name: str, value: object) -> str:
@@ -210,8 +214,8 @@ def comparison(result: "minillm.Comparison") -> None:
     folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
     is_wide = len(columns) > 4
     if is_wide:  # a row for each, with the figures that rank; --json has the rest
-        kept = {*result.models[0].settings, "parameters", "tokens trained", "FLOPs", "step", ranked, "task accuracy"}
-        titles = [title for title in titles if title in kept or title in DIFFERENCE]
+        kept = [*result.models[0].settings, "parameters", "tokens trained", "FLOPs", "step", ranked, "task accuracy"]
+        titles = [title for title in dict.fromkeys([*kept, *DIFFERENCE]) if title in titles]
     rows = [[name[folder:], *(x.get(title, "-") for title in titles)] for name, x in zip(names, columns, strict=True)]
     header, *body = [["", *titles], *rows] if is_wide else zip(["", *titles], *rows, strict=True)
     _table(header, body)

@@ -168,5 +168,5 @@ def test_many_runs_through_a_pipe_get_a_line_each_with_whole_numbers(cli, traine
         run.symlink_to(trained)
     header, *rows = cli("compare", *runs).out.splitlines()[:6]
     loss = json.loads((trained / "result.json").read_text())["validation"]["loss"]
-    assert header.split() == ["parameters", "step", "tokens", "trained", "FLOPs", "loss"]
+    assert header.split() == ["parameters", "tokens", "trained", "FLOPs", "step", "loss"]
     assert [row.split()[::5] for row in rows] == [[run.name, f"{loss:.4f}"] for run in runs]

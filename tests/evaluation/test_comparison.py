@@ -88,7 +88,7 @@ def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, pro
     assert ("within" if behind["low"] < 0 else "larger than") + " the noise" in result["reason"]
     assert "the seeds' noise, not the text's" in result["reason"]
     assert "both the text's noise and the seeds'" in cli("compare", *folders, "--data", prose).out
-    assert re.search(r"1\.01-1 .* 20 .* \d\.\d{4}", cli("compare", *folders, folders[0]).out)  # five get a row each
+    assert re.search(r"1\.01-1 .* 20 +\d\.\d{4}", cli("compare", *folders, folders[0]).out)  # five get a row each
     curve = cli("compare", folders[0], "--checkpoints", "--data", prose, "--json").json["models"]
     assert [entry["step"] for entry in curve] == runs.saved_steps(folders[0]) == [20, 16]
 

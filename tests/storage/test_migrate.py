@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ def expected_of(fixture):
 
 
 LEARNED = expected_of("format-1-learned")
-LATER = [(fixture, name) for fixture in ("format-2", "format-3") for name in expected_of(fixture)]
+LATER = [(fixture, name) for fixture in ("format-2", "format-3", "format-4") for name in expected_of(fixture)]
 MINUTES_AT_12 = 3.537422741369606  # format 2's run under its release; by its last step, rounding has grown too large
 
 
@@ -35,6 +36,7 @@ def enter(tmp_path, monkeypatch):
 
     def restore(run, real=Run.restore):
         folder = runs.step_folder(run.folder.path, run.step)
+        folder = folder if folder.exists() else runs.step_folder(run.folder.path, run.step, runs.BEFORE_DECAY)
         stored = {k: x for file in folder.glob("*.safetensors") for k, x in safetensors.numpy.load_file(file).items()}
         state = real(run)
         np.testing.assert_equal({name: np.array(x) for name, x in by_name(state).items()}, stored)
@@ -57,7 +59,7 @@ def own_code(name):
 
 def test_every_checkpoint_opens_array_by_array_and_owes_nothing_to_todays_defaults():
     headers = sorted(FIXTURES.rglob(runs.HEADER))
-    assert len(headers) == 15
+    assert len(headers) == 25
     for folder in (file.parent for file in headers):
         header = runs.read_header(folder)
         assert header["model"].keys() == native.stored_config(ModelConfig()).keys()
@@ -110,6 +112,14 @@ def test_a_paused_run_opens_and_reaches_its_releases_loss(enter, fixture, name):
         assert (Path(result.run), result.resumed_from) == (Path(expected["run"]), pause_at // 2)
     loss = expected.get("loss_at_12") or (MINUTES_AT_12 if name == "minutes" else expected["final_loss"])
     assert ((result.drafts or result.validation).loss, result.steps) == (pytest.approx(loss, 1e-4), expected["steps"])
+
+
+def test_a_finished_run_is_reported_and_trains_longer_with_the_tail_that_it_held_out(enter):
+    enter("format-4")
+    expected = expected_of("format-4")["its own tail"]
+    config = TrainConfig(**expected["settings"], out="finished")
+    assert train(config).validation.loss == expected["loss_at_12"]
+    assert train(replace(config, steps=20)).validation.loss == pytest.approx(expected["loss_at_20"], 1e-4)
 
 
 def test_format_3_is_not_resumed_by_another_optimizer_of_the_same_name(enter):

@@ -15,6 +15,7 @@ from .decoding.strategies import Sample as Sample
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
 from .evaluation.breakdown import DocumentScore as DocumentScore
+from .evaluation.breakdown import SourceScore as SourceScore
 from .evaluation.breakdown import TokenScore as TokenScore
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare

@@ -43,7 +43,7 @@ def test_every_public_name_has_a_line_with_its_options_or_fields(name):
     if inspect.isfunction(thing) and name not in ("stream", "chat"):  # those two have generate's
         parts = {key for key, x in inspect.signature(thing).parameters.items() if x.kind is x.KEYWORD_ONLY}
     elif dataclasses.is_dataclass(thing) and not name.endswith("Config"):
-        parts = {field.name for field in dataclasses.fields(thing)}
+        parts = {field.name for field in dataclasses.fields(thing) if not field.name.startswith("_")}
     assert any({name, *parts} <= words for words in code_in)
 
 

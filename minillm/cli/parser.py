@@ -79,6 +79,8 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
             options = {"action": Once, "metavar": "NAME"}
         elif name in CHOICES:
             options = {"choices": CHOICES[name]}
+        elif name == "weights":
+            options = {"nargs": "+", "action": "extend", "type": float, "metavar": "W"}
         elif name in ("data", "val_data"):
             options = {"nargs": "+", "action": "extend", "metavar": "DATA"}
         parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata.get("help")), **options)

@@ -50,6 +50,10 @@ def _figure(value: float | None, digits: int = 2) -> str:
     return "too large" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
 
 
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if type(value) is int else _figure(value, 4)
+
+
 def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
     rows = [
         ("Perplexity", _figure(result.perplexity)),
@@ -59,21 +63,22 @@ def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
         ("Word perplexity", _figure(result.word_perplexity)),
     ]
     _table(["", ""], rows)
+    if result.sources:
+        parts: list = [*((part.source, part) for part in result.sources), ("Total", result)]
+        cells = ([name, f"{x.tokens:,}", f"{x.bytes:,}", *map(_cell, (x.loss, x.bits_per_byte))] for name, x in parts)
+        _table(["", "Tokens", "Bytes", "Loss", "Bits per byte"], cells)
     print(f"Scored {result.tokens:,} tokens ({result.bytes:,} bytes, {result.words:,} words) in {dtype}:")
     print(f"window {result.window}, stride {result.stride}, {'with' if result.start_token else 'no'} start token.")
 
 
 def task(result: "minillm.TaskResult") -> None:
-    def cell(value: float | None) -> str:
-        return "-" if value is None else f"{value:,}" if type(value) is int else _figure(value, 4)
-
     order = "examples", "accuracy", "chance", "accuracy_stderr", "accuracy_normalized", "perplexity"
     titles = {name: name.replace("_", " ").capitalize() for name in order if getattr(result, name) is not None}
     if not result.files:
-        return _table(["", ""], ((title, cell(getattr(result, name))) for name, title in titles.items()))
+        return _table(["", ""], ((title, _cell(getattr(result, name))) for name, title in titles.items()))
     folder = os.path.commonprefix(list(result.files)).rfind(os.sep) + 1
     parts = [*((file[folder:], part) for file, part in result.files.items()), ("Total", result)]
-    rows = ([file, *(cell(getattr(part, name)) for name in titles)] for file, part in parts)
+    rows = ([file, *(_cell(getattr(part, name)) for name in titles)] for file, part in parts)
     _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
@@ -85,6 +90,9 @@ def training(result: "minillm.TrainResult", header: dict) -> None:
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
     print(f"{result.parameters:,} parameters, {result.tokens:,} tokens, {result.flops:.3g} FLOPs.")
     print(f"It read {coverage(result.epochs)}, at {result.tokens_per_second:,.0f} tokens/s.")
+    if len(result.source_epochs) > 1:
+        for source, epochs in result.source_epochs.items():
+            print(f"Of {printable(source)} it read {coverage(epochs)}.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
     evaluation(result.validation, "float32")
     if result.validation.window != model["context"]:

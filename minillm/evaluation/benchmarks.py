@@ -126,7 +126,9 @@ LAYOUTS = [
     Layout("BLiMP", ("sentence_good", "sentence_bad"), _blimp),
     LAMBADA := Layout("LAMBADA", ("text",), _lambada),
 ]
-COLUMNS = sum((x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", *LETTERS, *NEVER_DROPPED))
+COLUMNS = sum(
+    (x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", "split", *LETTERS, *NEVER_DROPPED)
+)
 WITHHELD = "If this is a test split whose answers are withheld, use the validation split."
 OWN_FORMAT = (
     'Write rows as {"context": "She opened the", "continuation": " door"} '

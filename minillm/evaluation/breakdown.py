@@ -3,8 +3,10 @@
 import math
 import sys
 from array import array
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -37,6 +39,17 @@ class DocumentScore:
     bits_per_byte: float | None
 
 
+@dataclass(frozen=True)
+class SourceScore:
+    """A figure of a source with nothing to score is None."""
+
+    source: str
+    tokens: int
+    bytes: int
+    loss: float | None
+    bits_per_byte: float | None
+
+
 OnToken = Callable[[TokenScore], object] | None
 OnDocument = Callable[[DocumentScore], object] | None
 
@@ -44,6 +57,10 @@ OnDocument = Callable[[DocumentScore], object] | None
 def exp_per(nats: float, units: int) -> float | None:
     """exp(nats / units), or None if that is too large for a float."""
     return math.exp(nats / units) if nats < units * math.log(sys.float_info.max) else None
+
+
+def _per(total: float, units: float) -> float | None:
+    return total / units if units else None
 
 
 class Breakdown:
@@ -63,6 +80,8 @@ class Breakdown:
         self.documents = store.documents()
         self.finished = array("d")
         self.number = -1
+        self.source_ends = list(accumulate(store.sources.values()))  # in documents
+        self.by_source = np.zeros((len(store.sources), 3))  # nats, targets and bytes
         self._begin(next(self.documents))
 
     def add(self, places: np.ndarray, logprobs: np.ndarray) -> None:
@@ -91,6 +110,13 @@ class Breakdown:
         self.units = np.array(self.finished).reshape(-1, 3).T
         return noise.stderr_of_ratio(self.units[0], self.units[1])
 
+    def sources(self) -> list[SourceScore]:
+        """If there are several, once `standard_error` has finished the last."""
+        scores = []
+        for name, (nats, tokens, size) in zip(self.store.sources, self.by_source.tolist(), strict=True):
+            scores.append(SourceScore(name, int(tokens), int(size), _per(nats, tokens), _per(nats / math.log(2), size)))
+        return scores if len(scores) > 1 else []
+
     def _begin(self, document: DocumentIndex) -> None:
         self.document = document
         self.number += 1
@@ -100,11 +126,10 @@ class Breakdown:
     def _finish(self) -> None:
         size, blocks = self.document.bytes, len(self.nats)
         self.finished.extend(np.column_stack([self.nats, self.targets, np.full(blocks, size / blocks)]).ravel())
+        nats, tokens = float(self.nats.sum()), int(self.targets.sum())
+        self.by_source[bisect(self.source_ends, self.number)] += nats, tokens, size
         if self.on_document:
-            origin, nats, tokens = next(self.origins), float(self.nats.sum()), int(self.targets.sum())
-            loss = nats / tokens if tokens else None
-            bits = nats / math.log(2) / size if size else None
-            score = DocumentScore(
-                self.number, origin.source, origin.id, tokens, size, loss, exp_per(nats, tokens), bits
-            )
-            self.on_document(score)
+            origin = next(self.origins)
+            figures = _per(nats, tokens), exp_per(nats, tokens), _per(nats / math.log(2), size)
+            id = (origin.fields or {}).get("id")
+            self.on_document(DocumentScore(self.number, origin.source, id, tokens, size, *figures))

@@ -119,6 +119,7 @@ def compare(
     for each in classes:
         require_model_class(each)
     corpus, tasks = (data, []) if isinstance(data, Corpus) else _text_and_tasks(data, reading, bool(task_options))
+    corpus = corpus and corpus.scored()
     require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
     for option, is_set in opening.items():
         require(corpus or tasks or not is_set, f"{flag(option)} needs --data: without it, nothing is computed.")
@@ -147,13 +148,14 @@ def compare(
 
 
 def _text_and_tasks(data: Paths | None, reading: ReadOptions, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
-    files = as_paths(data or ())
+    files = as_paths(() if data is None else data)
+    require(files or data is None, "data= names no file. If it came from a pattern, that matches nothing.")
     tasks = [file for file in files if is_task_file(file, reading)]
     if wants_a_task and not tasks:  # LAMBADA's rows look like any text
         tasks = [file for file in files if is_task_file(file, reading, lambada=True)]
     texts = [file for file in files if file not in tasks]
     require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
-    return Corpus.from_groups([texts], reading)[0] if texts else None, tasks
+    return Corpus.from_files(texts, **vars(reading)) if texts else None, tasks
 
 
 def _kept_checkpoints(name: str) -> list[str]:
@@ -176,7 +178,7 @@ def _measure(
     units, correct, task = None, None, None
     if stored and folder:  # all is on record, so no weights and no class are needed
         config, tokenizer = native.config_of(header), native.read_tokenizer(folder)
-        parameters, result = stored["parameters"], Evaluation(**stored["validation"])
+        parameters, result = stored["parameters"], Evaluation.from_json(stored["validation"])
     else:
         checkpoint = sources.load(folder or name, model=sources.class_for(name, model_class), **opening)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer

@@ -7,14 +7,14 @@ examples/perplexity_by_hand.py does the same with no batching.
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from minillm.errors import check_range, require
-from minillm.evaluation.breakdown import Breakdown, OnDocument, OnToken, exp_per
+from minillm.evaluation.breakdown import Breakdown, OnDocument, OnToken, SourceScore, exp_per
 from minillm.evaluation.spans import Span, score_spans
 from minillm.model.config import MAX_CONTEXT, ModelConfig
 from minillm.model.gpt import GPT
@@ -47,6 +47,7 @@ def evaluate(
         stride=sliding.stride,
         start_token=sliding.start_token,
         loss_stderr=breakdown.standard_error(),
+        sources=breakdown.sources(),
     )
 
 
@@ -112,7 +113,7 @@ def perplexity(
     """Score each document on its own. The window defaults to the model's context, and the stride to half of that."""
     require_checkpoint(checkpoint)
     sliding = SlidingWindow.choose(checkpoint.model.config, window, stride, start_token, batch_size)
-    corpus = texts if isinstance(texts, Corpus) else Corpus.from_texts([texts] if isinstance(texts, str) else texts)
+    corpus = texts.scored() if isinstance(texts, Corpus) else Corpus.from_texts(texts)
     require(start_token or not corpus.stats.has_loss_mask, "A pair never gets a start token. Drop --no-start-token.")
     with reporting(progress) as report, TokenStore.temporary(corpus, checkpoint.tokenizer, report) as store:
         return evaluate(checkpoint.model, store, sliding, Breakdown(corpus, store, on_token, on_document), report)
@@ -164,3 +165,8 @@ class Evaluation:
     stride: int
     start_token: bool
     loss_stderr: float | None = None  # None for one short document
+    sources: list[SourceScore] = field(default_factory=list, hash=False)  # if there are several
+
+    @classmethod
+    def from_json(cls, stored: dict) -> "Evaluation":
+        return replace(cls(**stored), sources=[SourceScore(**source) for source in stored.get("sources", [])])

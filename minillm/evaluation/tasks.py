@@ -20,7 +20,7 @@ from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.files import ReadOptions
 from minillm.text.rows import Record, listed_rows
-from minillm.text.splits import find_scored
+from minillm.text.splits import SCORED, find_scored, split_of_row
 
 Examples = Paths | Iterable[Mapping[str, Any]]
 
@@ -148,6 +148,16 @@ def _read(data: Examples, reading: ReadOptions, name: str) -> dict[Path, list[Re
     return {file: list(task_rows(file, reading)) for file in chain(*find_scored(as_paths(given), reading).values())}
 
 
+def _of_one_split(rows: list[Record], order: Sequence[str]) -> list[Record]:
+    """Of rows that name their splits, the first in `order` that there is."""
+    for split in order:
+        if 0 < len(chosen := [row for row in rows if split_of_row(row.fields) == split]) < len(rows):
+            log.info(f"Using the rows of {rows[0].path} whose split is {split}.")
+        if chosen:
+            return chosen
+    return rows
+
+
 def _questions(rows: list[Record]) -> Iterator[_Example]:
     """The first row tells the layout of all."""
     return (_Example(row, layout_of(rows[0]).question(row)) for row in rows)
@@ -205,7 +215,7 @@ def evaluate_task(
     reading = ReadOptions(encoding=encoding)
     by_file: dict[str, list[ExampleScore]] = {}
     with reporting(progress) as report:
-        files = _read(data, reading, "rows")
+        files = {file: _of_one_split(rows, SCORED) for file, rows in _read(data, reading, "rows").items()}
         teachers = () if shots_from is None else _read(shots_from, reading, "shots_from").values()
         for file, rows in files.items():
             if rows and (layout := layout_of(rows[0])) is not OWN:

@@ -14,6 +14,7 @@ from minillm.model.gpt import GPT
 from minillm.model.int8 import Int8Matrix
 from minillm.model.intervention import Change, with_changes
 from minillm.model.weights import Params, require_model_class
+from minillm.text.hold_out import Seen
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -26,6 +27,7 @@ class Checkpoint:
     step: int = 0
     tokens_trained: int | None = None  # None for a model trained elsewhere
     folder: Path | None = field(default=None, compare=False)  # where `load` found it, if it is one of ours
+    _seen: Seen = field(default=Seen(), compare=False)  # so that tuning never validates on what it was trained on
 
     def __post_init__(self) -> None:
         require_model_class(type(self.model))

@@ -6,13 +6,15 @@ Header = dict[str, Any]  # of checkpoint.json
 
 
 def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> Header:
-    """As format 4 would hold it, given the run's run.json and result.json. `format` stays what was stored."""
+    """As format 5 would hold it, given the run's run.json and result.json. `format` stays what was stored."""
     if header["format"] < 2:
         _to_format_2(header)
     if header["format"] < 3:
         _to_format_3(header)
     if header["format"] < 4:
         _to_format_4(header, marker.get("budget", {}), result.get("flags", []))
+    if header["format"] < 5:
+        _to_format_5(header)
     return header
 
 
@@ -68,3 +70,9 @@ def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> No
     training["behaviour"] = {}
     names = "initial weights", "loss", "gradient", "update"
     training["next_step"] = {name: figures[name] for name in names if name in figures}
+
+
+def _to_format_5(header: Header) -> None:
+    if training := header["training"]:
+        training["settings"]["weights"] = None
+        training["tail"] = training.pop("hold_out") or 10**6

@@ -5,6 +5,8 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Params, params_of
@@ -14,6 +16,7 @@ from minillm.storage.checkpoint import Checkpoint, read_arrays, write_arrays
 from minillm.storage.migrate import Header
 from minillm.system import disk
 from minillm.text.foreign import ForeignTokenizer
+from minillm.text.hold_out import Seen
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -56,6 +59,8 @@ def write_checkpoint(
         write_arrays(folder / runs.WEIGHTS, params_of(model))
         if opt_state is not None:
             write_arrays(folder / runs.OPTIMIZER, opt_state)
+        if len(checkpoint._seen.trained):
+            np.savez(folder / runs.SEEN, **checkpoint._seen._asdict())
         runs.write_checksums(folder)
 
 
@@ -91,6 +96,13 @@ def read_tokenizer(path: Path) -> Tokenizer:
     tokenizer = ForeignTokenizer(stored, **settings) if settings else Tokenizer.from_vocabulary(stored)
     tokenizer.roles, tokenizer.chat_template = header["token_roles"], header["chat_template"]
     return tokenizer
+
+
+def read_seen(path: Path) -> Seen:
+    if not runs.lists(path, runs.SEEN):
+        return Seen()
+    with np.load(runs.verified(path / runs.SEEN)) as stored:
+        return Seen(**stored)
 
 
 def read_params(path: Path) -> Params:

@@ -16,12 +16,12 @@ from minillm.storage import migrate
 from minillm.system import disk
 from minillm.system.progress import log
 
-FORMAT = 4
+FORMAT = 5
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
 SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
-VOCABULARY, TOKENIZER = "vocab.json", "tokenizer.json"
+VOCABULARY, TOKENIZER, SEEN = "vocab.json", "tokenizer.json", "seen.npz"
 SOURCE, EARLIER = "source", "earlier"  # the model's files as they were, and the runs that this one carries on
 
 
@@ -110,7 +110,11 @@ def drop_optimizer(folder: Path) -> None:
 
 def was_pruned(folder: Path) -> bool:
     """Whether `drop_optimizer` left it fit to open, but not to train on."""
-    return (folder / CHECKSUMS).exists() and OPTIMIZER.encode() not in (folder / CHECKSUMS).read_bytes()
+    return (folder / CHECKSUMS).exists() and not lists(folder, OPTIMIZER)
+
+
+def lists(folder: Path, name: str) -> bool:
+    return name.encode() in (folder / CHECKSUMS).read_bytes()
 
 
 def read_header(folder: Path) -> dict[str, Any]:

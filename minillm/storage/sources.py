@@ -22,6 +22,7 @@ from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
 from minillm.storage.migrate import Header
 from minillm.system.disk import Place
 from minillm.system.hub import fetch
+from minillm.text.hold_out import Seen
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -95,7 +96,7 @@ def read_checkpoint(source: Place, model_class: type[GPT] = GPT, allow_changed_c
         tokenizer = read_tokenizer(files, config.vocab_size)  # first, so that a refusal costs no download of weights
         params = huggingface.read_params(files, config)
     model = compatibility.build(source, folder, config, params, model_class, allow_changed_code)
-    return Checkpoint(model, tokenizer, *history, folder)
+    return Checkpoint(model, tokenizer, *history, folder, native.read_seen(folder) if folder else Seen())
 
 
 def class_for(source: Place, model_class: type[GPT]) -> type[GPT]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
@@ -20,7 +20,7 @@ from minillm.text.files import (
     with_lf,
 )
 from minillm.text.rows import BadJSON, Names, Record, read_rows, text_of
-from minillm.text.splits import splits_of
+from minillm.text.splits import split_of_row, splits_of
 from minillm.text.turns import PREAMBLE, Turn, is_learned, lists_turns, read_turns, with_preamble
 
 CHATS = "messages", "conversation", "conversations"
@@ -39,13 +39,17 @@ FORMS: list[Form] = [
 class Document(NamedTuple):
     blocks: Iterable[str]
     source: str = ""  # file:line
-    id: object = None
+    fields: dict[str, Any] | None = None  # of its row; a text file has none
     prompt: str | None = None  # of a pair, whose blocks are its completion
     turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
 
     @property
     def kind(self) -> str:
         return "a chat" if self.turns else "plain text" if self.prompt is None else "a pair"
+
+    @property
+    def split(self) -> str | None:
+        return split_of_row(self.fields) if self.fields else None
 
 
 Documents = Callable[[], Iterable[Document]]  # each call reads them anew
@@ -58,7 +62,7 @@ def _forms(reading: ReadOptions) -> list[Form]:
 
 
 def wanted_fields(reading: ReadOptions) -> Names:
-    return tuple(filter(None, chain(*_forms(reading), ASIDES, PREAMBLE, ["tools"])))
+    return tuple(filter(None, chain(*_forms(reading), ASIDES, PREAMBLE, ["tools", "split"])))
 
 
 @cache
@@ -112,7 +116,7 @@ def _prompt(row: Record, field: str, answer: str, reading: ReadOptions) -> str:
 
 def _document(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
     prompt_field, field = form
-    origin = f"{row.path}:{row.number}", row.fields.get("id")
+    origin = f"{row.path}:{row.number}", row.fields
     if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
         turns = [turn for name in filter(None, form) for turn in read_turns(row, name)]
     else:

@@ -57,6 +57,7 @@ class TokenStore:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats):
         self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
+        self.sources = stats.documents  # how many documents each has
         self.template = Template(with_template(tokenizer), TRAINING_DAY) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,8 +64,9 @@ def unset(explanation: str) -> T | None:
 class TrainConfig:
     """A setting left as None takes the preset's value or, with `init`, the model's own or the one for fine-tuning."""
 
-    data: "Paths | Corpus" = setting("text, JSON, CSV or Parquet files, or folders (default: Python's help)", ())
-    val_data: "Paths | Corpus" = setting("text to validate on (default: the data's last tenth, held out)", ())
+    data: "Paths | Corpus | None" = unset("text, JSON, CSV or Parquet files, or folders (default: Python's help)")
+    weights: Sequence[float] | None = unset("each --data's share of the sequences (default: by their sizes)")
+    val_data: "Paths | Corpus | None" = unset("text to validate on (default: a tenth of each --data, held out)")
     hold_out: int | None = unset("without --val-data, hold out at most this many characters (default: 1000000)")
     text_field: str | None = unset("the field of each row that holds its text, or its completion (default: text)")
     prompt_field: str | None = unset("the field of each row that holds its prompt, which is read but not learned")
@@ -119,8 +120,10 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for name in "data", "val_data":  # one path or several become a tuple of strings, and a Corpus stays
             given = getattr(self, name)
-            if given is None or isinstance(given, Iterable | os.PathLike):
+            if isinstance(given, Iterable | os.PathLike):
                 object.__setattr__(self, name, _as_paths(name, given))
+        if self.weights is not None:
+            object.__setattr__(self, "weights", _as_weights(self.weights, self.data))
         for name, (low, high) in _RANGES.items():
             check_range(name, value := getattr(self, name), low, high)
             object.__setattr__(self, name, None if value is None else type(low)(value))  # not NumPy's, for JSON
@@ -163,9 +166,21 @@ class TrainConfig:
 
 def _as_paths(name: str, given: Any) -> tuple[str, ...]:
     try:
-        return as_paths(() if given is None or (isinstance(given, str) and not given) else given)
+        paths = as_paths(given)
     except TypeError:
         raise UsageError(f"{name}= takes paths, or for rows in memory, Corpus.from_rows(rows).") from None
+    require(paths and all(paths), f"{flag(name)} names no file. If it came from a pattern, that matches nothing.")
+    return paths
+
+
+def _as_weights(given: Any, data: Any) -> tuple[float, ...]:
+    weights = tuple(given) if isinstance(given, Iterable) else (given,)
+    count = len(data if isinstance(data, tuple) else data.origin[0] if data and data.origin else "")
+    require(len(weights) == count, f"--weights has {len(weights)} numbers for {count} --data. Give one for each.")
+    for weight in weights:
+        check_range("weights", weight, 0.0, 1e12)
+    require(any(weights), "--weights are all 0, which leaves nothing to train on. Raise one.")
+    return tuple(map(float, weights))
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:

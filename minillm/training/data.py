@@ -2,9 +2,7 @@
 
 import functools
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,19 +12,17 @@ from jaxtyping import Array, Float, Int
 from minillm.errors import require
 from minillm.evaluation.perplexity import SlidingWindow
 from minillm.model.weights import Params
-from minillm.storage import runs, sources
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.chat import with_template
-from minillm.text.corpus import HOLD_OUT, Corpus
-from minillm.text.files import ReadOptions
-from minillm.text.splits import find_splits
+from minillm.text.corpus import Corpus
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer, train_bpe
-from minillm.training.config import TrainConfig, vocab_size
+from minillm.training.config import vocab_size
 from minillm.training.plan import Plan
+from minillm.training.texts import Sides
 
 LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
 SHORT_CONTEXT = 128
@@ -54,7 +50,7 @@ class Batch(NamedTuple):
 @dataclass(frozen=True)
 class Data:
     batches: Batches
-    val_text: Corpus
+    sides: Sides
     val_store: TokenStore
     sliding: SlidingWindow  # of validation
     init: Params  # --init's weights, until the devices have them
@@ -80,69 +76,13 @@ def _keys(seed: Array, index: int, rows: int) -> Array:
     return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
 
 
-class Texts(NamedTuple):
-    train: Corpus
-    val: Corpus
-    name: str
-    hold_out: int | None  # the most that was held out, if not the default
-
-
-def open_texts(config: TrainConfig) -> Texts:
-    reading = ReadOptions(config.text_field, config.prompt_field, config.encoding)
-    data, val_data = (given if isinstance(given, tuple) else () for given in (config.data, config.val_data))
-    groups = find_splits(data, val_data, reading)
-    text, val_text = Corpus.from_groups(groups, reading)
-    if isinstance(config.data, Corpus):
-        text, name = config.data, "corpus"
-    elif data:
-        name = Path(data[0]).resolve().stem
-    else:
-        log.info("There is no --data, so the text is Python's help topics.")
-        text, name = Corpus.embedded(), "pydoc"
-    if os.name == "nt":
-        name = name.replace(":", "-")  # as in wikitext-2:train
-    val_text = config.val_data if isinstance(config.val_data, Corpus) else val_text
-    if config.val_data or groups[1]:
-        return Texts(_apart_from(text, val_text, keep=bool(config.val_data)), val_text, name, None)
-    hold_out = _unseen_by_the_base(config, text)
-    return Texts(*text.split(hold_out), name, hold_out)
-
-
-def _apart_from(text: Corpus, val_text: Corpus, keep: bool) -> Corpus:
-    """A data set's own validation documents are not trained on. What a user names as --val-data is their choice."""
-    held_out, trained = val_text.fingerprints(), text.fingerprints()
-    shared = set(held_out).intersection(trained)
-    count = f"{sum(x in shared for x in held_out):,} of {len(held_out):,} validation documents"
-    if shared and keep:
-        log.warning(f"{count} also stand in the training data, so validation will flatter the model.")
-    elif shared:
-        log.info(f"{count} also stand in the training split, and are left out of that.")
-        return text.only({number for number, x in enumerate(trained) if x not in shared})
-    return text
-
-
-def _unseen_by_the_base(config: TrainConfig, text: Corpus) -> int | None:
-    """If --init's model was trained on this text, only what it held out can validate."""
-    init = config.init
-    folder = sources.locate(init, weights=False) if isinstance(init, str | os.PathLike) else init and init.folder
-    training = folder and folder.is_dir() and runs.read_header(folder)["training"]
-    if not training or config.drafts_only:
-        return config.hold_out
-    trained_on, theirs = training["settings"]["data"], training["hold_out"] or HOLD_OUT
-    require(trained_on != text.stats.digest, f"--init's model was trained on all of {text.name}. Give --val-data.")
-    if theirs < (config.hold_out or HOLD_OUT) and text.split(theirs)[0].stats.digest == trained_on:
-        log.info(f"--init's model was trained on this text, so only its {theirs:,} held-out characters validate.")
-        return theirs
-    return config.hold_out
-
-
-def make_tokenizer(name: str | None, texts: Texts, start: Checkpoint | None) -> Tokenizer:
+def make_tokenizer(name: str | None, text: Corpus, start: Checkpoint | None) -> Tokenizer:
     tokenizer = start.tokenizer if start else Tokenizer.named(str(name))
     if not tokenizer:
-        tokenizer = train_bpe(texts.train.sample(), vocab_size(str(name)))
+        tokenizer = train_bpe(text.sample(), vocab_size(str(name)))
         if tokenizer.vocab_size < vocab_size(str(name)):
             log.info(f"The text is too short for {name}, so the vocabulary has {tokenizer.vocab_size} tokens.")
-    return with_template(tokenizer) if texts.train.stats.chats else tokenizer
+    return with_template(tokenizer) if text.stats.chats else tokenizer
 
 
 def choose_context(plan: Plan, store: TokenStore, val_store: TokenStore, name: str) -> tuple[int, int]:

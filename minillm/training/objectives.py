@@ -4,15 +4,16 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.errors import NotFinite, UsageError, require
+from minillm.errors import NotFinite, require
 from minillm.evaluation.breakdown import Breakdown
+from minillm.evaluation.noise import stderr_of_ratio
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.auxiliary import with_aux_losses
@@ -40,6 +41,17 @@ class Drafts:
     accuracy: list[float]  # how often each head's guess was the model's own likeliest token
     tokens_per_pass: float  # 1, and the guesses that were right along with all before them
     loss: float
+
+
+class Validation(NamedTuple):
+    loss: float
+    noise: float = math.inf  # how far another sample of the same text could move it: twice its standard error
+
+    @classmethod
+    def of(cls, losses: list[np.ndarray]) -> "Validation":
+        """From those of each window's targets."""
+        sums, sizes = np.array([(x.sum(dtype=float), x.size) for x in losses]).T
+        return cls(float(sums.sum() / sizes.sum()), 2 * (stderr_of_ratio(sums, sizes) or math.inf))
 
 
 def choose_objective(plan: Plan, next_token_loss: Callable[..., Array]) -> "Objective":
@@ -95,18 +107,18 @@ class Objective:
         """Validations on the way score a fixed sample of the windows."""
         return math.ceil(len(data.val_store) / self.plan.val_tokens)
 
-    def validate(self, state: TrainState, data: Data) -> float:
+    def validate(self, state: TrainState, data: Data) -> Validation:
         scored = target_logprobs(self.trained_model(state), data.val_store, data.sliding, every=self.one_in(data))
         try:
-            sample = [logprobs for _, logprobs in scored]
+            sample = [-logprobs for _, logprobs in scored]
         except NotFinite:
-            return math.nan
+            return Validation(math.nan)
         require(sample, "The sample of the validation text holds no target. Raise --val-tokens.")
-        return -float(np.concatenate(sample).mean(dtype=np.float64))
+        return Validation.of(sample)
 
     def report(self, state: TrainState, data: Data, progress: Reporter) -> tuple[Evaluation, Drafts | None]:
         """On all the validation text."""
-        model, breakdown = self.trained_model(state), Breakdown(data.val_text, data.val_store)
+        model, breakdown = self.trained_model(state), Breakdown(data.sides.val, data.val_store)
         return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data)
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
@@ -155,11 +167,10 @@ class Distillation(Objective):
         losses = jnp.stack([(_shares(micro_batch, batch, n) * x).sum() for n, x in enumerate(divergences, 1)])
         return losses.mean(), {"loss": losses.mean()} | {f"loss_{n}": loss for n, loss in enumerate(losses, 2)}
 
-    def validate(self, state: TrainState, data: Data) -> float:
-        drafts = _assess(self.trained_model(state), data, self.one_in(data))
-        if drafts is None:
-            raise UsageError("The validation text is too short to guess ahead in. Give more text.")
-        return drafts.loss
+    def validate(self, state: TrainState, data: Data) -> Validation:
+        judged = _judge_windows(self.trained_model(state), data, self.one_in(data))
+        require(judged, "The validation text is too short to guess ahead in. Give more text.")
+        return Validation.of([losses[counted > 0] for counted, losses, _ in judged])
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
         return _assess(model, data, 1)
@@ -239,8 +250,11 @@ def _judge(model: GPT, tokens: Int[Array, "1 time+1"]) -> tuple[Array, Array]:
     return losses, best == jnp.stack([jnp.roll(chosen, -1 - head, axis=1) for head in range(len(best))])
 
 
-def _assess(model: GPT, data: Data, every: int) -> Drafts | None:
-    """On one in `every` of the validation text's sequences. Of pairs and chats, only the answers count."""
+def _judge_windows(model: GPT, data: Data, every: int) -> list[np.ndarray]:
+    """Which guesses count, their losses and which are right, on one in `every` of the validation text's sequences.
+
+    Of pairs and chats, only the answers count. It is empty if some head has nothing to guess.
+    """
     store, context, heads = data.val_store, data.batches.context, model.config.lookahead - 1
     if store.has_loss_mask:
         spans = [(document.begin, document.end) for document in store.documents()]
@@ -255,8 +269,12 @@ def _assess(model: GPT, data: Data, every: int) -> Drafts | None:
             counted &= counted[-1]  # where every head has something to guess
         losses, right = map(devices.to_host, _judge(model, store.tokens(np.array([begin]), context + 1)))
         judged.append(np.array([counted, losses[:, 0] * counted, right[:, 0] * counted]))
-    if not judged or not (counted := np.dstack(judged)[0]).any(1).all():
+    return judged if judged and np.dstack(judged)[0].any(1).all() else []
+
+
+def _assess(model: GPT, data: Data, every: int) -> Drafts | None:
+    if not (judged := _judge_windows(model, data, every)):
         return None
-    _, losses, right = np.dstack(judged)
+    counted, losses, right = np.dstack(judged)
     accuracy, loss = right.sum(1) / counted.sum(1), losses.sum() / counted.sum()
     return Drafts(accuracy.tolist(), 1 + float(right.cumprod(0).sum() / counted[0].sum()), float(loss))

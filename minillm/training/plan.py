@@ -50,6 +50,7 @@ class Plan:
     init: str | None  # digests of the weights and the texts, so that the files may move
     data: str
     val_data: str
+    weights: list[float] | None = field(hash=False)  # each source's share
     tokenizer: str | None
     context: int
     steps: int
@@ -67,7 +68,6 @@ class Plan:
     own: OwnCode = incidental()
     out: Path | None = incidental()
     name: str = incidental()  # of the text, for a new folder
-    hold_out: int | None = incidental()
     accumulate: int = incidental()  # 0 until the compiler has said what fits
     shard: str = incidental()
     remat: bool = incidental()

@@ -1,5 +1,6 @@
 """From what a user asked for to a plan. What that leaves open, an earlier run of the same command has settled."""
 
+import functools
 import hashlib
 import math
 import os
@@ -24,6 +25,8 @@ from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_u
 from minillm.system import hardware
 from minillm.system.progress import Reporter, log
 from minillm.text.batches import Batches
+from minillm.text.corpus import Corpus
+from minillm.text.hold_out import HOLD_OUT
 from minillm.text.store import TokenStore
 from minillm.training import minutes
 from minillm.training.compiled import CompiledStep, require_room
@@ -36,8 +39,9 @@ from minillm.training.config import (
     model_config,
     with_defaults,
 )
-from minillm.training.data import Data, Texts, choose_context, make_tokenizer, open_texts
+from minillm.training.data import Data, choose_context, make_tokenizer
 from minillm.training.plan import OwnCode, Plan
+from minillm.training.texts import Sides, Texts
 
 
 def make_plan(
@@ -49,28 +53,38 @@ def make_plan(
     preset = config if config.minutes else with_defaults(config)
     _refuse_a_huge_model(preset)
     start = _initial_model(config, own)
-    texts = open_texts(preset)
+    texts = Texts(preset)
     init = _digest(params_of(start.model)) if start else None
+    by_content = functools.cache(lambda: texts.split(preset.hold_out, start, config.drafts_only))
+
+    def sides_for(earlier: Saved | None) -> Sides:
+        """A run goes on with the hold-out that it began with."""
+        if earlier and earlier.training["tail"]:
+            most = preset.hold_out or HOLD_OUT
+            return texts.with_a_tail(min(most, earlier.training["tail"]) if config.init else most)
+        return texts.split_as(earlier.folder) if earlier and config.init and not start else by_content()
 
     def draft(config: TrainConfig, earlier: Saved | None = None) -> Plan:
         if config.init and earlier and not start:  # a run holds all that it needs
-            return draft_plan(config, own, texts, native.config_of(earlier.header), earlier.settings["init"])
-        return draft_plan(config, own, texts, start.model.config if start else None, init)
+            base, digest = native.config_of(earlier.header), earlier.settings["init"]
+            return draft_plan(config, own, sides_for(earlier), texts.name, base, digest)
+        return draft_plan(config, own, sides_for(earlier), texts.name, start.model.config if start else None, init)
 
     config, earlier = _recall_an_earlier_run(config, texts, draft)
+    sides = sides_for(earlier)
     if config.minutes and not earlier:
-        config = minutes.choose(config, texts.train, start.model.config if start else None, deadline)
+        config = minutes.choose(config, sides.train, start.model.config if start else None, deadline)
     plan = draft(config, earlier)
 
-    tokenizer = native.read_tokenizer(earlier.folder) if earlier else make_tokenizer(plan.tokenizer, texts, start)
-    store, val_store = (TokenStore.cached(text, tokenizer, progress) for text in (texts.train, texts.val))
-    context, window = choose_context(plan, store, val_store, texts.train.name)
+    tokenizer = native.read_tokenizer(earlier.folder) if earlier else make_tokenizer(plan.tokenizer, sides.train, start)
+    store, val_store = (TokenStore.cached(text, tokenizer, progress) for text in (sides.train, sides.val))
+    context, window = choose_context(plan, store, val_store, sides.train.name)
     model = plan.model if plan.init else replace(plan.model, vocab_size=tokenizer.vocab_size, context=context)
     # A model that is tuned on the text that it was trained on must not meet the same batches again.
     data_seed = earlier.training["order"] if earlier else plan.seed ^ int((plan.init or "0")[:8], 16)
-    batches = Batches(store, context, plan.batch_size, data_seed)
+    batches = Batches(store, context, plan.batch_size, data_seed, plan.weights)
     plan = replace(plan, model=model, context=context)
-    data = Data(batches, texts.val, val_store, SlidingWindow.choose(model, window), _usable_params(start, plan))
+    data = Data(batches, sides, val_store, SlidingWindow.choose(model, window), _usable_params(start, plan))
 
     if config.epochs:
         steps = math.ceil(config.epochs * batches.per_epoch / batches.size)
@@ -145,7 +159,9 @@ def _name_of(function: object) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
-def draft_plan(config: TrainConfig, own: OwnCode, texts: Texts, base: ModelConfig | None, init: str | None) -> Plan:
+def draft_plan(
+    config: TrainConfig, own: OwnCode, texts: Sides, name: str, base: ModelConfig | None, init: str | None
+) -> Plan:
     """All that can be said before the text is tokenized. Its steps and its context may still be 0, for open."""
     is_open = not config.context and (config.init or texts.train.stats.has_loss_mask)
     config = with_defaults(config)
@@ -165,11 +181,24 @@ def draft_plan(config: TrainConfig, own: OwnCode, texts: Texts, base: ModelConfi
         dtype=dtype,
         own=own,
         out=config.out and Path(config.out).expanduser(),
-        name=texts.name,
-        hold_out=texts.hold_out,
+        name=name,
+        weights=_shares(config, texts.train),
         accumulate=config.accumulate or 0,
     )
     return Plan(**values)  # type: ignore[arg-type]
+
+
+def _shares(config: TrainConfig, text: Corpus) -> list[float] | None:
+    """Of the sources that have training text."""
+    if not config.weights:
+        return None
+    names: Any = config.data
+    weights = dict.fromkeys(text.sources, 0.0)
+    for name, weight in zip(names if isinstance(names, tuple) else names.origin[0], config.weights, strict=True):
+        if weight:
+            require(text.stats.documents.get(name), f"{name} adds no text to train on. Give it a weight of 0.")
+            weights[name] += weight / sum(config.weights)
+    return list(weights.values())
 
 
 def _recall_an_earlier_run(
@@ -181,7 +210,7 @@ def _recall_an_earlier_run(
         timed = chosen.pop("minutes", None)
         if timed != config.minutes:
             chosen = {"attention_dropout": chosen.get("attention_dropout")}
-        elif not (timed or config.init or texts.train.stats.has_loss_mask):
+        elif not (timed or config.init or texts.text.stats.has_loss_mask):
             chosen.pop("context", None)  # it is the preset's
         if config.out:
             chosen["dtype"] = saved.settings["dtype"]

@@ -24,7 +24,7 @@ from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training.compiled import CompiledStep, by_name, on_host
 from minillm.training.data import Batch, Data, coverage
-from minillm.training.objectives import Drafts
+from minillm.training.objectives import Drafts, Validation
 from minillm.training.plan import Metrics, TrainState
 from minillm.training.probe import Probe
 
@@ -46,6 +46,7 @@ class TrainResult:
     flops: int
     flags: list[str] = field(hash=False)  # repeat the run, with every choice spelled out
     drafts: Drafts | None = field(default=None, hash=False)  # with look-ahead heads
+    source_epochs: dict[str, float] = field(default_factory=dict, hash=False)  # passes over each --data
 
 
 @dataclass
@@ -124,7 +125,7 @@ class Run:
             log.warning(f"It did not record {', '.join(sorted(unrecorded))}. For that, choose another out.")
         if self.plan.tensorboard:
             self.folder.write_events()
-        stored["validation"] = Evaluation(**stored["validation"])
+        stored["validation"] = Evaluation.from_json(stored["validation"])
         stored["drafts"] = Drafts(**stored["drafts"]) if stored.get("drafts") else None
         return TrainResult(**stored | self._standing())
 
@@ -188,12 +189,13 @@ class Run:
             kept = f"The checkpoint of step {self.saved_step} is untouched" if self.saved_step else "Nothing was saved"
             raise RunError(f"{what} not finite at step {self.step}. {kept}. Start a run with a lower --learning-rate.")
 
-    def log_validation(self, loss: float) -> None:
+    def log_validation(self, validation: Validation) -> None:
+        loss = validation.loss
         self._require_finite(loss, "The validation loss is")
         log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}.")
         if self.best_loss is None or loss < self.best_loss:
             self.best_step, self.best_loss, self.rising = self.step, loss, False
-        elif loss > self.best_loss and not self.rising:
+        elif loss > self.best_loss + validation.noise and not self.rising:
             self.rising = True
             log.warning(
                 f"Validation loss has turned upward from {self.best_loss:.4f} at step {self.best_step}, which stays "
@@ -216,13 +218,14 @@ class Run:
         plan, arrays = self.plan, on_host(by_name(state))
         self._require_finite(0 if all(np.isfinite(x).all() for x in arrays.values()) else math.nan, "Weights are")
         model = assemble(plan.model, arrays, plan.own.model)
-        checkpoint = Checkpoint(model, self.data.batches.store.tokenizer, self.step, self.tokens)
+        tokenizer = self.data.batches.store.tokenizer
+        checkpoint = Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
         predictions = behaviour.record(self.step_fn.objective.trained_model(state))
         opt_state = {name: arrays[name] for name in named_arrays(state.opt_state)}
         training = {
             "settings": plan.deciding,
             "chosen": self.chosen,
-            "hold_out": plan.hold_out,
+            "tail": self.data.sides.tail,
             "order": self.data.batches.seed,
             "keep": self.keep,
             "best_step": self.best_step,
@@ -252,6 +255,7 @@ class Run:
             best_step=best_step,
             resumed_from=self.resumed_from,
             epochs=self.data.epochs(self.step),
+            source_epochs=self.data.batches.epochs_of_sources(self.step),
             tokens=self.tokens,
             flops=self.flops,
             flags=self.plan.flags,

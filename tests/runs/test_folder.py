@@ -10,6 +10,7 @@ from helpers import SMALL, flags, stored_arrays
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from minillm import (
+    Corpus,
     TrainConfig,
     UsageError,
     load,
@@ -45,8 +46,8 @@ def test_training_longer_loses_neither_the_best_model_nor_the_last(tmp_path):
         if progress.metrics.get("step") == 10:
             signal.raise_signal(signal.SIGINT)
 
-    (text := tmp_path / "a.txt").write_text("abc cab " * 450 + "abc cab bca " * 33)  # the end is unlike the rest
-    config = TrainConfig(data=text, out=tmp_path / "run", **SMALL | dict(learning_rate=0.05))
+    text, unlike_it = Corpus.from_texts("abc cab " * 450), Corpus.from_texts("abc cab bca " * 33)
+    config = TrainConfig(data=text, val_data=unlike_it, out=tmp_path / "run", **SMALL | dict(learning_rate=0.05))
     short, last = train(config), stored_arrays(config.out, 20)
     best = params_of(load(config.out).model)["wte.weight"]
     with pytest.raises(KeyboardInterrupt):
@@ -104,9 +105,10 @@ def test_training_on_calls_no_pruned_checkpoint_damaged(config, caplog):
 
 
 def test_the_best_checkpoint_that_survives_takes_a_lost_ones_place(cli, tmp_path):
-    text, run = tmp_path / "a.txt", tmp_path / "run"
-    text.write_text("abc cab " * 450 + bytes(range(48, 88)).decode() * 10)  # learning the start harms the end
-    command = "train", *flags(data=text, out=run, learning_rate=0.1, **SMALL), "--json"
+    text, val, run = tmp_path / "a.txt", tmp_path / "b.txt", tmp_path / "run"
+    text.write_text("abc cab " * 450)
+    val.write_text(bytes(range(48, 88)).decode() * 10)  # learning the one harms the other
+    command = "train", *flags(data=text, val_data=val, out=run, learning_rate=0.1, **SMALL), "--json"
     best = cli(*command, "--pause-at", 16).json["best_step"]
     assert best < 16
     shutil.rmtree(runs.step_folder(run, best))

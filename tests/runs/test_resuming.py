@@ -54,7 +54,7 @@ def test_seven_and_thirteen_steps_equal_twenty(cli, command, run, unbroken):
 
 def test_other_settings_or_text_are_refused_by_name(cli, command, run, unbroken, tmp_path):
     shutil.copytree(unbroken, run)
-    (tmp_path / "other.txt").write_text("other words " * 100)
+    (tmp_path / "other.txt").write_text(" ".join(map(str, range(900))))
     error = cli(*command(seed=1, data=tmp_path / "other.txt"), status=2).err
     assert "--seed was 0 and is now 1" in error and "the text of --data differs" in error
     assert_same(run, unbroken)
@@ -139,7 +139,7 @@ def test_without_out_a_run_is_found_by_its_settings_whatever_its_folder_is_calle
     Path(train(replace(config, pause_at=2)).run).rename("checkpoints/renamed")
     same = replace(config, block="gpt2", clip=1, keep=5, eval_every=3, dtype="float32", pause_at=3)
     assert (train(same).run, train(same).resumed_from) == (str(Path("checkpoints/renamed")), 3)
-    (tmp_path / "other.txt").write_text("other words " * 100)
+    (tmp_path / "other.txt").write_text(" ".join(map(str, range(900))))
     others = [dict(seed=1), dict(steps=21), dict(weight_decay=0), dict(data="other.txt")]
     results = [train(replace(config, pause_at=1, **change)) for change in others]
     assert len({result.run for result in results}) == 4 and not any(result.resumed_from for result in results)

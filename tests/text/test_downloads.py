@@ -11,7 +11,7 @@ from helpers import documents, write_rows
 
 from minillm import Corpus, TrainConfig, UsageError
 from minillm.text import files
-from minillm.training.data import open_texts
+from minillm.training.texts import Texts
 
 ROWS = [{"text": "one"}, {"text": "two"}]
 
@@ -58,7 +58,10 @@ def test_what_datasets_itself_saves_is_read(tmp_path):
     splits = {name: datasets.Dataset.from_list([{"text": name}] * 2) for name in ("train", "validation", "test")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
-    assert list(map(documents, open_texts(TrainConfig(data=tmp_path))[:2])) == [["train"] * 2, ["validation"] * 2]
+    assert list(map(documents, Texts(TrainConfig(data=tmp_path)).split(None, None)[:2])) == [
+        ["train"] * 2,
+        ["validation"] * 2,
+    ]
 
 
 @pytest.mark.parametrize(("aside", "answer"), [("input", "output"), ("context", "response")])
@@ -81,4 +84,4 @@ def test_an_arrow_file_is_read_by_its_footer(tmp_path):
 def test_a_document_in_both_of_a_data_sets_splits_only_validates(tmp_path):
     for name, texts in ("train", "abca"), ("validation", "ad"):
         write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in texts])
-    assert list(map(documents, open_texts(TrainConfig(data=tmp_path))[:2])) == [["b", "c"], ["a", "d"]]
+    assert list(map(documents, Texts(TrainConfig(data=tmp_path)).split(None, None)[:2])) == [["b", "c"], ["a", "d"]]

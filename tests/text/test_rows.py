@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -178,7 +179,8 @@ def test_a_programs_rows_are_read_as_a_files(tmp_path):
         ([{"system": "c", "messages": chat}], {}),
     ]:
         corpus = Corpus.from_rows(iter(given_rows), **fields)
-        assert corpus.stats == Corpus.from_files(write_rows(tmp_path / "a.jsonl", given_rows), **fields).stats
+        from_file = Corpus.from_files(write_rows(tmp_path / "a.jsonl", given_rows), **fields)
+        assert replace(corpus.stats, documents={str(tmp_path / "a.jsonl"): 1}) == from_file.stats
         assert documents(corpus) == documents(corpus) != []
     with pytest.raises(UsageError, match="row 1: the row is not an object"):
         Corpus.from_rows(["a"])
@@ -257,7 +259,7 @@ def test_validation_documents_that_are_also_trained_on_are_warned_of(cli, tmp_pa
     data = write_rows(tmp_path / "a.jsonl", [{"text": f"line {n} " * 9} for n in range(9)])
     (val := tmp_path / "b.csv").write_text(sheet([["text"], *([f"line {n} " * 9] for n in range(8, 12))]))
     notes = cli("train", *flags(data=data, val_data=val, out=tmp_path / "run", **SMALL)).err
-    assert "1 of 4 validation documents also stand in the training data" in notes
+    assert "1 of 4 rows or passages of --val-data also stand in the training data" in notes
     assert "given twice" in cli("eval", "x", "--text-field", "a", "--text-field", "b", status=2).err
 
 

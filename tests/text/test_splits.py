@@ -3,11 +3,10 @@
 import json
 
 import pytest
-from helpers import documents
+from helpers import documents, write_rows
 
-from minillm import Corpus, UsageError
-from minillm.text.files import ReadOptions
-from minillm.text.splits import find_splits
+from minillm import Corpus, TrainConfig, UsageError
+from minillm.training.texts import Texts
 
 
 def write(folder, *names):
@@ -17,9 +16,9 @@ def write(folder, *names):
         (folder / name).write_text(json.dumps({"text": name}) if name.endswith((".jsonl", ".json")) else name)
 
 
-def sides(data, val_data=()):
-    groups = find_splits(list(map(str, data)), list(map(str, val_data)), ReadOptions())
-    return [documents(corpus) if corpus.files else [] for corpus in Corpus.from_groups(groups, ReadOptions())]
+def sides(data, val_data=None):
+    texts = Texts(TrainConfig(data=data, val_data=val_data))
+    return [documents(corpus) if corpus.sources else [] for corpus in (texts.text, texts.val)]
 
 
 @pytest.mark.parametrize("words", ["train validation test", "training dev testing", "Train Val eval"])
@@ -86,15 +85,52 @@ def test_token_ids_are_refused(tmp_path):
             sides([source])
 
 
-def test_a_copy_of_a_book_is_not_on_both_sides_of_the_hold_out():
-    book = " ".join(map(str, range(500)))
-    assert list(map(documents, Corpus.from_texts([book] * 2).split())) == [[book[:-188]], [book[-188:]]]
+@pytest.mark.parametrize(
+    ("trained", "test"),
+    [
+        ("wiki.txt", "wiki-test.txt"),
+        ("train_big.txt", "test.txt"),
+        ("wiki/a.txt", "test/a.txt"),
+        ("train.txt", "test_small.txt"),
+        ("train.txt", "holdout.txt"),
+        ("wikiTrain.txt", "wikiTest.txt"),
+        ("news.jsonl", "web_test.jsonl"),
+    ],
+)
+def test_a_test_file_is_left_out_of_training_and_scored_alone(tmp_path, trained, test):
+    write(tmp_path, trained, test)
+    assert sides([tmp_path]) == sides(Corpus.from_files(tmp_path)) == [[trained], []]
+    assert documents(Corpus.from_files(tmp_path)) == [test]
+    assert sides([tmp_path / test]) == [[test], []]  # alone, it is what was asked for
 
 
-def test_repeats_are_dropped_only_if_they_would_leak():
-    def split(answers):
-        return list(map(documents, Corpus.from_rows({"prompt": "", "completion": x} for x in answers).split()))
+@pytest.mark.parametrize("names", ["wiki.txt test_small.txt", "a_train.txt b_test.txt", "wiki-big.txt wiki-test.txt"])
+def test_a_name_that_could_mean_either_is_refused(tmp_path, names):
+    write(tmp_path, *names.split())
+    with pytest.raises(UsageError, match=f"{names.split()[1]} may be test data.*folder named test"):
+        sides([tmp_path])
 
-    assert split("aabc") == [list("aab"), ["c"]]
-    assert split("aaba") == [["a"], ["b"]]
-    assert split(" a ") == [[" ", "a"], [" "]]
+
+def test_a_training_split_elsewhere_makes_no_essay_a_test(tmp_path):
+    write(tmp_path, *(names := ["essays/driving-test.txt", "plays/train.txt"]))
+    assert sides([tmp_path]) == [names, []]
+
+
+def test_rows_of_the_test_split_are_left_out_of_the_training_split(tmp_path):
+    write_rows(tmp_path / "train.jsonl", [{"text": x} for x in ("a", "b", "c ", "", "b")])
+    write_rows(tmp_path / "test.jsonl", [{"text": x} for x in ("b", "c", "")])
+    assert sides([tmp_path]) == [["a", ""], []]
+
+
+def test_rows_are_of_the_split_that_they_name(tmp_path):
+    named = zip("abcdec", ["train", None, "Test", "dev", "other", "train"], strict=True)
+    file = write_rows(tmp_path / "all.jsonl", [{"text": text, "split": split} for text, split in named])
+    assert sides([file]) == sides([file], [file]) == [["a", "b", "e"], ["d"]]
+    assert documents(Corpus.from_files(file).scored()) == ["c"]
+
+
+@pytest.mark.parametrize("nothing", [[], (), "", iter([])])
+def test_an_empty_list_of_files_is_refused(nothing):
+    for name in "data", "val_data":
+        with pytest.raises(UsageError, match="names no file"):
+            TrainConfig(**{name: nothing})

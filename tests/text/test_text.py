@@ -20,6 +20,7 @@ from minillm.system.progress import quiet
 from minillm.text import corpus, files
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
+from minillm.text.tail import split_off_the_tail
 from minillm.text.tokenizer import END_OF_TEXT, WORDS, Tokenizer, merge, recover_merges, train_bpe
 
 BPE = train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
@@ -130,8 +131,8 @@ def test_the_store_holds_whole_documents_tokens_wherever_pieces_end(texts, block
 
 
 @given(st.lists(st.text("ab \n", max_size=30), max_size=8, unique=True).filter(lambda texts: len("".join(texts)) >= 10))
-def test_the_held_out_tenth_is_exactly_what_training_lacks(texts):
-    training, held_out = ("".join(documents(part)) for part in Corpus.from_texts(texts).split())
+def test_an_older_runs_tail_is_exactly_what_training_lacks(texts):
+    training, held_out = ("".join(documents(part)) for part in split_off_the_tail(Corpus.from_texts(texts), 10**6))
     assert training + held_out == "".join(texts)
     assert len(held_out) == len("".join(texts)) // 10
 

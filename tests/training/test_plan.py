@@ -23,8 +23,8 @@ from minillm.text.batches import Batches
 
 
 def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
-    (tmp_path / "a.txt").write_text("abc cab " * 450 + "zq" * 200)
-    settings = SMALL | dict(tokenizer="bpe:300", learning_rate=0.03, out=tmp_path / "run", data=tmp_path / "a.txt")
+    data = write_rows(tmp_path / "a.jsonl", [{"text": "abc cab " * 450}, {"text": "zq" * 200}])
+    settings = SMALL | dict(tokenizer="bpe:300", learning_rate=0.03, out=tmp_path / "run", data=data)
     result = cli("train", *flags(**settings), "--json")
     merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
     assert b" cab" in merged and not any(b"z" in piece for piece in merged)
@@ -116,14 +116,14 @@ def test_each_control_acts_and_is_recorded(config, tmp_path):
 
 def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
     save(random_checkpoint(**LLAMA, layers=1, context=8192), tmp_path / "base")
-    data = write_rows(tmp_path / "a.jsonl", [{"prompt": x * 100, "completion": "b" * 50} for x in "ac"])
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": x * 100, "completion": "b" * 50} for x in "acde"])
     result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
     assert "The context is 152" in result.err and "exceed" not in result.err
     assert result.json["validation"]["window"] == 152 and "where `eval` would use 8,192" in result.err
 
 
 def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tmp_path):
-    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "q" * n, "completion": "a" * 70} for n in (3, 9, 20)])
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": "q" * n, "completion": "a" * 70} for n in (3, 9, 12, 20)])
     command = "train", *flags(data=data, preset="micro", tokenizer="bytes", steps=1), "--json", "--out"
     assert cli(*command, tmp_path / "a").json["validation"]["window"] == 96 == load(tmp_path / "a").model.config.context
     assert runs.read_metrics(tmp_path / "a")[0]["tokens"] == 16 * 71

@@ -14,6 +14,7 @@ from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
 from minillm.system import hardware
 from minillm.training.data import Batch, dropout_rng
+from minillm.training.texts import Texts
 from minillm.training.train import learning_rate
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
@@ -30,9 +31,11 @@ def test_a_run_learns_and_reports_what_eval_would(cli, trained, prose):
     assert rows[-1]["loss"] < 0.5 < 5 < rows[0]["loss"]
     assert min(rows[-1]["accuracy_2"], rows[-1]["accuracy_3"]) > 0.7
     assert load(trained).step == min((row["val_loss"], row["step"]) for row in rows if "val_loss" in row)[1]
-    expected = perplexity(load(runs.step_folder(trained, 300)), PROSE[-(len(PROSE) // 10) :])
+    expected = perplexity(load(runs.step_folder(trained, 300)), Texts(TrainConfig(data=prose)).split(None, None).val)
     assert rows[-1]["val_loss"] == pytest.approx(expected.loss)
-    assert cli("compare", trained, "--json").json["models"][0]["result"] == pytest.approx(asdict(expected))
+    assert cli("compare", trained, "--json").json["models"][0]["result"] | {"sources": 0} == pytest.approx(
+        asdict(expected) | {"sources": 0}
+    )
 
 
 def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():

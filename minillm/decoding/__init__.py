@@ -1,1 +1,5 @@
 """From a prompt to new text."""
+
+from minillm.system import edits
+
+edits.watch(__name__)

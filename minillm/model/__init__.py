@@ -1,1 +1,5 @@
 """The network. Read gpt.py, then layers.py."""
+
+from minillm.system import edits
+
+edits.watch(__name__)

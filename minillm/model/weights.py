@@ -107,8 +107,13 @@ def require_rebuildable(model: GPT) -> None:
     """Files hold arrays and no code, so a part that was swapped in after construction would be lost."""
 
     def parts(model: GPT) -> dict[str, object]:
-        modules = {".".join(map(str, path)): type(module).__qualname__ for path, module in nnx.iter_modules(model)}
-        return modules | {name: array.shape for name, array in params_of(model).items()}
+        found: dict[str, object] = {}
+        for path, module in nnx.iter_modules(model):
+            for name, x in vars(module).items():
+                if not name.startswith("_"):
+                    is_setting = isinstance(x, int | float | str | ModelConfig)
+                    found[".".join(map(str, [*path, name]))] = x if is_setting else type(x).__qualname__
+        return found | {name: array.shape for name, array in params_of(model).items()}
 
     require(not interventions(model), "No file can hold an intervention. Use the checkpoint from before intervene.")
     have, built = parts(model), parts(abstract_model(model.config, type(model)))

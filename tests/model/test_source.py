@@ -1,30 +1,60 @@
+import functools
+
 import jax
 import pytest
-from helpers import FUTURE, LLAMA, random_model, with_attention
+from helpers import BYTES, FUTURE, LLAMA, random_model, with_attention
 
-from minillm import Attention
-from minillm.model import gpt, source
+from minillm import Attention, Checkpoint, UsageError, export, save
+from minillm.model import gpt, layers, source
+from minillm.system import edits
 
 
 def test_the_released_source_is_known_as_stock():
-    now = source.digest(source.read())
-    assert now == source.STOCK, f'If minillm/model computes what it did, set STOCK = "{now}" in its source.py.'
+    remedy = "If these files compute what they did, run: python -m minillm.system.edits"
+    assert edits.RELEASED.read_text() == edits.listing(), remedy
     assert all(source.is_stock(random_model(**shape)) for shape in (LLAMA, dict(future=FUTURE, positions="learned")))
+    assert edits.are_none(edits.TRAINING + edits.SAMPLING)
 
 
-def test_line_ends_are_no_edit():
-    assert source.digest({name: x.replace(b"\n", b"\r\n") for name, x in source.read().items()}) == source.STOCK
+def test_line_ends_are_no_edit_and_a_line_is(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/gpt.py").write_bytes(source.AS_IMPORTED["gpt.py"].replace(b"\n", b"\r\n"))
+    assert edits._line(tmp_path / "model/gpt.py") in edits.listing()
+    monkeypatch.setattr(edits, "_released", [line for line in edits._released if "gpt.py" not in line])
+    assert not source.is_stock(random_model())
 
 
-@pytest.mark.parametrize("owner", ["class", "module", "instance", "file"])
-def test_no_kind_of_edit_passes_for_stock(monkeypatch, owner):
+def itself(*arguments):
+    return arguments[0]
+
+
+@pytest.mark.parametrize(
+    "patch", [itself, jax.jit(itself), functools.partial(itself), staticmethod(itself), jax.nn.relu]
+)
+@pytest.mark.parametrize("owner", ["class", "module", "library", "instance"])
+def test_no_patch_passes_for_stock_whatever_kind_of_object_it_is(monkeypatch, owner, patch):
     model = jax.tree.map(lambda x: x, random_model())
-    if owner == "class":
-        monkeypatch.setattr(Attention, "score_mod", lambda self, scores, *_: scores)
-    elif owner == "module":
-        monkeypatch.setattr(gpt, "rope", lambda x, *_: x)
-    elif owner == "instance":
-        vars(model.h[1].attn)["score_mod"] = lambda scores, *_: scores
+    if owner == "instance":
+        vars(model.h[1].attn)["score_mod"] = patch
     else:
-        monkeypatch.setattr(source, "read", lambda: source.AS_IMPORTED | {"gpt.py": b""})
-    assert not source.is_stock(model) and not source.is_stock(random_model(model_class=with_attention()))
+        places = {"class": (Attention, "score_mod"), "module": (gpt, "rope"), "library": (jax.nn, "gelu")}
+        monkeypatch.setattr(*places[owner], patch)
+    assert not source.is_stock(model)
+
+
+def test_nor_does_a_constant_a_default_or_a_subclass(monkeypatch):
+    model = random_model()
+    for patch in (layers, "INIT_STD", 0.03), (layers.rope, "__defaults__", (5.0, None)):
+        with monkeypatch.context() as patched:
+            patched.setattr(*patch)
+            assert not source.is_stock(model)
+    assert source.is_stock(model) and not source.is_stock(random_model(model_class=with_attention()))
+
+
+@pytest.mark.parametrize(("name", "value"), [("epsilon", 0.5), ("extra", functools.partial(itself))])
+@pytest.mark.parametrize("write", [save, export])
+def test_no_file_loses_a_patch_of_an_instance(tmp_path, write, name, value):
+    model = jax.tree.map(lambda x: x, random_model())
+    vars(model.ln_f)[name] = value
+    with pytest.raises(UsageError, match=f"ln_f.{name} is not what GPT builds"):
+        write(Checkpoint(model, BYTES), tmp_path / "a")

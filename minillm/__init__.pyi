@@ -1,17 +1,15 @@
 """minillm's whole public API."""
 
 from .decoding.chat import chat as chat
-from .decoding.generation import Completion as Completion
-from .decoding.generation import generate as generate
-from .decoding.generation import stream as stream
+from .decoding.decode import generate as generate
+from .decoding.decode import stream as stream
+from .decoding.options import Beam as Beam
+from .decoding.options import Greedy as Greedy
+from .decoding.options import Sample as Sample
 from .decoding.prediction import Candidate as Candidate
 from .decoding.prediction import Prediction as Prediction
-from .decoding.prediction import Tokenization as Tokenization
 from .decoding.prediction import predict as predict
-from .decoding.prediction import tokenize as tokenize
-from .decoding.strategies import Beam as Beam
-from .decoding.strategies import Greedy as Greedy
-from .decoding.strategies import Sample as Sample
+from .decoding.texts import Completion as Completion
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
 from .evaluation.breakdown import DocumentScore as DocumentScore
@@ -44,6 +42,8 @@ from .storage.sources import load_tokenizer as load_tokenizer
 from .storage.sources import save as save
 from .system.progress import Progress as Progress
 from .text.corpus import Corpus as Corpus
+from .text.tokenization import Tokenization as Tokenization
+from .text.tokenization import tokenize as tokenize
 from .training.config import TrainConfig as TrainConfig
 from .training.objectives import Drafts as Drafts
 from .training.run import TrainResult as TrainResult

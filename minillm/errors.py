@@ -41,6 +41,10 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value is None or value in choices, f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def as_strings(given: Any) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
 def import_extra(module: str, extra: str, what_needs: str) -> ModuleType:
     try:
         return import_module(module)

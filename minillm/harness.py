@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minillm.decoding.decoder import Decoder, Options
-from minillm.decoding.strategies import Beam, Greedy, Sample, Strategy
+from minillm.decoding.decode import decode
+from minillm.decoding.options import Beam, Greedy, Options, Sample, Strategy
+from minillm.decoding.texts import from_tokens
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
 from minillm.evaluation.tasks import score
@@ -102,9 +103,9 @@ class MiniLLM(LM):
         tokenizer = self.checkpoint.tokenizer
         # As in the harness, a prompt leaves room for its answer. Where none could, the window slides instead.
         room = max(0, self.checkpoint.model.config.context - (options.max_new_tokens or 0))
-        encoded = [tokenizer.encode_prompt(prompt)[-room:] for prompt in prompts]
-        results = Decoder(self.checkpoint, encoded, options).completions(prompts)
-        return [result.text.removeprefix(tokenizer.prefix) for result in results]
+        texts = from_tokens(self.checkpoint, [(x, tokenizer.encode_prompt(x)[-room:]) for x in prompts], options)
+        list(decode(self.checkpoint, texts, options, pause_every=16))
+        return [text.text.removeprefix(tokenizer.prefix) for text in texts]
 
 
 def _options(asked: dict[str, Any], seed: int) -> Options:

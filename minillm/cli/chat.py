@@ -6,7 +6,7 @@ import sys
 
 from minillm.cli import views
 from minillm.decoding.chat import begin_answer
-from minillm.decoding.decoder import Options
+from minillm.decoding.options import Options
 from minillm.errors import UsageError
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system.progress import log
@@ -15,16 +15,16 @@ from minillm.text.chat import Template, Turn
 
 def answer(checkpoint: Checkpoint, turns: list[Turn], options: Options, stoppable: bool = False) -> list[Turn]:
     """Print the answer as it comes, and return the conversation with it. One that is stopped stays as far as it got."""
-    decoder, turns = begin_answer(checkpoint, turns, options)
+    text, coming, turns = begin_answer(checkpoint, turns, options)
     try:
-        views.streamed("", decoder.pieces())
+        views.streamed("", coming)
     except KeyboardInterrupt:
         if not stoppable:
             raise
         print()
-    if decoder.rows[0].finish == "length":
-        log.info(f"The answer was cut at {len(decoder.rows[0].tokens):,} tokens, by the context or --max-new-tokens.")
-    return [*turns, {"role": "assistant", "content": decoder.rows[0].text}]
+    if text.finish == "length":
+        log.info(f"The answer was cut at {len(text.tokens):,} tokens, by the context or --max-new-tokens.")
+    return [*turns, {"role": "assistant", "content": text.text}]
 
 
 def converse(checkpoint: Checkpoint, turns: list[Turn], options: Options) -> None:

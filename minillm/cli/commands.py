@@ -152,7 +152,7 @@ def _print_completions(results: Iterable["minillm.Completion"]) -> None:
 
 def chat(args: Namespace) -> None:
     from minillm.cli.chat import answer, converse
-    from minillm.decoding.decoder import Options
+    from minillm.decoding.options import Options
 
     prompts = args.prompt or []
     require(len(prompts) < 2, "chat answers one --prompt. For several turns, pipe them in, one a line.")
@@ -170,8 +170,6 @@ def chat(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    from minillm.decoding.decoder import Decoder, Options, encode_prompts
-
     options, prompts = _decoding_options(args), args.prompt or [runtime.piped_text()]
     checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
@@ -183,9 +181,7 @@ def generate(args: Namespace) -> None:
     elif len(prompts) > 1:
         views.completions(minillm.generate(checkpoint, prompts, **options))
     else:
-        decoder = Decoder(checkpoint, encode_prompts(checkpoint, prompts), Options(**options))
-        views.streamed(prompts[0], decoder.pieces())
-        decoder.tokens_per_pass()
+        views.streamed(prompts[0], minillm.stream(checkpoint, prompts[0], **options))
 
 
 def predict(args: Namespace) -> None:

@@ -1,7 +1,7 @@
-"""Beam search in one compiled loop, by the same rules as transformers.
+"""Beam search, by transformers' rules: grow every hypothesis, retire those that end, and keep the best of the rest.
 
-A prompt's beams share one row of the KV cache, as a tree: each step adds a place for each beam, and a beam sees the
-prompt and its own ancestors. So choosing among beams reorders a mask, and no key or value is ever copied.
+Each prompt has `width` live hypotheses, scored by their total log-probability. That falls with every token, so a
+finished one is ranked by total / new tokens^length_penalty. The whole search is one compiled loop.
 """
 
 import functools
@@ -9,31 +9,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.decoding.loop import DecodeState, Rules, repeat_while, without_cache
+from minillm.decoding.options import Beam
+from minillm.decoding.rules import Rules
+from minillm.decoding.state import State, repeat_while
+from minillm.decoding.texts import StopTexts, Text
+from minillm.decoding.tree import Tree
 from minillm.model.gpt import GPT
-from minillm.model.layers import KVCache, Mask
-from minillm.model.rearranged import TreeCache, lengthen, untranspose
-
-
-def _feed(model: GPT, live: "Hypotheses", caches: list[KVCache], tree: Mask) -> tuple[Array, list[KVCache]]:
-    """The logits after each hypothesis' last token."""
-    if not caches:
-        history = live.tokens.reshape(-1, live.tokens.shape[2])
-        return model.logits(without_cache(model, history, 0, live.length.reshape(-1, 1) - 1).features), []
-    last = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
-    activations, caches = model.forward(last, live.length - 1, [TreeCache(c.k, c.v, tree) for c in caches])
-    return model.logits(activations.features), [KVCache(c.k, c.v) for c in caches]
+from minillm.system.devices import padded
 
 
 class Hypotheses(NamedTuple):
-    """Each prompt's, best first."""
+    """Each prompt's, best first. Arrays have fixed shapes, so a score of -inf marks a place that holds none."""
 
-    tokens: Int[Array, "batch width time"]
-    logprobs: Float[Array, "batch width time"]
-    length: Int[Array, "batch width"]
-    score: Float[Array, "batch width"]  # -inf marks an empty place
+    tokens: Int[Array, "batch count time"]
+    logprobs: Float[Array, "batch count time"]  # of each token
+    length: Int[Array, "batch count"]
+    score: Float[Array, "batch count"]
 
     def take(self, index: Int[Array, "batch kept"]) -> "Hypotheses":
         return Hypotheses(*(x[jnp.arange(len(x))[:, None], index] for x in self))
@@ -44,63 +38,67 @@ class Search(NamedTuple):
     finished: Hypotheses
     done: Bool[Array, "batch"]
     new_tokens: Array
-    ancestors: Bool[Array, "batch width cache_places"]  # of each live hypothesis
-    caches: list[KVCache]
+    tree: Tree  # the KV cache of the live hypotheses
 
 
-@functools.partial(jax.jit, static_argnames=("width", "room"))
-def beam_search(
-    model: GPT, rules: Rules, state: DecodeState, width: int, room: int, length_penalty: Array, limit: Array
-) -> DecodeState:
-    """Extend each row of `state` by its best hypothesis of at most `limit[row]` tokens, which is at most `room`."""
-    batch, time = state.tokens.shape
-    caches = lengthen(state.caches, (width - 1) * room)
-    cache_places = jnp.arange(caches[0].k.shape[2] if caches else 0)
-    past_prompt = cache_places - (state.length[:, None, None] - 1)
-    candidates = (1 + len(rules.ends)) * width  # so that enough go on even if every hypothesis also ends here
+def beam_search(model: GPT, rules: Rules, state: State, texts: list[Text], beam: Beam) -> State:
+    """Extend each row of `state` by its best finished hypothesis."""
+    limit, penalty = np.array([text.limit for text in texts], np.int32), np.float32(beam.length_penalty)
+    return search(model, rules, state, limit, penalty, beam.width, padded(limit.max(), 32), StopTexts.of(texts[0]))
 
-    def step(search: Search) -> Search:
-        live, new_tokens = search.live, search.new_tokens + 1
-        history, length = live.tokens.reshape(-1, time), live.length.ravel()
-        tree = search.ancestors | (past_prompt == search.new_tokens * width + jnp.arange(width)[:, None])
-        logits, caches = _feed(untranspose(model), live, search.caches, tree)
-        logprobs = jax.nn.log_softmax(logits.reshape(batch * width, -1))
-        totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, history, length)
 
-        score, index = jax.lax.top_k(totals.reshape(batch, -1), candidates)
-        parent, token = jnp.divmod(index, totals.shape[1])
-        parent_row = jnp.arange(batch)[:, None] * width + parent
-        grown = live.take(parent)
-        place = jnp.arange(time) == grown.length[..., None]
-        grown = Hypotheses(
-            jnp.where(place, token[..., None], grown.tokens),
-            jnp.where(place, logprobs[parent_row, token][..., None], grown.logprobs),
-            grown.length + 1,
-            score,
-        )
+@functools.partial(jax.jit, static_argnames=("width", "room", "stops"))
+def search(
+    model: GPT, rules: Rules, state: State, limit: Array, penalty: Array, width: int, room: int, stops: StopTexts
+) -> State:
+    def step(now: Search) -> Search:
+        new_tokens = now.new_tokens + 1
+        logits, tree = now.tree.feed(model, now.live.tokens, now.live.length)
+        grown, parents, token = grow(rules, now.live, jax.nn.log_softmax(logits))
 
-        ends, scale = rules.is_end(token), new_tokens**length_penalty
-        finishes = (ends | (new_tokens == limit[:, None])) & (jnp.arange(candidates) < width) & ~search.done[:, None]
-        newly = grown._replace(score=jnp.where(finishes, score / scale, -jnp.inf))
-        finished = jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1), search.finished, newly)
-        finished = finished.take(jax.lax.top_k(finished.score, width)[1])
+        # A hypothesis that ends, or reaches the limit, is finished if it is among the `width` best candidates.
+        ends = rules.is_end(token) | stops.found(grown.tokens, grown.length, new_tokens)
+        is_last = new_tokens == limit
+        retires = (ends | is_last[:, None]) & (jnp.arange(token.shape[1]) < width) & ~now.done[:, None]
+        ranks = grown.score / new_tokens**penalty
+        finished = retire(now.finished, grown._replace(score=jnp.where(retires, ranks, -jnp.inf)))
 
-        live_score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, score), width)
-        hopeless = live_score[:, 0] / scale <= finished.score[:, -1]
-        return Search(
-            grown.take(kept)._replace(score=live_score),
-            finished,
-            search.done | hopeless | (new_tokens == limit),
-            new_tokens,
-            jnp.take_along_axis(tree, jnp.take_along_axis(parent, kept, axis=1)[..., None], axis=1),
-            caches,
-        )
+        score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, grown.score), width)
+        live = grown.take(kept)._replace(score=score)
+        # Stop once the best live hypothesis, if it ended here, would not beat the worst of `width` finished ones.
+        is_hopeless = score[:, 0] / new_tokens**penalty <= finished.score[:, -1]
+        tree = tree.follow(jnp.take_along_axis(parents, kept, axis=1))
+        return Search(live, finished, now.done | is_hopeless | is_last, new_tokens, tree)
 
-    shaped = (jnp.repeat(x[:, None], width, axis=1) for x in (state.tokens, state.logprobs, state.length))
-    empty = Hypotheses(*shaped, jnp.full((batch, width), -jnp.inf, jnp.float32))  # type: ignore[call-arg]
-    first = empty._replace(score=empty.score.at[:, 0].set(0))  # all rows begin alike, so only one is live
-    search = Search(first, empty, state.ended, jnp.int32(0), jnp.repeat(past_prompt < 0, width, axis=1), caches)
-    search = repeat_while(lambda now: ~now.done.all(), step, search)
-    tokens, logprobs, length, score = (x[:, 0] for x in search.finished)
-    logprobs = jnp.where(jnp.isfinite(score)[:, None], logprobs, jnp.nan)  # so that a broken model is noticed
+    tokens, logprobs, length = (jnp.repeat(x[:, None], width, 1) for x in (state.tokens, state.logprobs, state.length))
+    none = Hypotheses(tokens, logprobs, length, jnp.full(length.shape, -jnp.inf, jnp.float32))
+    prompt = none._replace(score=none.score.at[:, 0].set(0))  # at first, the one live hypothesis is the prompt
+    first = Search(prompt, none, limit == 0, jnp.int32(0), Tree.of(state, width, room))
+    finished = repeat_while(lambda now: ~now.done.all(), step, first).finished
+
+    tokens, logprobs, length, score = (x[:, 0] for x in finished)
+    # Only a model whose logits are NaN finishes none. It gets one token of NaN, which the host reports.
+    logprobs = jnp.where(jnp.isfinite(score)[:, None], logprobs, jnp.nan)
     return state._replace(tokens=tokens, logprobs=logprobs, length=jnp.maximum(length, state.length + 1), caches=[])
+
+
+def grow(rules: Rules, live: Hypotheses, logprobs: Float[Array, "hypotheses vocab"]) -> tuple[Hypotheses, Array, Array]:
+    """The best ways to add one token to a live hypothesis, with the parent and the new token of each."""
+    batch, width, time = live.tokens.shape
+    totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, live.tokens.reshape(-1, time), live.length.ravel())
+    count = (1 + len(rules.ends)) * width  # so that `width` go on, even if every parent also takes each end token
+    score, index = jax.lax.top_k(totals.reshape(batch, -1), count)
+    parents, token = jnp.divmod(index, totals.shape[1])
+    logprob = logprobs.reshape(batch, width, -1)[jnp.arange(batch)[:, None], parents, token]
+
+    grown = live.take(parents)
+    is_new = jnp.arange(time) == grown.length[..., None]
+    tokens = jnp.where(is_new, token[..., None], grown.tokens)
+    logprobs = jnp.where(is_new, logprob[..., None], grown.logprobs)
+    return Hypotheses(tokens, logprobs, grown.length + 1, score), parents, token
+
+
+def retire(finished: Hypotheses, newly: Hypotheses) -> Hypotheses:
+    """The best of both, as many as were kept before."""
+    both = jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1), finished, newly)
+    return both.take(jax.lax.top_k(both.score, finished.score.shape[1])[1])

@@ -2,12 +2,14 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
-from minillm.decoding.decoder import Completion, Decoder, Options
-from minillm.decoding.strategies import Beam, Strategy, explains_strategy_keywords
+from minillm.decoding.decode import pieces
+from minillm.decoding.options import Keywords, Options, explains_strategy_keywords
+from minillm.decoding.texts import Completion, Text, from_tokens
 from minillm.errors import require
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.progress import log
@@ -17,46 +19,17 @@ from minillm.text.turns import Turn, read_turns
 
 
 @explains_strategy_keywords
-def chat(
-    checkpoint: Checkpoint,
-    messages: Sequence[Turn],
-    *,
-    strategy: Strategy = Options.strategy,
-    max_new_tokens: int | None = None,
-    seed: int | None = None,
-    no_repeat_ngram: int = 0,
-    repetition_penalty: float = 1.0,
-    stop: str | Sequence[str] = (),
-    speculative: bool = False,
-) -> Completion:
+def chat(checkpoint: Checkpoint, messages: Sequence[Turn], **keywords: Unpack[Keywords]) -> Completion:
     """Answer [{"role": "user", "content": ...}, ...] through the model's chat template, with `generate`'s options."""
-    options = Options(strategy, max_new_tokens, seed, no_repeat_ngram, repetition_penalty, stop, speculative)
-    decoder, turns = begin_answer(checkpoint, messages, options)
-    return decoder.completions([Template(checkpoint.tokenizer).render(turns)])[0]
+    answer, coming, _ = begin_answer(checkpoint, messages, Options(**keywords))
+    list(coming)
+    return answer.completion()
 
 
-class Answer(Decoder):
-    """Every step reads a KV cache that is as long as the limit. So a long limit is reached in stages, which double."""
-
-    def __init__(self, checkpoint: Checkpoint, prompt: list[int], options: Options, limit: int):
-        def begin_stage(so_far: list[int]) -> None:
-            stage = limit if isinstance(options.strategy, Beam) else min(limit - len(so_far), len(so_far) or 128)
-            Decoder.__init__(self, checkpoint, [prompt + so_far], replace(options, max_new_tokens=stage))
-
-        self.begin_stage = begin_stage
-        begin_stage([])
-        self.rows[0].limit = limit
-
-    def advance(self, stretch: int) -> None:
-        rows = self.rows
-        if self.length == self.prompt_length + self.limit:
-            self.begin_stage(rows[0].tokens)
-            self.rows = rows
-        super().advance(stretch)
-
-
-def begin_answer(checkpoint: Checkpoint, messages: Sequence[Turn], options: Options) -> tuple[Decoder, list[Turn]]:
-    """A decoder, and the turns that it sees. The oldest exchanges go until there is room for an answer.
+def begin_answer(
+    checkpoint: Checkpoint, messages: Sequence[Turn], options: Options
+) -> tuple[Text, Iterator[str], list[Turn]]:
+    """An answer, its pieces as they come, and the turns that it sees. The oldest go until there is room for it.
 
     The answer ends with the context at the latest, since a window that slid would lose the system turn.
     """
@@ -79,4 +52,9 @@ def begin_answer(checkpoint: Checkpoint, messages: Sequence[Turn], options: Opti
         log.info(f"The {dropped} oldest turns are left out, to fit the context of {context:,} tokens.")
     tokenizer = copy.copy(checkpoint.tokenizer)
     tokenizer.ends = chat_ends(tokenizer)
-    return Answer(replace(checkpoint, tokenizer=tokenizer), prompt, options, min(wanted, context - len(prompt))), turns
+    checkpoint = replace(checkpoint, tokenizer=tokenizer)
+    options = replace(options, max_new_tokens=min(wanted, context - len(prompt)))
+    [answer] = from_tokens(checkpoint, [(template.render(turns), prompt)], options)
+    if not options.beams:
+        answer.room = 128  # most answers are far shorter than their limit
+    return answer, pieces(checkpoint, answer, options), turns

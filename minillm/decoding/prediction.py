@@ -1,4 +1,4 @@
-"""How a text is cut into tokens, and what a model expects next: the figures behind the views."""
+"""What a model expects next: the figures behind `predict` and the pictures."""
 
 from dataclasses import dataclass
 
@@ -6,30 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm.decoding.decoder import Decoder, Options, encode_prompts, window_start
-from minillm.decoding.filters import Filters
-from minillm.decoding.loop import DecodeState, feed
-from minillm.decoding.strategies import Sample, explains_strategy_keywords
-from minillm.errors import NotFinite, check_range, require
+from minillm.decoding.decode import prefill
+from minillm.decoding.options import Options, Sample, explains_strategy_keywords
+from minillm.decoding.rules import Filters
+from minillm.decoding.sampling import filtered
+from minillm.decoding.state import State, can_cache, window_start
+from minillm.decoding.texts import begin_texts
+from minillm.errors import NotFinite, as_strings, check_range, require
 from minillm.model.gpt import GPT
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices
-from minillm.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Tokenization:
-    tokens: list[int]
-    pieces: list[str]
-    characters_per_token: float | None  # None for an empty text
-    words_per_token: float | None
-
-
-def tokenize(text: str, tokenizer: Tokenizer) -> Tokenization:
-    require(isinstance(tokenizer, Tokenizer), "Give a tokenizer: checkpoint.tokenizer, or load_tokenizer(name).")
-    tokens = tokenizer.encode(text)
-    characters, words = (size / len(tokens) if tokens else None for size in (len(text), len(text.split())))
-    return Tokenization(tokens, list(map(tokenizer.piece, tokens)), characters, words)
 
 
 @dataclass(frozen=True)
@@ -53,12 +39,12 @@ class Prediction:
 def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
     """What `generate` would show the model."""
     tokens = checkpoint.tokenizer.encode_prompt(prompt)
-    return tokens[window_start(np.array(len(tokens)), checkpoint.model.config.context) :]
+    return tokens[window_start(len(tokens), checkpoint.model.config.context) :]
 
 
 @jax.jit
-def _logits_ahead(model: GPT, state: DecodeState) -> jax.Array:
-    seen, _ = feed(model, state)
+def _logits_ahead(model: GPT, state: State) -> jax.Array:
+    seen, _ = state.feed(model)
     logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)  # a drafter knows only some
     if model.future:
         for row, hidden in enumerate(model.future.guess(model, seen).future_features[1:], 1):
@@ -69,9 +55,10 @@ def _logits_ahead(model: GPT, state: DecodeState) -> jax.Array:
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
     """[lookahead, vocab]: the logits of the next token, then of each one after it."""
+    texts, model = begin_texts(checkpoint, as_strings([prompt]), Options(max_new_tokens=1)), checkpoint.model
     with devices.explain_memory("Shorten --prompt."):
-        state = Decoder(checkpoint, encode_prompts(checkpoint, [prompt]), Options(max_new_tokens=1)).filled()
-        logits = np.array(_logits_ahead(checkpoint.model, state))[:, : checkpoint.tokenizer.vocab_size]
+        state = prefill(model, State.of(texts, model.config.context), can_cache(model, texts))
+        logits = np.array(_logits_ahead(model, state))[:, : checkpoint.tokenizer.vocab_size]
     if np.isnan(logits).any():
         raise NotFinite
     return logits
@@ -93,22 +80,19 @@ def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = No
     check_range("top", top, 1, 2**22)
     require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
     logits = next_logits(checkpoint, prompt)
-    filters = Filters.of(strategy or Sample())
-    filtered = np.array(jax.jit(Filters.apply)(filters, logits))
+    kept = np.array(jax.jit(filtered)(logits, Filters.of(strategy or Sample(), plain=True)))
 
     def candidates(row: int) -> list[Candidate]:
-        own, sampling = softmax(logits[row]), softmax(filtered[row])
+        own, sampling = softmax(logits[row]), softmax(kept[row])
         return [
-            Candidate(
-                i, checkpoint.tokenizer.piece(i), float(own[i]), float(sampling[i]), bool(filtered[row, i] > -np.inf)
-            )
+            Candidate(i, checkpoint.tokenizer.piece(i), float(own[i]), float(sampling[i]), bool(kept[row, i] > -np.inf))
             for i in np.argsort(-own, kind="stable")[:top].tolist()
         ]
 
     return Prediction(
         candidates=candidates(0),
         entropy=entropy(softmax(logits[0])),
-        sampling_entropy=entropy(softmax(filtered[0])),
-        kept=int(np.isfinite(filtered[0]).sum()),
+        sampling_entropy=entropy(softmax(kept[0])),
+        kept=int(np.isfinite(kept[0]).sum()),
         lookahead=[candidates(row) for row in range(1, len(logits))],
     )

@@ -5,34 +5,47 @@ for the token after it are already at hand. The next pass overwrites what a wron
 """
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array
 
-from minillm.decoding.filters import History, Lengths, continuations
-from minillm.decoding.loop import DecodeState, Rules, append, feed, pick
+from minillm.decoding.penalties import History, Lengths, continuations
+from minillm.decoding.rules import Rules
+from minillm.decoding.sampling import choose
+from minillm.decoding.state import State, at_times
+from minillm.model.future import draft_logits
 from minillm.model.gpt import GPT
+from minillm.model.rearranged import with_quick_heads
 
 LOOKUP = 3  # once this many tokens in a row have come again, what followed them then is the best guess
 
 
-def speculative_step(model: GPT, rules: Rules, state: DecodeState, until: Lengths) -> DecodeState:
-    activations, state = feed(model, state)
+def prepare(model: GPT) -> tuple[GPT, Partial, int]:
+    """The model as it speculates, its step, and how many tokens that drafts."""
+    quick, table = with_quick_heads(model)
+    return quick, Partial(speculative_step, table), model.config.lookahead - 1
+
+
+def speculative_step(table: Array, model: GPT, rules: Rules, state: State) -> State:
+    """`table` is the rows of the LM head that a draft is chosen among."""
+    activations, state = state.feed(model)
     logits, count = model.logits(activations.features), state.drafts.shape[1]
-    before, active = state.length, state.active(until)
+    before, active = state.length, state.active
     state = state._replace(passes=state.passes + active)
     for offset in range(count + 1):
-        state, token = append(rules, state, logits[:, offset], active)
+        token = choose(rules, logits[:, offset], state.tokens, state.length)
+        state = state.append(rules, token, logits[:, offset], active)
         if offset < count:
-            active &= (token == state.drafts[:, offset]) & state.active(until)
+            active &= (token == state.drafts[:, offset]) & state.active
 
     # Draft on from the last token kept. The heads choose by the same rules and noise, so they agree more often.
-    last = pick(activations, (state.length - before - 1)[:, None])
+    last = at_times(activations, (state.length - before - 1)[:, None])
     history, length, hidden = state.tokens, state.length, last.features
     everyone, heads, drafts = jnp.arange(len(length)), model.future, []
     token = history[everyone, length - 1]
     assert heads
     for head in range(count):
         hidden = heads.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
-        token = rules.choose(heads.draft_logits(model, hidden[:, 0]), history, length)
+        token = choose(rules, draft_logits(hidden[:, 0], table, model.config), history, length)
         if not 0 < rules.no_repeat_ngram <= LOOKUP + 1:
             token = prompt_lookup(history, length, token)
         history, length = history.at[everyone, length].set(token, mode="drop"), length + 1

@@ -72,11 +72,6 @@ class LookAhead(nnx.Module):
     def logits(self, model: Trunk, hidden: Array) -> Array:
         return model.logits(hidden)
 
-    def draft_logits(self, model: Trunk, hidden: Array) -> Array:
-        """Of the commonest tokens alone, which is much quicker. Decoding keeps their rows at hand, as `table`."""
-        table = self.table if hasattr(self, "table") else model.output_matrix[:DRAFT_VOCABULARY]
-        return matmul(hidden, table.T, model.config.dtype, transposed=True)
-
     def guess(self, model: Trunk, trunk: Activations) -> Activations:
         """Adds each head's hidden state, which builds on the likeliest guess of the one before."""
         ahead = [trunk.features]
@@ -99,7 +94,13 @@ class Planner(LookAhead):
 class Drafter(LookAhead):
     """Heads that guess what a frozen model will say. They never learn a token that they could not draft."""
 
-    logits = LookAhead.draft_logits
+    def logits(self, model: Trunk, hidden: Array) -> Array:
+        return draft_logits(hidden, model.output_matrix[:DRAFT_VOCABULARY], model.config)
+
+
+def draft_logits(hidden: Array, table: Array, config: ModelConfig) -> Array:
+    """From the LM head's first rows alone, which is much quicker."""
+    return matmul(hidden, table.T, config.dtype, transposed=True)
 
 
 class FutureEncoder(LookAhead):

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Int
 
 from minillm.model import future, source
@@ -100,20 +99,20 @@ def _is_linear(node: object) -> bool:
     return isinstance(node, Linear)
 
 
-def with_quick_heads(model: GPT) -> GPT:
-    """A copy for speculating. A draft is only a guess, so on a CPU the heads may read a quarter of the bytes."""
-    model = jax.tree.map(lambda x: x, model)
-    heads: Any = model.future
+def with_quick_heads(model: GPT) -> tuple[GPT, Any]:
+    """A copy for speculating, and the rows of its LM head that drafts are chosen among.
+
+    A draft is only a guess, so on a CPU the heads may read a quarter of the bytes.
+    """
     table = model.output_matrix
     if hardware.platform() != "cpu" or model.config.width < 256 or model.config.plain:
-        heads.table = nnx.data(table[: future.DRAFT_VOCABULARY])
-        return model
-    heads.table = nnx.data(_derived(_rounded_table, table.table if isinstance(table, Int8Matrix) else table))
-    for head in heads.heads:
+        return model, table[: future.DRAFT_VOCABULARY]
+    copy = jax.tree.map(lambda x: x, model)
+    for head in copy.future.heads:
         for linear in head.c_fc, head.c_proj:
             if not isinstance(weight := linear.weight.get_value(), Int8Matrix):
                 linear.weight.set_value(_derived(_rounded_weight, weight))
-    return model
+    return copy, _derived(_rounded_table, table.table if isinstance(table, Int8Matrix) else table)
 
 
 def _rounded_table(table: Any) -> Int8Matrix:

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, predict, stream
-from minillm.decoding.decoder import Transcript
-from minillm.decoding.loop import prefill
+from minillm.decoding import sampling
+from minillm.decoding.decode import keys_and_values
+from minillm.decoding.texts import Text
 from minillm.text.tokenizer import Tokenizer
 
 PROMPTS = ["", "a", "the cat sat"]
@@ -20,7 +21,7 @@ SHAPES = [dict(positions="sinusoidal"), dict(positions="learned"), LLAMA]
 
 def toy(seed):
     """A model of the letters a, b and c, and end-of-text."""
-    pieces = [b"a", b"b", b"c", b""]
+    pieces = (b"a", b"b", b"c", b"")
     letters = SimpleNamespace(
         encode_prompt=lambda text: [ord(c) - 97 for c in text], pieces=pieces, ends=(3,), vocab_size=4
     )
@@ -75,6 +76,41 @@ def test_beams_in_a_batch_equal_solo_runs(shape):
         ids = BYTES.encode(result.prompt) or [256]
         total = sum(next_logprobs(checkpoint.model, ids + result.tokens[:i])[t] for i, t in enumerate(result.tokens))
         assert result.logprob == pytest.approx(total, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stop_text_ends_a_hypothesis_and_not_only_the_winner(seed):
+    checkpoint = toy(seed)
+
+    def ended(new):
+        text = "".join("abc."[token] for token in new)
+        return min((text.index(end) + len(end) for end in ("ab", "c", ".") if end in text), default=4)
+
+    def score(new):
+        return sum(next_logprobs(checkpoint.model, [0, *new[:i]])[t] for i, t in enumerate(new))
+
+    best = max({new[: ended(new)] for new in itertools.product(range(4), repeat=4)}, key=score)
+    [result] = generate(checkpoint, "a", strategy=Beam(width=40, length_penalty=0), max_new_tokens=4, stop=["ab", "c"])
+    assert result.tokens == [token for token in best if token != 3]
+
+
+def test_a_seed_gives_the_same_samples_at_any_batch_size(monkeypatch):
+    heard, options = [], dict(samples=7, seed=0, max_new_tokens=6)
+    whole = generate(toy(1), ["a", "cb"], **options)
+    monkeypatch.setattr("minillm.decoding.texts.MOST_ROWS", 4)
+    assert tokens_of(generate(toy(1), ["a", "cb"], **options, progress=heard.append)) == tokens_of(whole)
+    assert [result.prompt for result in whole] == ["a"] * 7 + ["cb"] * 7 and len({x.text for x in whole[:7]}) > 2
+    assert [now.done for now in heard] == [0, 4, 8, 12, 14]
+    with pytest.raises(UsageError, match="Drop --samples"):
+        generate(toy(1), "a", samples=2, strategy=Greedy())
+
+
+def test_an_edit_to_top_p_takes_effect_by_default(monkeypatch):
+    checkpoint, options = random_checkpoint(layers=1), dict(seed=0, max_new_tokens=9)
+    greedy = tokens_of(generate(checkpoint, "a", strategy=Greedy(), **options))
+    assert tokens_of(generate(checkpoint, "a", strategy=Sample(top_p=0.9), **options)) != greedy
+    monkeypatch.setattr(sampling, "top_p", lambda ranked, p: sampling.top_k(ranked, 1))
+    assert tokens_of(generate(checkpoint, "a", strategy=Sample(top_p=0.9), **options)) == greedy
 
 
 def test_sampled_frequencies_match_the_distribution():
@@ -149,7 +185,7 @@ def test_the_gpus_loop_gives_the_same_tokens(monkeypatch, strategy):
 def test_stop_texts_and_characters_may_straddle_tokens(text, stops):
     tokenizer = Tokenizer.from_merged([b"ab", b"aba", b"\xa9a", b"b\xc3"])
     tokens, shown = tokenizer.encode(text), []
-    transcript = Transcript(tokenizer, stops, len(tokens))
+    transcript = Text(tokenizer, "", [], stops, len(tokens))
     for token in tokens:
         transcript.add(token, -1.0)
         shown.append(transcript.text)
@@ -210,5 +246,5 @@ def test_a_space_at_the_end_of_a_prompt_and_a_typed_line_break_get_notes(caplog)
 def test_predict_takes_a_very_long_prompt():
     checkpoint = random_checkpoint(context=65536, layers=1, width=4, heads=2)
     assert len(predict(checkpoint, "ab" * 1500).candidates) == 10
-    longest = prefill.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
+    longest = keys_and_values.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
     assert longest.memory_analysis().temp_size_in_bytes < 2**30  # all its scores would take 32 times that

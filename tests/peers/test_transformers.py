@@ -24,7 +24,8 @@ from minillm import (
     load_tokenizer,
     perplexity,
 )
-from minillm.decoding.filters import Filters
+from minillm.decoding.rules import Filters
+from minillm.decoding.sampling import filtered
 from minillm.model.weights import params_of
 from minillm.text.tokenizer import Tokenizer, train_bpe
 
@@ -147,7 +148,7 @@ def test_filters_keep_what_transformers_keeps(hf):
         for warper, value in zip(warpers, vars(sample).values(), strict=True):
             expected = warper(value)(None, expected)
         np.testing.assert_array_equal(
-            np.isinf(jax.jit(Filters.apply)(Filters.of(sample), logits)),
+            np.isinf(jax.jit(filtered)(logits, Filters.of(sample))),
             expected.isinf(),
         )
 

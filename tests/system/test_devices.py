@@ -30,7 +30,7 @@ from helpers import (
 from minillm import Attention, Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
-from minillm.decoding import decoder
+from minillm.decoding import beam, decode
 from minillm.evaluation.spans import final_hidden_states, losses_at
 from minillm.model import tiling
 from minillm.model.layers import KVCache
@@ -204,10 +204,10 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
     def empty(model, tokens, slots):
         return [KVCache(*jax.numpy.zeros((2, len(tokens), 2, slots, 8)))] * 2
 
-    monkeypatch.setattr(decoder, "prefill", empty)
-    monkeypatch.setattr(decoder, "works_from_a_cache", lambda *_, **__: True)
-    monkeypatch.setattr(decoder, "run", lower_instead(decoder.run, 0, 1))
-    monkeypatch.setattr(decoder, "beam_search", lower_instead(decoder.beam_search, 3, 5))
+    monkeypatch.setattr(decode, "keys_and_values", empty)
+    monkeypatch.setattr(decode, "can_cache", lambda *_, **__: True)
+    monkeypatch.setattr(decode, "run", lower_instead(decode.run, 0, 1))
+    monkeypatch.setattr(beam, "search", lower_instead(beam.search, 5, 8))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
     with pytest.raises(Lowered, match="stablehlo.while") as caught:
         generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, **options)

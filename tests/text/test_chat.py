@@ -26,7 +26,7 @@ from minillm import (
     load_tokenizer,
     perplexity,
 )
-from minillm.decoding.decoder import Decoder
+from minillm.decoding.decode import pieces
 from minillm.system.progress import quiet
 from minillm.text.batches import Batches
 from minillm.text.chat import Template, with_template
@@ -207,16 +207,16 @@ def test_a_conversation_outlasts_its_context_and_ctrl_c(cli, talker, monkeypatch
         def isatty(self):
             return True
 
-    def interrupted(decoder):
-        monkeypatch.setattr(Decoder, "pieces", pieces)
+    def interrupted(*_):
+        monkeypatch.setattr("minillm.decoding.chat.pieces", pieces)
         yield "m"
         raise KeyboardInterrupt
 
     monkeypatch.setattr("sys.stdin", io.StringIO("cat?\n\ndog?\na cow?\ncat?\n"))
-    result, pieces = cli("chat", talker, "--greedy"), Decoder.pieces
+    result = cli("chat", talker, "--greedy")
     assert result.out == "meow\nwoof woof\nmoo\nmeow\n" and "2 oldest turns are left out" in result.err
     monkeypatch.setattr("sys.stdin", Terminal("cat?\ndog?\n"))
-    monkeypatch.setattr(Decoder, "pieces", interrupted)
+    monkeypatch.setattr("minillm.decoding.chat.pieces", interrupted)
     assert cli("chat", talker, "--greedy").out.startswith("> m\n> woof")
 
 

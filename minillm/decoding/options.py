@@ -1,13 +1,14 @@
-"""The ways to choose each next token."""
+"""What a user can ask of decoding: a strategy, and the keywords that `generate`, `stream` and `chat` share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypedDict, TypeVar
 
 from minillm.errors import UsageError, check_range, require
+from minillm.system.progress import log
 
-MAX_BEAMS = 256
+MAX_BEAMS, MAX_NEW_TOKENS = 256, 2**20
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -47,6 +48,48 @@ class Beam:
 
 
 Strategy = Greedy | Sample | Beam
+
+
+class Keywords(TypedDict, total=False):
+    """For type checkers. `Options` has the defaults."""
+
+    strategy: Strategy
+    max_new_tokens: int | None
+    seed: int | None
+    no_repeat_ngram: int
+    repetition_penalty: float
+    stop: str | Sequence[str]
+    speculative: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    strategy: Strategy = Sample()
+    max_new_tokens: int | None = None  # 100, or for beams as many of those as fit the context
+    seed: int | None = None  # None draws a new one
+    no_repeat_ngram: int = 0
+    repetition_penalty: float = 1.0
+    stop: str | Sequence[str] = ()
+    speculative: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        require(isinstance(self.strategy, Strategy), "strategy must be Greedy(), Sample(...) or Beam(...).")
+        check_range("max_new_tokens", self.max_new_tokens, 0, MAX_NEW_TOKENS)
+        check_range("seed", self.seed, 0, 2**32 - 1)
+        check_range("no_repeat_ngram", self.no_repeat_ngram, 0, 256)
+        check_range("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        require(all(self.stop), "--stop needs a text that is not empty.")
+        for stop in self.stop:
+            if "\\n" in stop:
+                log.info(f"--stop {stop} holds a backslash and an n. For a line break, type $'\\n' in bash or zsh.")
+        require(
+            not (self.speculative and self.beams), "--speculative does not work with beam search (--beams). Drop one."
+        )
+
+    @property
+    def beams(self) -> int:
+        return self.strategy.width if isinstance(self.strategy, Beam) else 0
 
 
 class MisplacedKeyword(UsageError, TypeError):

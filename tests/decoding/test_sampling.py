@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,13 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Beam, Sample, UsageError
-from minillm.decoding.filters import Filters, draw, no_repeat_ngram, repetition_penalty
+from minillm.decoding import sampling
+from minillm.decoding.penalties import no_repeat_ngram, repetition_penalty
+from minillm.decoding.rules import Filters
+from minillm.decoding.sampling import draw
 
-apply = jax.jit(Filters.apply)
+apply = jax.jit(sampling.filtered)
 
 
-def filtered(probabilities, **settings):
-    return np.array(jax.nn.softmax(apply(Filters.of(Sample(**settings)), jnp.log(jnp.array([probabilities])))[0]))
+def filtered(probabilities, shortlists=(), **settings):
+    filters = replace(Filters.of(Sample(**settings)), shortlists=shortlists)
+    return np.array(jax.nn.softmax(apply(jnp.log(jnp.array([probabilities])), filters)[0]))
 
 
 def test_draws_follow_the_distribution_across_a_large_vocabulary():
@@ -44,8 +50,9 @@ def test_filters_keep_what_sorting_would(counts, temperature, top_k, top_p, min_
     order = order[np.cumsum(weights[order]) - weights[order] < (top_p or 1) * weights[order].sum()]
     order = order[weights[order] >= (min_p or 0) * weights.max()]
     expected = np.where(np.isin(np.arange(12), order), weights, 0) / weights[order].sum()
-    result = filtered(counts, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    np.testing.assert_allclose(result, expected, rtol=1e-4)
+    for shortlists in (), (3, 7):
+        result = filtered(counts, shortlists, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        np.testing.assert_allclose(result, expected, rtol=1e-4)
 
 
 def test_the_repetition_penalty_acts_once_and_ignores_padding():
@@ -57,8 +64,8 @@ def test_the_repetition_penalty_acts_once_and_ignores_padding():
 def test_no_repeat_removes_exactly_the_repeats(buffer, length, n):
     tokens = buffer[:length]
     seen = {tuple(tokens[i : i + n]) for i in range(length - n + 1)}
-    result = no_repeat_ngram(jnp.zeros((1, 3)), jnp.array([buffer]), jnp.array([length]), n)
-    assert np.isinf(result[0]).tolist() == [(*tokens, token)[-n:] in seen for token in range(3)]
+    result = no_repeat_ngram(jnp.zeros((1, 4)), jnp.array([buffer]), jnp.array([length]), n, 3)
+    assert np.isinf(result[0]).tolist() == [(*tokens, token)[-n:] in seen for token in range(4)]
 
 
 @pytest.mark.parametrize(

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from minillm import Corpus, ModelConfig, TrainConfig
-from minillm.system import devices
-from minillm.text.hold_out import Seen
+from minillm import ModelConfig, TrainConfig
+from minillm.system import devices, hardware
+from minillm.training.config import model_config, with_defaults
 from minillm.training.data import Batch
 from minillm.training.plan import OwnCode, Plan
-from minillm.training.planning import draft_plan
-from minillm.training.texts import Sides
+from minillm.training.planning import make_recipe
 
 
 def plan_for(model: ModelConfig | None = None, own: OwnCode | None = None, **settings: Any) -> Plan:
     """For these settings of TrainConfig, with the given model in place of theirs."""
-    text = Corpus.from_texts(["any text"])
-    plan = draft_plan(TrainConfig(**settings), own or OwnCode(), Sides(text, text, Seen()), "", None, None)
-    return replace(plan, model=model, context=model.context, dtype=model.dtype) if model else plan
+    config = with_defaults(TrainConfig(**settings))
+    model = model or replace(model_config(config), dtype=config.dtype or hardware.fastest_dtype(config.width))
+    recipe = make_recipe(config, model=model, context=model.context, own=own or OwnCode())
+    return Plan(**vars(recipe), steps=config.steps)
 
 
 def batch_of(rows: np.ndarray) -> Batch:

@@ -155,9 +155,11 @@ def test_whatever_opens_a_model_refuses_other_code_and_shows_the_difference(cli,
     assert len({entry["settings"]["code"] for entry in compared}) == 2
 
 
-def test_a_tidier_version_opens_resumes_and_exports(cli, edited, train, tmp_path):
+def test_a_tidier_version_opens_and_exports_and_resumes_when_told_to(cli, edited, train, tmp_path):
     cli(*train("run", "--pause-at", 10))
-    resumed, exported = edited("tidier", train("run"), ("export", tmp_path / "run", "--out", tmp_path / "hf"))
+    exporting = "export", tmp_path / "run", "--out", tmp_path / "hf"
+    refused, resumed, exported = edited("tidier", train("run"), train("run", "--allow-changed-code"), exporting)
+    assert_refused([refused], "another program", "--allow-changed-code")
     assert json.loads(resumed.out)["resumed_from"] == 10 and exported.status == 0
     cli("generate", tmp_path / "run", "--max-new-tokens", 1)
 

@@ -19,7 +19,7 @@ from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is
 from minillm.model.counts import count_parameters
 from minillm.model.gpt import GPT
 from minillm.model.weights import require_model_class
-from minillm.storage import behaviour, native, runs, sources
+from minillm.storage import migrate, native, runs, sources
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, quiet, reporting
 from minillm.text.corpus import Corpus
@@ -209,8 +209,10 @@ def _name_the_variants(rows: list[_Measured]) -> None:
     """Two lambdas, or a class before and after an edit, have equal settings. Then their code is one more setting."""
 
     def same_code(a: dict, b: dict) -> bool:
-        differs = behaviour.first_difference(a.get("behaviour", {}), b.get("behaviour", {}))
-        return not differs and a.get("code") == b.get("code")
+        """Format 4 knows its code by a few figures, and format 3 by a digest."""
+        programs = [(x.get("program") or {}) | {"release": None} for x in (a, b)]
+        agree = not migrate.differing_figures(a.get("probe", {}), b.get("probe", {}))
+        return programs[0] == programs[1] and agree and a.get("code") == b.get("code")
 
     alike: dict[str, list[_Measured]] = {}
     for row in rows:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from minillm.model.auxiliary import sows
 from minillm.model.config import ModelConfig
 from minillm.model.int8 import Int8Matrix
 from minillm.system import hardware
@@ -54,7 +55,9 @@ _bfloat16_product.defvjp(lambda result, a, b: (_rounded(result, a, b), (a, b)), 
 
 def remat(function: Callable[[Array], Array], x: Array) -> Array:
     """function(x), in x's type. In bfloat16 the backward pass repeats it, which is quicker than storing its steps."""
-    return function(x) if x.dtype == jnp.float32 else jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
+    if x.dtype == jnp.float32 or sows(function, x):
+        return function(x).astype(x.dtype)
+    return jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
 
 
 def to_compute_dtype(x: Array, config: ModelConfig) -> Array:

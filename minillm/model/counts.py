@@ -1,11 +1,7 @@
-"""How many parameters a model has, and how many FLOPs it takes."""
+"""How many parameters a model has."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-
-from jax.extend.core import jaxprs_in_params
 
 from minillm.errors import require
 from minillm.model.config import ModelConfig
@@ -48,25 +44,3 @@ def count_parameters(model: Any) -> ParameterCount:
     total = sum(groups.values())
     non_embedding = total - sum(groups[name] for name in TABLES.values())
     return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
-
-
-MARKED_LENGTH = 101  # a prime that no other size is a multiple of, so a product's FLOPs show how they grow with it
-
-
-def forward_flops(jaxpr: Any, length: int) -> float:
-    """For each token of a sequence of `length`, given the program for one of MARKED_LENGTH.
-
-    A product that grows with the square of the length is attention, of which the causal mask needs half.
-    """
-    share = length / MARKED_LENGTH / 2
-    return sum(x * share if x % MARKED_LENGTH**2 == 0 else x for x in _products(jaxpr)) / MARKED_LENGTH
-
-
-def _products(jaxpr: Any) -> Iterator[int]:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            yield 2 * terms * equation.outvars[0].aval.size
-        for inner in jaxprs_in_params(equation.params):
-            yield from (x * equation.params.get("length", 1) for x in _products(inner))

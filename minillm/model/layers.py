@@ -107,14 +107,17 @@ def token_ids(tokens: ArrayLike, vocab_size: int) -> Array:
     return jnp.asarray(tokens)
 
 
-def frequencies(size: int, base: float = 10000.0, scaling: tuple | None = None) -> Float[Array, "pairs"]:
-    """1 / base^(2i / size): pair 0 turns a radian per token, and each later pair more slowly."""
-    frequency = base ** (-jnp.arange(0, size, 2, dtype=jnp.float32) / size)
-    if scaling is None:
-        return frequency
-    factor, low, high, context = scaling  # Llama 3 slows the pairs that make few turns in its original context
-    kept = jnp.clip((context * frequency / (2 * math.pi) - low) / (high - low), 0, 1)
-    return frequency * (kept + (1 - kept) / factor)
+def frequencies(size: int, base: float = 10000.0, scaling: tuple | None = None) -> Float[np.ndarray, "pairs"]:
+    """1 / base^(2i / size): pair 0 turns a radian per token, and each later pair more slowly.
+
+    NumPy computes these constants, since a TPU's powers are rough, and a late position multiplies their error.
+    """
+    frequency = base ** (-np.arange(0, size, 2) / size)
+    if scaling is not None:
+        factor, low, high, context = scaling  # Llama 3 slows the pairs that make few turns in its original context
+        kept = np.clip((context * frequency / (2 * math.pi) - low) / (high - low), 0, 1)
+        frequency *= kept + (1 - kept) / factor
+    return frequency.astype(np.float32)
 
 
 def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:

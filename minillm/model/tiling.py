@@ -7,29 +7,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from minillm.model import source
+from minillm.model.auxiliary import sows
 from minillm.model.config import ModelConfig
 from minillm.model.layers import DropoutRng, fold_in
 from minillm.system import hardware
 from minillm.system.progress import log
 
+Formula = Callable[..., Array]  # of q, k, v, a mask and dropout's keys
 SPAN = 256  # queries
 MOST_KEPT = 2**27  # of logits in chunks. Past that, the backward pass computes each chunk again.
 
 
-def causal_attention(attention: Any, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
-    """An `Attention`'s formula: by cuDNN's kernel, or a span of queries at a time, or else whole."""
-    config, formula = attention.config, attention.formula
+def causal_attention(
+    module: nnx.Module, formula: Formula, config: ModelConfig, q: Array, k: Array, v: Array, rng: DropoutRng
+) -> Array:
+    """The `formula` of an attention `module`: by cuDNN's kernel, or a span of queries at a time, or else whole."""
     *_, time, head_dim = q.shape
     whole, spans = functools.partial(_whole, formula), functools.partial(_in_spans, formula)
 
     def is_exact(fast: Callable[..., Array], name: str) -> bool:
-        if source.is_stock(attention) or _agree(fast, whole, q, k):
+        if source.is_stock(module):
             return True
-        _note(f"This model's attention differs from {name}, so it runs as written, which takes more time and memory.")
-        return False
+        if sows(whole, q, k, v, rng, within=module):
+            _note("This model's attention adds to the loss, so it runs as written, which takes more time and memory.")
+            return False
+        if not (agrees := _agree(fast, whole, q, k)):
+            _note(f"This model's attention differs from {name}, so it runs as written, with more time and memory.")
+        return agrees
 
     if config.plain:
         return whole(q, k, v, rng)
@@ -45,7 +53,7 @@ def causal_attention(attention: Any, q: Array, k: Array, v: Array, rng: DropoutR
 _note = functools.cache(log.warning)
 
 
-def _whole(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+def _whole(formula: Formula, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
     return formula(q, k, v, jnp.tri(q.shape[2], dtype=bool)[None], rng)
 
 
@@ -54,7 +62,7 @@ def _library_attention(q: Array, k: Array, v: Array, implementation: Any) -> Arr
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation).swapaxes(1, 2)
 
 
-def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
+def _in_spans(formula: Formula, q: Array, k: Array, v: Array, rng: DropoutRng) -> Array:
     batch, heads, time, _ = q.shape
 
     def span(q: Array, k: Array, v: Array, begin: Array | int) -> Array:
@@ -97,7 +105,7 @@ def in_chunks(
     """function(hidden, targets), a chunk of time at a time if the logits that it makes would be too many."""
     batch, time, _ = hidden.shape
     size = batch * time * config.vocab_size * config.lookahead / jax.device_count()
-    if config.plain or size <= hardware.logits_at_once():
+    if config.plain or size <= hardware.logits_at_once() or sows(function, hidden, targets):
         return function(hidden, targets)
     count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)
     chunks = [x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets)]

@@ -1,13 +1,10 @@
 """A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
 
 import functools
-import hashlib
-import re
 from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from minillm.errors import require
@@ -16,7 +13,7 @@ from minillm.model.auxiliary import ignore_sowing
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.intervention import interventions
-from minillm.system import devices
+from minillm.system.fingerprint import fingerprint
 
 Params = dict[str, Any]  # arrays on a device or on the host, or only their shapes
 MATRICES = ("table", "matrix", "zero_init")  # the roles that decay in training, and that bfloat16 rounds
@@ -120,12 +117,6 @@ def require_rebuildable(model: GPT) -> None:
     changed = sorted(name for name in have | built if have.get(name) != built.get(name))
     remedy = "Make that change in the __init__ of a subclass of GPT."
     require(not changed, f"This model's {''.join(changed[:1])} is not what {type(model).__name__} builds. {remedy}")
-
-
-def fingerprint(traced: Any) -> str:
-    """Of a traced program. Equal ones compute the same in this process."""
-    constants = [np.asarray(devices.numbers_of(x)).tobytes() for x in traced.consts]
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", str(traced)).encode() + b"".join(constants)).hexdigest()
 
 
 _LAST_SEEN: dict[object, str] = {}

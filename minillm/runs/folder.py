@@ -17,7 +17,7 @@ from minillm.model.weights import Params
 from minillm.runs.events import Events
 from minillm.runs.resuming import Settings, steps_before_decay
 from minillm.storage import native, runs
-from minillm.storage.behaviour import Figures
+from minillm.storage.behaviour import Predictions
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
 from minillm.system.progress import log
@@ -118,7 +118,7 @@ class RunFolder:
         if self.writer:
             self.events = Events(self.path / runs.EVENTS, runs.read_metrics(self.path))
 
-    def record(self, row: Figures, seconds: float) -> None:
+    def record(self, row: dict[str, Any], seconds: float) -> None:
         if not self.writer:
             return
         for name, line in (runs.SECONDS, f"{row['step']} {seconds:.3f}"), (runs.METRICS, json.dumps(row)):
@@ -128,7 +128,7 @@ class RunFolder:
             self.events.add(row)
 
     def save(
-        self, kind: str, checkpoint: Checkpoint, predictions: Figures | None, opt_state: Params, training: Settings
+        self, kind: str, checkpoint: Checkpoint, predictions: Predictions | None, opt_state: Params, training: Settings
     ) -> None:
         """Write a checkpoint, and only then remove what it makes needless."""
         if not self.writer:

@@ -31,6 +31,10 @@ class Saved(NamedTuple):
     training: dict[str, Any]
     settings: Settings
 
+    @property
+    def is_older(self) -> bool:
+        return self.header["format"] < runs.FORMAT
+
     @classmethod
     def read(cls, folder: Path) -> "Saved":
         header = runs.read_header(folder)
@@ -83,7 +87,7 @@ def default_folders(settings: Settings, name: str) -> Iterator[Path]:
 
 
 def _changed(before: Settings, now: Settings) -> list[str]:
-    """A setting that only one side knows was added by an edit. Whether it matters is for the probe to judge."""
+    """A setting that only one side knows was added by an edit. Whether it matters shows in the run's program."""
     still_open = [name for name in ("steps", "context") if not now[name]]
     return [
         name for name in now if name not in ("vocab_size", *still_open) and before.get(name, now[name]) != now[name]
@@ -92,8 +96,8 @@ def _changed(before: Settings, now: Settings) -> list[str]:
 
 def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) -> None:
     before = saved.settings
-    changed = _changed(before, now | {"steps": min(before["steps"], now["steps"])} if may_be_longer else now)
-    if changed and saved.header["format"] < runs.FORMAT and set(changed) <= {"data", "val_data"}:
+    changed = _changed(before, now | {"steps": min(before["steps"], now["steps"] or 0)} if may_be_longer else now)
+    if changed and saved.is_older and set(changed) <= {"data", "val_data"}:
         raise ReadOtherwise(saved)
 
     def described(name: str) -> str:
@@ -110,7 +114,7 @@ def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) ->
 
 def require_same_tokens(saved: Saved, batches: Batches) -> None:
     """An earlier release may have marked other targets in the same pairs or chats."""
-    if saved.header["format"] < runs.FORMAT and batches.store.has_loss_mask and not runs.read_result(saved.run):
+    if saved.is_older and batches.store.has_loss_mask and not runs.read_result(saved.run):
         targets = sum(int(batches.at(step)[1].sum()) for step in range(saved.step))
         if targets != saved.header["tokens_trained"]:
             raise ReadOtherwise(saved)

@@ -13,14 +13,17 @@ from minillm.model.weights import Params, abstract_model, assemble, params_of
 from minillm.storage import behaviour, native, runs
 from minillm.storage.checkpoint import misfit
 from minillm.system.progress import log
+from minillm.text.tokenizer import Tokenizer
 
 
-def difference(folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT]) -> str | None:
+def difference(
+    folder: Path | None, config: ModelConfig, params: Params, tokenizer: Tokenizer, model_class: type[GPT]
+) -> str | None:
     """How today's code departs from that of a checkpoint or, with no folder, from the stock architecture."""
     stored = runs.read_header(folder)["predictions"] if folder else None
     if cause := misfit(params, params_of(abstract_model(config, model_class))):
         return cause
-    if not behaviour.computes(assemble(config, params, model_class), stored):
+    if not behaviour.computes(assemble(config, params, model_class), tokenizer, stored):
         return f"today's {model_class.__name__} predicts otherwise from its weights"
     return None
 
@@ -35,9 +38,15 @@ def explained(cause: str, folder: Path | None) -> str:
 
 
 def build(
-    name: object, folder: Path | None, config: ModelConfig, params: Params, model_class: type[GPT], allow_changes: bool
+    name: object,
+    folder: Path | None,
+    config: ModelConfig,
+    params: Params,
+    tokenizer: Tokenizer,
+    model_class: type[GPT],
+    allow_changes: bool,
 ) -> GPT:
-    if not allow_changes and (cause := difference(folder, config, params, model_class)):
+    if not allow_changes and (cause := difference(folder, config, params, tokenizer, model_class)):
         remedy = "Undo it or, except to export, run the weights all the same with --allow-changed-code."
         raise UsageError(f"{name} was made by other code: {explained(cause, folder)} {remedy}")
     wanted = params_of(abstract_model(config, model_class))

@@ -152,7 +152,7 @@ def read_params(files: Files, config: ModelConfig) -> Params:
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
     """A new folder that transformers' AutoModelForCausalLM and AutoTokenizer open."""
-    (config, weights), tokenizer = layouts.to_theirs(checkpoint.model), checkpoint.tokenizer
+    (config, weights), tokenizer = layouts.to_theirs(checkpoint), checkpoint.tokenizer
     kind = layouts.architecture(config)
     theirs, ends = ARCHITECTURES[kind], chat_ends(tokenizer)
     settings = {

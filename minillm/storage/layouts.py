@@ -15,7 +15,7 @@ from minillm.model.gpt import GPT
 from minillm.model.layers import sinusoids
 from minillm.model.weights import Params, abstract_model, params_of, require_rebuildable, roles_of, without_heads
 from minillm.storage import behaviour
-from minillm.storage.checkpoint import require_unrounded
+from minillm.storage.checkpoint import Checkpoint, require_unrounded
 
 
 class Part(NamedTuple):
@@ -100,8 +100,9 @@ def to_ours(config: ModelConfig, theirs: Params) -> Params:
     return ours
 
 
-def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Params]:
+def to_theirs(checkpoint: Checkpoint, gguf: bool = False) -> tuple[ModelConfig, Params]:
     """An equal model in a form that other programs have, under their names."""
+    model = checkpoint.model
     require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
     require_unrounded(params_of(model))
     require_rebuildable(model)
@@ -112,7 +113,7 @@ def to_theirs(model: GPT, gguf: bool = False) -> tuple[ModelConfig, Params]:
     require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")
     require(config.block == "llama" or not config.rope_scaling, "No other format scales RoPE in GPT-2's block.")
     require(
-        behaviour.computes(model, None),
+        behaviour.computes(model, checkpoint.tokenizer, None),
         "Other programs would run the stock architecture, which computes something else than this edited code does. "
         "Such a model cannot be exported.",
     )

@@ -21,7 +21,7 @@ BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
 def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) -> None:
     gguf = import_extra("gguf", "gguf", "GGUF files need")
     require(not out.exists(), f"{out} already exists and would be overwritten. Choose a new name.")
-    (config, weights), tokenizer = layouts.to_theirs(checkpoint.model, gguf=True), checkpoint.tokenizer
+    (config, weights), tokenizer = layouts.to_theirs(checkpoint, gguf=True), checkpoint.tokenizer
     uneven = f"This model's width, {config.width}, is no multiple of {BLOCK}. Drop --quantize."
     require(not quantize or config.width % BLOCK == 0, uneven)
     kind = layouts.architecture(config).replace("_", "")

@@ -1,5 +1,6 @@
 """All that is known of older formats. Each step gives what its files implied as literals, never as today's defaults."""
 
+import math
 from typing import Any
 
 Header = dict[str, Any]  # of checkpoint.json
@@ -68,11 +69,21 @@ def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> No
         int(flags[flags.index("--hold-out") + 1]) if "--hold-out" in flags else chosen.get("hold_out")
     )
     training["behaviour"] = {}
-    names = "initial weights", "loss", "gradient", "update"
-    training["next_step"] = {name: figures[name] for name in names if name in figures}
 
 
 def _to_format_5(header: Header) -> None:
     if training := header["training"]:
         training["settings"]["weights"] = None
         training["tail"] = training.pop("hold_out") or 10**6
+        training |= {"program": None, "probe": training.pop("behaviour")}
+
+
+def differing_figures(before: dict[str, float], now: dict[str, float]) -> list[str]:
+    """What two of format 4's probes disagree on, beyond another device's rounding. A name not listed is a loss's."""
+    tolerances = {"batches": 0, "schedule": 1e-6, "initial weights": 1e-5, "gradient": 1e-3, "optimizer": 1e-3}
+    differing = []
+    for name in before | now:
+        tolerance = tolerances.get(what := name.partition(":")[0], 2e-5)
+        if not math.isclose(before.get(name, 0), now.get(name, 0), rel_tol=tolerance, abs_tol=tolerance):
+            differing.append(what)
+    return differing

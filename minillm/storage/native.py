@@ -11,7 +11,7 @@ from minillm.model.config import FutureConfig, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Params, params_of
 from minillm.storage import runs
-from minillm.storage.behaviour import Figures
+from minillm.storage.behaviour import Predictions
 from minillm.storage.checkpoint import Checkpoint, read_arrays, write_arrays
 from minillm.storage.migrate import Header
 from minillm.system import disk
@@ -33,7 +33,7 @@ def stored_config(config: ModelConfig) -> dict[str, Any]:
 def write_checkpoint(
     checkpoint: Checkpoint,
     path: Path,
-    predictions: Figures | None,
+    predictions: Predictions | None,
     opt_state: Params | None = None,
     training: dict[str, Any] | None = None,
 ) -> None:

@@ -95,7 +95,7 @@ def read_checkpoint(source: Place, model_class: type[GPT] = GPT, allow_changed_c
         config = huggingface.read_config(files)
         tokenizer = read_tokenizer(files, config.vocab_size)  # first, so that a refusal costs no download of weights
         params = huggingface.read_params(files, config)
-    model = compatibility.build(source, folder, config, params, model_class, allow_changed_code)
+    model = compatibility.build(source, folder, config, params, tokenizer, model_class, allow_changed_code)
     return Checkpoint(model, tokenizer, *history, folder, native.read_seen(folder) if folder else Seen())
 
 
@@ -150,7 +150,9 @@ def save(checkpoint: Checkpoint, path: Place) -> None:
     require_unrounded(params_of(checkpoint.model))
     require_rebuildable(checkpoint.model)
     runs.check_output("The folder", Path(path).expanduser())
-    native.write_checkpoint(checkpoint, Path(path).expanduser(), behaviour.record(checkpoint.model))
+    native.write_checkpoint(
+        checkpoint, Path(path).expanduser(), behaviour.record(checkpoint.model, checkpoint.tokenizer)
+    )
 
 
 def export(checkpoint: Checkpoint, out: Place, *, quantize: str | None = None) -> None:

@@ -19,7 +19,7 @@ AXIS = "devices"
 
 def split_along(axis: int | None) -> NamedSharding:
     """An array divided among all devices along one axis, or with None, copied to each."""
-    mesh = Mesh(np.array(jax.devices()), (AXIS,), (AxisType.Auto,))  # jax.make_mesh refuses GPUs on several hosts
+    mesh = Mesh(np.array(hardware.devices()), (AXIS,), (AxisType.Auto,))  # jax.make_mesh refuses GPUs on several hosts
     return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
 

@@ -1,19 +1,46 @@
 """The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
 
 from minillm.errors import require
 
+_IS_ONE_CPU = ContextVar("is one CPU", default=False)
+
+
+@contextlib.contextmanager
+def as_one_cpu() -> Iterator[None]:
+    """What is traced meanwhile is the same program on every machine."""
+    token = _IS_ONE_CPU.set(True)
+    try:
+        yield
+    finally:
+        _IS_ONE_CPU.reset(token)
+
 
 def platform() -> str:
     """cpu, gpu or tpu."""
-    return jax.default_backend()
+    return "cpu" if _IS_ONE_CPU.get() else jax.default_backend()
+
+
+def devices() -> list:
+    return jax.devices()[: 1 if _IS_ONE_CPU.get() else None]
+
+
+def exact_device() -> Any:
+    """For checks of a few millionths. A TPU's pow, exp and tanh are too rough for those, so there it is the host."""
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+        return jax.local_devices(backend="cpu")[0] if platform() == "tpu" else None
+    return None
 
 
 def describe() -> str:

@@ -9,32 +9,32 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from minillm.errors import require
-from minillm.model.counts import MARKED_LENGTH, forward_flops
+from minillm.model.flops import count_flops
 from minillm.model.weights import (
     Params,
     abstract_model,
+    assemble,
     construct,
-    fingerprint,
     named_arrays,
     notice_edits,
     params_of,
     roles_of,
 )
 from minillm.system import devices, hardware
+from minillm.system.fingerprint import fingerprint
 from minillm.system.progress import log
 from minillm.training.data import Batch
 from minillm.training.objectives import Objective
 from minillm.training.optimizer import make_optimizer
-from minillm.training.plan import Metrics, Plan, TrainState
+from minillm.training.plan import Metrics, Recipe, TrainState
 
 MEMORY_REMEDY = "Raise --accumulate or lower --batch-size or --context; or add --remat, or --shard fsdp."
 Shape = jax.ShapeDtypeStruct
-_PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # by the plan, and also by their text, for sweeps
+_PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # by what they compute, so that a sweep compiles once
 
 
 def by_name(state: TrainState) -> Params:
@@ -50,7 +50,7 @@ def on_host(arrays: Params) -> Params:
 class CompiledStep:
     """It holds only shapes, so what cannot work is refused before any memory is taken."""
 
-    def __init__(self, train_step: Callable, plan: Plan, objective: Objective):
+    def __init__(self, train_step: Callable, plan: Recipe, objective: Objective):
         self.train_step, self.plan, self.objective = train_step, plan, objective
         notice_edits(plan.model, plan.own.model)
         self.model = abstract_model(plan.model, plan.own.model)
@@ -65,10 +65,9 @@ class CompiledStep:
         self.state_bytes = _bytes_per_device(self.placed[:3])
         self.fixed_bytes = self.state_bytes + _bytes_per_device(self.placed.params)  # with the gradient
         self._check()
-        self.traced, self.code = self._trace()
         self.fitted: dict[int, jax.stages.Compiled] = {}  # by the length of a sequence
         self.compile_seconds = 0.0
-        self.flops = functools.cache(self._flops)
+        self.flops, self.begin_compiling = functools.cache(self._flops), functools.cache(self._begin_compiling)
 
     def _check(self) -> None:
         plan, count = self.plan, self.plan.accumulate or 1
@@ -80,26 +79,19 @@ class CompiledStep:
         if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / jax.device_count():
             log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
 
-    def _trace(self) -> tuple[Any, str]:
-        """The program of a new model's loss, and a fingerprint of that and of a user's optimizer."""
-        plan, (params, _, opt_state, _) = self.plan, self.shapes
-
-        def loss(batch: Batch) -> object:
-            rng = jax.random.split(jax.random.key(0), 1)
-            model = construct(plan.own.model, replace(plan.model, dtype="float32", plain=True), rng[0])
-            activations, _ = model.forward(batch.inputs, jnp.arange(MARKED_LENGTH)[None], None, rng)
-            return self.objective.loss(model, activations, batch, batch)
-
-        def update(lr: Array, *arguments: Any) -> object:
-            optimizer = make_optimizer(plan, lr)
-            return plan.own.optimizer and (optimizer.init(arguments[0]), optimizer.update(*arguments, step=0))
-
-        traced = jax.make_jaxpr(loss)(Batch(Shape((1, MARKED_LENGTH + 1), "int32"), Shape((1, MARKED_LENGTH), "f")))  # type: ignore[arg-type]
-        return traced, fingerprint(traced) + fingerprint(jax.make_jaxpr(update)(1.0, params, opt_state, params))
+    def following(self, plan: Recipe) -> "CompiledStep":
+        return CompiledStep(self.train_step, plan, self.objective.following(plan))
 
     def _flops(self, length: int) -> int:
         """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
-        forward = forward_flops(self.traced.jaxpr, length)
+        model = replace(self.plan.model, dtype="float32", plain=True)
+
+        def loss(params: Params, batch: Batch) -> object:
+            gpt = assemble(model, params, self.plan.own.model)
+            return self.objective.loss(gpt, gpt.forward(batch.inputs)[0], batch, batch)
+
+        batch = Batch._make([Shape((1, length + 1), "int32"), Shape((1, length), "float32")])
+        forward = count_flops(jax.make_jaxpr(loss)(params_of(self.model), batch).jaxpr) / length
         trained = sum(x.size for name, x in self.shapes.params.items() if self.roles[name] in ("matrix", "zero_init"))
         return round(3 * forward if self.objective.trains_trunk else forward + 4 * trained)
 
@@ -119,7 +111,8 @@ class CompiledStep:
             remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
             sizes = devices.shortfall(needed, free)
             require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
-            likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)  # the rest shrinks
+            # All but the state and the gradient shrinks with the micro-batch, so skip the counts that cannot be enough.
+            likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)
             counts = [n for n in counts[1:] if n >= likely or needed == math.inf] or counts[-1:]
         if counts[0] > 1 and not given:
             log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
@@ -128,7 +121,7 @@ class CompiledStep:
         self.compile_seconds += time.perf_counter() - began
         return self.fitted[length]
 
-    def begin_compiling(self, length: int, count: int) -> Future[jax.stages.Compiled]:
+    def _begin_compiling(self, length: int, count: int) -> Future[jax.stages.Compiled]:
         rows, whole = self.plan.batch_size, devices.split_along(None)
         tokens: Any = Shape((rows, length + 1), "int32", sharding=devices.split_along(0))
         batch = Batch(tokens, Shape((rows, length), "float32", sharding=whole))
@@ -139,18 +132,16 @@ class CompiledStep:
             donate_argnums=0,
             compiler_options=hardware.compiler_options(self.plan.remat),
         )
-        return self._program((self.train_step, length, count), step, self.placed, batch, rng, lr)
+        return self._program(step, self.placed, batch, rng, lr)
 
-    def _program(self, name: object, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
-        plan = self.plan
-        key = name, plan, plan.shard, plan.remat, self.code
+    def _program(self, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
+        """It compiles in another thread."""
+        with jax.default_matmul_precision("highest" if self.plan.model.dtype == "float32" else None):
+            traced = function.trace(*shapes)
+            lowered = traced.lower()
+        key = hash(lowered.as_text()), lowered.in_tree, lowered.out_tree, fingerprint(traced.jaxpr)
         if key not in _PROGRAMS:
-            with jax.default_matmul_precision("highest" if plan.dtype == "float32" else None):
-                lowered = function.lower(*shapes)
-            text = hash(lowered.as_text()), lowered.in_tree, lowered.out_tree, self.code
-            if text not in _PROGRAMS:
-                _PROGRAMS[text] = ThreadPoolExecutor(1).submit(lowered.compile)
-            _PROGRAMS[key] = _PROGRAMS[text]
+            _PROGRAMS[key] = ThreadPoolExecutor(1).submit(lowered.compile)
         return _PROGRAMS[key]
 
     def random_params(self, names: Iterable[str], seed: int) -> Params:
@@ -166,7 +157,7 @@ class CompiledStep:
             return {}
         quickly = {"xla_backend_optimization_level": 1} if hardware.platform() == "cpu" else None  # it runs once
         function = jax.jit(initialise, out_shardings=shardings, compiler_options=quickly)
-        return self._program(tuple(shardings), function, Shape((), "uint32")).result()(np.uint32(seed))
+        return self._program(function, Shape((), "uint32")).result()(np.uint32(seed))
 
     def make_state(self, given: Params, step: int = 0) -> TrainState:
         """From host arrays. The weights that they lack are drawn, and the optimizer's state begins anew."""
@@ -176,7 +167,7 @@ class CompiledStep:
         params, frozen = ({name: arrays[name] for name in part} for part in self.shapes[:2])
         if shapes.keys() - arrays.keys():
             begin = jax.jit(make_optimizer(self.plan, 1.0).init, out_shardings=self.shardings.opt_state)
-            arrays = named_arrays(self._program("opt_state", begin, self.placed.params).result()(params)) | arrays
+            arrays = named_arrays(self._program(begin, self.placed.params).result()(params)) | arrays
         leaves = [arrays[name] for name in named_arrays(self.shapes.opt_state)]
         opt_state = jax.tree.unflatten(jax.tree.structure(self.shapes.opt_state), leaves)
         return TrainState(params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step))

@@ -75,7 +75,7 @@ class TrainConfig:
     minutes: float | None = unset("choose every setting that is not given, for the best model in this time")
     preset: str | None = unset("the settings to start from (default: tiny)")
     init: "Place | Checkpoint | None" = unset("tune this model: a run, a checkpoint, a Hugging Face folder or hub name")
-    allow_changed_code: bool = setting("start from --init's weights, though today's code computes otherwise", False)
+    allow_changed_code: bool = setting("resume a run, or start from --init, though the code has changed", False)
     tokenizer: str | None = unset("bytes, gpt2, or bpe:SIZE to learn one from the training text")
     block: str | None = unset("gpt2 (the default), or llama: RMSNorm, SwiGLU and no biases")
     positions: str | None = unset("how the model knows where a token stands")
@@ -143,7 +143,6 @@ class TrainConfig:
             has_files = any(isinstance(given, tuple) and given for given in (self.data, self.val_data))
             remedy = f"For a Corpus, give {name}= to the call that makes it."
             require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files. {remedy}")
-        require(self.init or not self.allow_changed_code, "--allow-changed-code applies to --init's model. Drop it.")
         require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
         require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")
         require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained trunk. Give one with --init.")

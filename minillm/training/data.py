@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from minillm.errors import require
 from minillm.evaluation.perplexity import SlidingWindow
+from minillm.model.config import ModelConfig
 from minillm.model.weights import Params
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import devices
@@ -20,8 +21,8 @@ from minillm.text.chat import with_template
 from minillm.text.corpus import Corpus
 from minillm.text.store import TokenStore
 from minillm.text.tokenizer import Tokenizer, train_bpe
-from minillm.training.config import vocab_size
-from minillm.training.plan import Plan
+from minillm.training.config import TrainConfig, vocab_size
+from minillm.training.plan import Recipe
 from minillm.training.texts import Sides
 
 LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
@@ -66,7 +67,7 @@ class Data:
         return steps * self.batches.size / self.batches.per_epoch
 
 
-def dropout_rng(plan: Plan, step: int) -> Array:
+def dropout_rng(plan: Recipe, step: int) -> Array:
     """One for each row, so that splitting a batch changes nothing."""
     return _keys(np.uint32(plan.seed), step - 1, plan.batch_size)
 
@@ -76,7 +77,8 @@ def _keys(seed: Array, index: int, rows: int) -> Array:
     return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
 
 
-def make_tokenizer(name: str | None, text: Corpus, start: Checkpoint | None) -> Tokenizer:
+def make_tokenizer(config: TrainConfig, text: Corpus, start: Checkpoint | None, given: Tokenizer | None) -> Tokenizer:
+    name = config.tokenizer
     tokenizer = start.tokenizer if start else Tokenizer.named(str(name))
     if not tokenizer:
         tokenizer = train_bpe(text.sample(), vocab_size(str(name)))
@@ -85,17 +87,18 @@ def make_tokenizer(name: str | None, text: Corpus, start: Checkpoint | None) -> 
     return with_template(tokenizer) if text.stats.chats else tokenizer
 
 
-def choose_context(plan: Plan, store: TokenStore, val_store: TokenStore, name: str) -> tuple[int, int]:
+def choose_context(
+    given: int | None, model: ModelConfig, is_tuned: bool, store: TokenStore, val_store: TokenStore, name: str
+) -> tuple[int, int]:
     """The length of a training sequence, and of a window in validation. Unasked, no pair or chat is cut."""
-    model = plan.model
-    is_long_llama = plan.init and model.block == "llama" and model.context > LONG_CONTEXT
+    is_long_llama = is_tuned and model.block == "llama" and model.context > LONG_CONTEXT
     is_short = is_long_llama or (model.future and model.future.drafts_only)
-    context = plan.context or min(SHORT_CONTEXT if is_short else model.context, model.context)
+    context = given or min(SHORT_CONTEXT if is_short else model.context, model.context)
     if store.has_loss_mask:
         longest = int(max(store.lengths.max(), val_store.lengths.max() if val_store.has_loss_mask else 0))
-        fitting, most = 8 * math.ceil(longest / 8), model.context if plan.init else MOST_FITTED
+        fitting, most = 8 * math.ceil(longest / 8), model.context if is_tuned else MOST_FITTED
         kind = "chats" if store.template else "pairs"
-        if not plan.context and longest > context:
+        if not given and longest > context:
             require(
                 longest <= most,
                 f"The longest of the {kind} has {longest:,} tokens, and at most {most:,} fit. "
@@ -113,8 +116,8 @@ def choose_context(plan: Plan, store: TokenStore, val_store: TokenStore, name: s
         f"Too little text: {name} has {len(store) - 1} tokens, fewer than the context of {context}. "
         "Give more text, or lower --context.",
     )
-    window = model.context if plan.init and not is_short else context
-    if plan.init and window != model.context:
+    window = model.context if is_tuned and not is_short else context
+    if is_tuned and window != model.context:
         log.info(f"Validation has a window of {window:,} tokens, where `eval` would use {model.context:,}.")
     return context, window
 

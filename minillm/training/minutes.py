@@ -14,7 +14,7 @@ from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.text.corpus import Corpus
 from minillm.training.compiled import CompiledStep
-from minillm.training.config import COMMON, DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, fill, vocab_size
+from minillm.training.config import COMMON, DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, vocab_size
 from minillm.training.data import Data, dropout_rng
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
@@ -81,13 +81,13 @@ def _work_per_second() -> float:
     return devices.from_first_host(EFFICIENCY * count * 2 * size**3 / min(seconds))
 
 
-def with_hold_out(request: TrainConfig) -> TrainConfig:
+def hold_out(request: TrainConfig) -> int | None:
     """No more text is held out than can be scored in a small part of the time."""
     characters = int((request.minutes or 0) * (2_000 if request.init else 40_000))
-    return request if request.val_data or not request.minutes else fill(request, {"hold_out": min(characters, 10**6)})
+    return None if request.val_data else request.hold_out or min(characters, 10**6)
 
 
-def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadline: float) -> TrainConfig:
+def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadline: float) -> dict[str, Any]:
     """All but the steps, which are counted once real ones have been timed."""
     work = _work_per_second() * max(3, _left(deadline) - 15)
     if base and request.drafts_only:
@@ -111,7 +111,7 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadlin
     unit = jax.device_count() * (request.accumulate or 1)
     batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
     chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
-    return fill(request, chosen)
+    return chosen
 
 
 def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
@@ -122,9 +122,9 @@ def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
     return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // 64)))}
 
 
-def steps_that_fit(step_fn: CompiledStep, data: Data, minutes: float, deadline: float) -> int:
+def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
-    plan = step_fn.plan
+    plan, minutes = step_fn.plan, step_fn.plan.config.minutes or 0
 
     def seconds(work: Callable[[], object]) -> float:
         began = time.perf_counter() - step_fn.compile_seconds
@@ -146,7 +146,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, minutes: float, deadline: 
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
 
-    each, left = sum(times) / len(times), _left(deadline)
+    each, left = sum(times) / len(times), _left(plan.deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation  # it may compile too
     saving = (validations + 1) * step_fn.state_bytes / 2e8
@@ -154,7 +154,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, minutes: float, deadline: 
     fitting = int((left - validations * one_validation - final - saving - starting) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
-    epochs = TUNING_EPOCHS if plan.init else MOST_EPOCHS
+    epochs = TUNING_EPOCHS if plan.config.init else MOST_EPOCHS
     enough = max(10, epochs * data.batches.per_epoch // data.batches.size)
     if enough < fitting:
         log.info(f"This run ends early: it would overfit after reading the text {epochs} times. More text would help.")

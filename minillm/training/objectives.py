@@ -26,7 +26,7 @@ from minillm.model.weights import Params, assemble
 from minillm.system import devices
 from minillm.system.progress import Reporter
 from minillm.training.data import Batch, Data
-from minillm.training.plan import Metrics, Plan, TrainState
+from minillm.training.plan import Metrics, Recipe, TrainState
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
 OUR_METRICS = re.compile(
@@ -54,7 +54,7 @@ class Validation(NamedTuple):
         return cls(float(sums.sum() / sizes.sum()), 2 * (stderr_of_ratio(sums, sizes) or math.inf))
 
 
-def choose_objective(plan: Plan, next_token_loss: Callable[..., Array]) -> "Objective":
+def choose_objective(plan: Recipe, next_token_loss: Callable[..., Array]) -> "Objective":
     future = plan.model.future
     if future and future.drafts_only:
         require(not plan.own.loss, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
@@ -67,7 +67,7 @@ class Objective:
 
     measures = "validation loss"
 
-    def __init__(self, plan: Plan, next_token_loss: Callable[..., Array]):
+    def __init__(self, plan: Recipe, next_token_loss: Callable[..., Array]):
         self.plan, self.next_token_loss = plan, next_token_loss
         self.config = plan.model  # as it trains
         self.trains_trunk = not plan.freeze_trunk
@@ -80,6 +80,9 @@ class Objective:
                 remedy = f"Return a {name} for each target."
                 require(shape == (2, 3), f"For targets of shape (2, 3), the {name} had {shape}. {remedy}")
             self.own_metrics = set(values) - {"loss"}
+
+    def following(self, plan: Recipe) -> "Objective":
+        return type(self)(plan, self.next_token_loss)
 
     def model(self, params: Params) -> GPT:
         # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
@@ -157,7 +160,7 @@ class Distillation(Objective):
 
     measures = "the heads' validation loss"
 
-    def __init__(self, plan: Plan, next_token_loss: Callable[..., Array]):
+    def __init__(self, plan: Recipe, next_token_loss: Callable[..., Array]):
         super().__init__(plan, next_token_loss)
         self.config = replace(plan.model, dropout=0.0)  # the model runs as it decodes
         self.trains_trunk = False

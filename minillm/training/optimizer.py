@@ -15,10 +15,10 @@ from jaxtyping import Array, Float
 from minillm.errors import UsageError
 from minillm.model.weights import MATRICES, Params, abstract_model, roles_of
 from minillm.system import devices
-from minillm.training.plan import Plan
+from minillm.training.plan import Recipe
 
 
-def make_optimizer(plan: Plan, lr: Any) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(plan: Recipe, lr: Any) -> optax.GradientTransformationExtraArgs:
     if plan.own.optimizer is not None:
         return users_own(plan.own.optimizer, lr)
     return muon_or_adamw(plan, roles_of(abstract_model(plan.model, plan.own.model)), lr)
@@ -38,7 +38,7 @@ def users_own(optimizer: Callable[[Any], Any], lr: Any) -> optax.GradientTransfo
     return optax.GradientTransformationExtraArgs(theirs.init, update)  # type: ignore[arg-type]
 
 
-def muon_or_adamw(plan: Plan, roles: dict[str, str], lr: Any) -> optax.GradientTransformationExtraArgs:
+def muon_or_adamw(plan: Recipe, roles: dict[str, str], lr: Any) -> optax.GradientTransformationExtraArgs:
     def uses_muon(name: str) -> bool:
         return plan.optimizer == "muon" and roles[name] == "matrix"
 
@@ -82,7 +82,7 @@ def orthogonalize_each(matrices: Params, width: int) -> Params:
     for shape in dict.fromkeys(grid.shape[2:] for grid in grids.values()):
         alike = {name: grid.reshape(-1, *shape) for name, grid in grids.items() if grid.shape[2:] == shape}
         stack = jnp.concatenate(list(alike.values()))
-        stack = jnp.pad(stack, ((0, -len(stack) % jax.device_count()), (0, 0), (0, 0)))
+        stack = jnp.pad(stack, ((0, -len(stack) % rows.num_devices), (0, 0), (0, 0)))
         stack = jax.lax.with_sharding_constraint(stack, whole)  # or XLA splits what comes before, too
         stack = jax.shard_map(orthogonalize, mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec)(stack)
         stack = jax.lax.with_sharding_constraint(stack, whole)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import optax
@@ -14,6 +13,7 @@ from minillm.model.gpt import GPT
 from minillm.model.weights import Params
 from minillm.runs.resuming import Settings
 from minillm.storage import native
+from minillm.training.config import TrainConfig, as_flags
 
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target
@@ -35,26 +35,16 @@ class OwnCode(NamedTuple):
     optimizer: Optimizer | None = None
 
 
-def incidental() -> Any:
-    return field(compare=False)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """A field that TrainConfig has too is filled from there. Two runs are one if all but the incidental ones agree."""
+class Recipe:
+    """All of a run but its length, which may depend on how long a step takes. Most fields are TrainConfig's."""
 
     model: ModelConfig
-    model_class: str | None  # the names of a user's code
-    loss: str | None
-    optimizer: str
-    init: str | None  # digests of the weights and the texts, so that the files may move
-    data: str
-    val_data: str
-    weights: list[float] | None = field(hash=False)  # each source's share
-    tokenizer: str | None
+    own: OwnCode
     context: int
-    steps: int
     batch_size: int
+    accumulate: int | None  # None leaves it to what fits
+    optimizer: str
     learning_rate: float
     warm_up: float
     decay: float
@@ -62,31 +52,38 @@ class Plan:
     clip: float
     freeze_trunk: bool
     seed: int
-    dtype: str
+    shard: str
+    remat: bool
     val_tokens: int
+    eval_every: int | None
+    save_every: int | None
+    pause_at: int | None
+    keep: int | str | None
+    tensorboard: bool
 
-    own: OwnCode = incidental()
-    out: Path | None = incidental()
-    name: str = incidental()  # of the text, for a new folder
-    accumulate: int = incidental()  # 0 until the compiler has said what fits
-    shard: str = incidental()
-    remat: bool = incidental()
-    eval_every: int | None = incidental()
-    save_every: int | None = incidental()
-    pause_at: int | None = incidental()
-    keep: int | str | None = incidental()
-    tensorboard: bool = incidental()
-    chosen: Settings = incidental()  # what was left to the text, the device or the clock, so that it is chosen once
-    flags: list[str] = incidental()  # that repeat the run
+    config: TrainConfig  # with every default filled in
+    deciding: Settings  # two runs are one if these and the model's config agree
+    chosen: Settings  # what was left to the text, the device or the clock, so that it is chosen once
+    name: str  # of the text, for a new folder
+    deadline: float  # of --minutes
 
-    @property
-    def deciding(self) -> Settings:
-        """What a checkpoint stores beside the model's config."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.compare and f.name != "model"}
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Recipe):
+    steps: int
 
     @property
     def settings(self) -> Settings:
         return native.model_settings(native.stored_config(self.model)) | self.deciding
+
+    @property
+    def flags(self) -> list[str]:
+        """That repeat the run."""
+        left_out = ["out", "minutes", "pause_at", "epochs", "flops"]
+        if self.own.optimizer:
+            left_out += ["optimizer", "weight_decay"]
+        given = self.config.given() | {"steps": self.steps}
+        return as_flags({name: value for name, value in given.items() if name not in left_out})
 
     @property
     def last_step(self) -> int:

@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,19 +15,21 @@ import numpy as np
 
 from minillm.errors import RunError, require
 from minillm.evaluation.perplexity import Evaluation
+from minillm.model import source
 from minillm.model.counts import count_parameters
 from minillm.model.weights import Params, assemble, named_arrays
 from minillm.runs import resuming
 from minillm.runs.folder import RunFolder
-from minillm.storage import behaviour, runs
-from minillm.storage.checkpoint import Checkpoint
+from minillm.storage import behaviour, compatibility, runs
+from minillm.storage.checkpoint import Checkpoint, misfit
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.training.compiled import CompiledStep, by_name, on_host
-from minillm.training.data import Batch, Data, coverage
+from minillm.training.compiled import by_name, on_host
+from minillm.training.data import Batch, coverage
 from minillm.training.objectives import Drafts, Validation
 from minillm.training.plan import Metrics, TrainState
-from minillm.training.probe import Probe
+from minillm.training.probe import with_noise
+from minillm.training.program import Program
 
 
 @dataclass(frozen=True)
@@ -52,29 +55,33 @@ class TrainResult:
 @dataclass
 class Run:
     folder: RunFolder
-    step_fn: CompiledStep
-    data: Data
-    probe: Probe
+    program: Program
     progress: Reporter
     signals: contextlib.ExitStack  # puts their handlers back
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, step_fn: CompiledStep, data: Data, probe: Probe, progress: Reporter) -> Iterator["Run"]:
+    def open(cls, program: Program, progress: Reporter) -> Iterator["Run"]:
         """In --out, or else the first folder that holds a run of these settings and this code, or else a new one."""
-        plan = step_fn.plan
-        for path in [plan.out] if plan.out else resuming.default_folders(plan.settings, plan.name):
+        plan, out = program.plan, program.plan.config.out
+        paths = [Path(out).expanduser()] if out else resuming.default_folders(plan.settings, plan.name)
+        if plan.config.allow_changed_code and not out:  # a run of this very code comes first
+            paths = sorted(
+                paths, key=lambda path: not (saved := resuming.latest(path)) or bool(program.difference(saved))
+            )
+        for path in paths:
             with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
-                run = cls(folder, step_fn, data, probe, progress, signals)
+                run = cls(folder, program, progress, signals)
                 if not (cause := run._resume()):
                     yield run
                     return
             cause = f"{path} holds a run of other code: {cause}"
-            require(not plan.out, f"{cause} Undo it, or choose another out (--out).")
+            require(not out, f"{cause} To keep the two apart, choose another out (--out).")
             log.warning(f"{cause} This run gets another folder; out (--out) names one.")
 
     def __post_init__(self) -> None:
-        self.plan = self.step_fn.plan
+        self.plan, self.step_fn, self.data = self.program.plan, self.program.step_fn, self.program.data
+        self.earlier_code: list[str] = []  # the programs that it went on from by --allow-changed-code
         self.stored_result: TrainResult | None = None  # of a run that has finished
         self.step = self.resumed_from = self.saved_step = 0
         self.tokens = self.flops = 0
@@ -99,10 +106,10 @@ class Run:
         require(agreed, "The processes differ in flags, text or step. Give them one command and one shared --out.")
         require(plan.last_step >= self.step, f"{path} is already at step {self.step}. Raise or drop --pause-at.")
         if not saved:
-            self.probe.require_causal()
+            self._require_causal()
             return None
         resuming.require_same_tokens(saved, self.data.batches)
-        if cause := self.probe.difference(saved, params, opt_state):
+        if cause := self._other_code(saved, params, opt_state):
             return cause
 
         latest = resuming.latest(path) or saved
@@ -118,6 +125,41 @@ class Run:
             self.stored_result = self._report_again(stored)
         return None
 
+    def _other_code(self, saved: resuming.Saved, params: Params, opt_state: Params) -> str | None:
+        """--allow-changed-code carries an unfinished run on. With --init, it needs --out to say which."""
+        plan, step_fn, before = self.plan, self.step_fn, saved.training["program"] or {}
+        self.earlier_code = before.get("earlier", [])
+        wanted = jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), by_name(step_fn.shapes))
+        if cause := misfit(params | opt_state, wanted):
+            return compatibility.explained(cause, saved.folder)
+        if not before:  # a run of an earlier format is known by what it computes
+            config, tokenizer = replace(plan.model, dtype="float32"), self.data.batches.store.tokenizer
+            cause = compatibility.difference(saved.folder, config, params, tokenizer, plan.own.model)
+        if not (cause := cause or self.program.difference(saved)):
+            return None
+        cause = compatibility.explained(cause, saved.folder)
+        if saved.step == plan.steps:
+            return cause
+        if not (plan.config.allow_changed_code and (plan.config.out or not plan.config.init)):
+            return (
+                f"{cause} To carry it on all the same, add --allow-changed-code{' and --out' * (not plan.config.out)}."
+            )
+        log.warning(f"{saved.run} goes on under other code: {cause}")
+        self.earlier_code = [*self.earlier_code, f"{before.get('step')} up to step {saved.step}"]
+        self._require_causal()
+        return None
+
+    def _require_causal(self) -> None:
+        plan, step_fn = self.plan, self.step_fn
+        if not source.is_stock(step_fn.model):
+            params, shardings = on_host(step_fn.random_params(step_fn.roles, 0)), by_name(step_fn.shardings)
+            params = {name: devices.place(x, shardings[name]) for name, x in with_noise(params, step_fn).items()}
+            require(
+                behaviour.is_causal(assemble(plan.model, params, plan.own.model), plan.context),
+                f"{plan.own.model.__name__} is not causal: a later token changes an earlier one's logits. It could "
+                "copy the answer, so its loss would mean nothing. Check the mask, and all else that mixes positions.",
+            )
+
     def _report_again(self, stored: dict[str, Any]) -> TrainResult:
         path = self.folder.path
         log.info(f"{path} has already finished.")
@@ -132,15 +174,17 @@ class Run:
     def restore(self) -> TrainState:
         """The state to go on from. What cannot fit in memory is refused before anything is written."""
         plan, data = self.plan, self.data
-        self.figures = self.probe.figures
-        self.step_fn.compile(data.batch(self.step + 1).loss_weights.shape[1])
+        length = data.batch(self.step + 1).loss_weights.shape[1]
+        self.step_fn.begin_compiling(length, plan.accumulate or 1)
+        self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
+        self.step_fn.compile(length)
         self.folder.begin(self.step, plan.settings, self.chosen, self.is_longer, plan.tensorboard)
         state = self.step_fn.make_state(self.arrays, self.step)
         self.arrays.clear()
         data.init.clear()
         log.info(
             f"{f'Resuming from step {self.step} in' if self.step else 'Training in'} {self.folder.path}: "
-            f"{count_parameters(self.step_fn.model).total:,} parameters, {plan.dtype} on {hardware.describe()}. "
+            f"{count_parameters(self.step_fn.model).total:,} parameters, {plan.model.dtype} on {hardware.describe()}. "
             f"Its {plan.steps:,} steps read {coverage(data.epochs(plan.steps))}, "
             f"which has {len(data.batches.store):,} tokens."
         )
@@ -220,7 +264,7 @@ class Run:
         model = assemble(plan.model, arrays, plan.own.model)
         tokenizer = self.data.batches.store.tokenizer
         checkpoint = Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
-        predictions = behaviour.record(self.step_fn.objective.trained_model(state))
+        predictions = behaviour.record(self.step_fn.objective.trained_model(state), tokenizer)
         opt_state = {name: arrays[name] for name in named_arrays(state.opt_state)}
         training = {
             "settings": plan.deciding,
@@ -230,7 +274,7 @@ class Run:
             "keep": self.keep,
             "best_step": self.best_step,
             "best_loss": self.best_loss,
-            "behaviour": self.figures,
+            "program": self.code,
         }
         for kind in self._checkpoints_due():
             self.folder.save(kind, checkpoint, predictions, opt_state, training)

@@ -3,9 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import BYTES, first_step, random_model
+from helpers import BYTES, first_step, random_model, with_attention
 
 from minillm import GPT, MLP, AuxLoss, Checkpoint, UsageError, count_parameters
+from minillm.model import tiling
+from minillm.system import hardware
 
 ROWS = np.random.default_rng(0).integers(257, size=(4, 9))
 
@@ -59,3 +61,22 @@ def test_outside_training_it_leaves_no_trace():
 def test_one_that_cannot_be_logged_is_refused(name, value, message):
     with pytest.raises(UsageError, match=message):
         first_step(random_model(model_class=sowing(name, value), layers=1), ROWS)
+
+
+def in_scores(self, scores, *_):
+    self.sow(AuxLoss, "sown", jnp.square(scores).mean())
+    return scores
+
+
+class InLogits(GPT):
+    def logits(self, features):
+        self.sow(AuxLoss, "sown", jnp.square(jax.nn.logsumexp(logits := super().logits(features), -1)).mean())
+        return logits
+
+
+@pytest.mark.parametrize("model_class", [with_attention(score_mod=in_scores), InLogits])
+def test_it_is_the_same_where_attention_and_logits_would_come_in_parts(monkeypatch, model_class):
+    monkeypatch.setattr(tiling, "SPAN", 2)
+    monkeypatch.setattr(hardware, "logits_at_once", lambda: 3000)
+    fast, plain = (first_step(random_model(model_class=model_class, layers=1, plain=x), ROWS)[0] for x in (False, True))
+    assert fast == pytest.approx(plain, rel=1e-5) and fast["sown"] > 0

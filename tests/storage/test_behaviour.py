@@ -1,10 +1,13 @@
 """A checkpoint knows its code. tests/test_edits.py tries the same on edited copies of the source."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import BYTES, FUTURE, LLAMA, forward, random_checkpoint, random_model
 
-from minillm import Attention, Checkpoint, FutureConfig, UsageError, count_parameters, export, load, save
+from minillm import GPT, Attention, Checkpoint, FutureConfig, UsageError, count_parameters, export, load, save
+from minillm.model import layers
 from minillm.model.weights import params_of
 from minillm.storage import behaviour, stock
 
@@ -49,3 +52,30 @@ def test_a_patch_is_judged_by_what_it_computes(tmp_path, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(UsageError, match="other code"):
         load(tmp_path / "changed")
+
+
+@pytest.mark.parametrize(("vocab_size", "context"), [(257, 32), (300, 2), (1024, 7)])
+def test_an_edit_that_acts_only_at_the_end_token_is_seen(tmp_path, monkeypatch, vocab_size, context):
+    def restarting(self, tokens, positions=None, *rest, forward=GPT.forward):
+        places = jnp.arange(tokens.shape[1])[None]
+        return forward(self, tokens, places - jax.lax.cummax(places * (tokens == 256), 1), *rest)
+
+    checkpoint = random_checkpoint(layers=1, vocab_size=vocab_size, context=context)
+    save(checkpoint, tmp_path / "stock")
+    with monkeypatch.context() as patch:
+        patch.setattr(GPT, "forward", restarting)
+        with pytest.raises(UsageError, match="other code"):
+            load(tmp_path / "stock")
+        with pytest.raises(UsageError, match="cannot be exported"):
+            export(checkpoint, tmp_path / "outside")
+        save(checkpoint, tmp_path / "edited")
+    with pytest.raises(UsageError, match="other code"):
+        load(tmp_path / "edited")
+
+
+def test_on_a_tpu_the_check_runs_on_the_host(monkeypatch):
+    asked, model = [], random_model(layers=1)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: asked.append(backend) or jax.devices())
+    assert behaviour.predictions(model, 8) == pytest.approx(behaviour.predictions(model, 8, as_stock=True), abs=1e-4)
+    assert "cpu" in asked and "pow" not in str(jax.make_jaxpr(layers.rope)(jnp.ones((2, 4)), jnp.arange(2)))

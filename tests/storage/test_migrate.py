@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -122,15 +123,15 @@ def test_a_finished_run_is_reported_and_trains_longer_with_the_tail_that_it_held
     assert train(replace(config, steps=20)).validation.loss == pytest.approx(expected["loss_at_20"], 1e-4)
 
 
-def test_format_3_is_not_resumed_by_another_optimizer_of_the_same_name(enter):
-    enter("format-3")
-    expected = expected_of("format-3")["own optimizer"]
-
-    def adamw(lr):
-        return optax.adamw(lr, b1=0.5)
-
-    with pytest.raises(UsageError, match="other code: a check of its update"):
-        train(TrainConfig(**expected["settings"], out=expected["run"]), optimizer=adamw)
+def test_format_4_resumes_under_other_random_numbers_and_not_under_other_code(enter, monkeypatch):
+    enter("format-4")
+    expected = expected_of("format-4")["its own tail"]
+    config = TrainConfig(**expected["settings"] | dict(out="finished"))
+    with jax.threefry_partitionable(False):
+        assert train(config).resumed_from == 12
+    monkeypatch.setattr(optax, "scale_by_adam", lambda b2, adam=optax.scale_by_adam: adam(b2=0.99))
+    with pytest.raises(UsageError, match="other code: a check of its optimizer"):
+        train(config)
 
 
 @pytest.mark.parametrize("out", [False, True])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minillm import TrainConfig
 from minillm.training import minutes
 from minillm.training.compiled import CompiledStep
-from minillm.training.config import TUNING_EPOCHS, model_config, with_defaults
+from minillm.training.config import TUNING_EPOCHS, fill, model_config, with_defaults
 from minillm.training.objectives import Objective
 
 
@@ -80,9 +80,8 @@ def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_give
     corpus = SimpleNamespace(stats=SimpleNamespace(characters=int(10**text), has_loss_mask=False))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(minutes, "_work_per_second", lambda: 10**work / 45)
-        config = with_defaults(
-            minutes.choose(TrainConfig(minutes=1, **given), corpus, None, minutes.time.monotonic() + 60)
-        )
+        asked = TrainConfig(minutes=1, **given)
+        config = with_defaults(fill(asked, minutes.choose(asked, corpus, None, minutes.time.monotonic() + 60)))
     assert config.given().items() >= given.items() and model_config(config).layers >= 1
 
 
@@ -101,7 +100,7 @@ def test_no_preset_stands_in_the_way_of_a_setting(cli, clock, prose, tmp_path, m
     with pytest.raises((StopIteration, RuntimeError)) as reached:
         cli("train", *flags(data=prose, out=tmp_path / "a", minutes=1, tokenizer="bytes", **given))
     plan = (reached.value.__cause__ or reached.value).value
-    assert (plan.settings | vars(plan)).items() >= given.items()
+    assert plan.config.given().items() >= given.items()
 
 
 def test_time_is_kept_for_validating(cli, clock, prose, tmp_path, monkeypatch):

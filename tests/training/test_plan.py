@@ -37,7 +37,6 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
     [
         ("--context 20000", "prose.txt.*fewer than the context"),
         ("--future-input last", "--lookahead"),
-        ("--allow-changed-code", "--init"),
         ("--steps 5 --flops 1e9", "--steps and --flops"),
         ("--freeze-trunk", "--init"),
         ("--batch-size 8 --accumulate 3", "--accumulate 3"),

@@ -1,6 +1,7 @@
 """One experiment never answers for another, and a researcher's own pieces work."""
 
 import functools
+import random
 import sys
 from dataclasses import replace
 
@@ -16,14 +17,19 @@ from minillm import (
     Attention,
     TrainConfig,
     UsageError,
+    compare,
     load,
     train,
 )
 from minillm.model import layers
 from minillm.storage import runs
 from minillm.storage.checkpoint import read_arrays
+from minillm.system.progress import quiet
 from minillm.text import batches
-from minillm.training import compiled
+from minillm.training import data, program
+from minillm.training.plan import OwnCode
+from minillm.training.planning import make_plan, prepare
+from minillm.training.train import compile_step, learning_rate
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
     first, second, again = (train(config, loss=x, progress=heard.append) for x in (*losses, losses[1]))
     assert (second.run, again.run, again.resumed_from) == (first.run + "-2", second.run, 20)
     assert first.validation.loss != second.validation.loss == again.validation.loss
-    with pytest.raises(UsageError, match="other code.*its gradient.*another out"):
+    with pytest.raises(UsageError, match="other code.*traces to another program.*another out"):
         train(replace(config, out=first.run), loss=losses[1])
 
     rows = runs.read_metrics(tmp_path / first.run)
@@ -77,7 +83,7 @@ def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, 
 def test_an_edit_of_how_the_weights_begin_is_noticed(config, monkeypatch):
     train(config := replace(config, optimizer="adamw", steps=2))
     monkeypatch.setattr(layers, "INIT_STD", 0.021)
-    with pytest.raises(UsageError, match="its initial weights"):
+    with pytest.raises(UsageError, match="its weights begin otherwise"):
         train(config)
 
 
@@ -88,7 +94,7 @@ def test_any_optimizer_resumes_bit_for_bit_and_another_is_refused(config, tmp_pa
 
     train(replace(config, out=tmp_path / "whole"), optimizer=odd)
     train(replace(config, pause_at=7), optimizer=odd)
-    with pytest.raises(UsageError, match="its optimizer gave"):
+    with pytest.raises(UsageError, match="other code.*--allow-changed-code"):
         train(config, optimizer=functools.partial(odd, b1=0.8))
     with pytest.raises(UsageError, match=r"other code: its 0.count is \(\), and would now be absent|its .* is absent"):
         train(config, optimizer=functools.wraps(odd)(lambda rate: optax.adam(rate)))
@@ -117,15 +123,15 @@ def test_a_model_that_sees_ahead_is_refused(config):
 
 
 def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, monkeypatch):
-    train(config := replace(config, optimizer="adamw", steps=2))
+    train(config := replace(config, optimizer="adamw", steps=2, dropout=0.1))
     training, adam = sys.modules["minillm.training.train"], optax.scale_by_adam
     for owner, name, edit, what in [
         (training, "learning_rate", lambda plan, step: plan.learning_rate, "schedule"),
         (batches, "_shuffle", lambda *_: (0, 0, 1), "batches"),
-        (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "optimizer"),
+        (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "step"),
+        (data, "_keys", lambda *x, real=data._keys: real(*x)[::-1], "step"),
     ]:
-        with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: a check of its {what}"):
-            patch.setattr(compiled, "_PROGRAMS", {})  # as in a new process
+        with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: its {what}"):
             patch.setattr(owner, name, edit)
             train(config)
     assert train(config).resumed_from == 2
@@ -142,3 +148,84 @@ def test_a_device_that_rounds_a_users_products_is_not_taken_for_other_code(confi
     train(config := replace(config, optimizer="adamw", pause_at=10), model=model)
     rounds[0] = True
     assert load(config.out, model=model).step and train(replace(config, pause_at=11), model=model).resumed_from == 10
+
+
+def record_of(config, **own):
+    recipe, batches = prepare(config, OwnCode(**own), quiet)
+    step_fn = compile_step(recipe)
+    return program.Program(train, learning_rate, step_fn, make_plan(recipe, step_fn, batches), batches).record
+
+
+def small_changes(rng):
+    """Each would pass a check on made-up inputs, being tiny or for one token."""
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+    for _ in range(2):
+        token, nudge = rng.randrange(257), 1 + rng.uniform(1e-6, 1e-5)
+        table = np.where(np.arange(257) == token, nudge, 1.0)
+        yield dict(loss=lambda x, y, token=token: cross_entropy(x, y) * jnp.where(y == token, 10, 1))
+        yield dict(loss=lambda x, y, table=table: cross_entropy(x, y) * jax.jit(lambda y: jnp.asarray(table)[y])(y))
+        yield dict(optimizer=lambda lr, nudge=nudge: optax.adamw(lr, eps=1e-8 * nudge))
+        yield dict(model=with_attention(score_mod=lambda _, x, q, k, far=token: jnp.where(q - k > 99 + far, 0, x)))
+
+
+def test_each_small_change_is_another_program(config):
+    records = [record_of(config, **own) for own in ({}, *small_changes(random.Random(0)))]
+    assert len({record["step"] for record in records}) == len(records)
+
+
+@pytest.mark.slow
+def test_each_pair_of_small_changes_gets_two_runs(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes, config = list(small_changes(random.Random(1))), replace(config, out=None, steps=1)
+    results = [train(config, **own) for own in changes]
+    assert len({result.run for result in results}) == len(changes) and not any(x.resumed_from for x in results)
+    assert [train(config, **own).run for own in changes[:4]] == [result.run for result in results[:4]]
+
+
+def test_names_seeds_rounding_and_the_kind_of_random_numbers_are_no_change(config):
+    def first(logits, targets):
+        return jax.jit(lambda x: x[..., 0])(logits) ** 2
+
+    def second(scores, _):
+        def first_of(row):
+            return row[..., 0]
+
+        scores.sum()  # never used
+        return jax.jit(first_of)(scores) ** 2
+
+    config = replace(config, dropout=0.1)
+    usual = record_of(config, loss=first)
+    with jax.default_prng_impl("rbg"), jax.threefry_partitionable(False):
+        other = replace(config, seed=1, accumulate=2, remat=True, plain=True, shard="fsdp")
+        assert record_of(other, loss=second) == usual
+
+
+def test_changed_code_resumes_only_on_purpose_and_is_then_no_seed_of_either(config, tmp_path):
+    config = replace(config, steps=4)
+    first, second = (functools.partial(optax.adam, eps=eps) for eps in (1e-8, 1e-6))
+    train(replace(config, pause_at=2), optimizer=first)
+    assert train(replace(config, allow_changed_code=True), optimizer=second).resumed_from == 2
+    with pytest.raises(UsageError, match="other code"):  # a finished run never answers for other code
+        train(replace(config, allow_changed_code=True), optimizer=first)
+    for seed, optimizer in (1, first), (2, second), (3, second):
+        train(replace(config, seed=seed, out=tmp_path / str(seed)), optimizer=optimizer)
+    groups = compare([config.out, *(tmp_path / name for name in "123")]).groups
+    assert sorted(len(group.models) for group in groups) == [1, 1, 2]
+
+
+def test_after_an_upgrade_unedited_code_resumes_though_it_traces_otherwise(config, tmp_path, monkeypatch):
+    own = replace(config, out=tmp_path / "own", pause_at=1), optax.adam
+    train(replace(config, pause_at=1)), train(own[0], optimizer=own[1])
+    monkeypatch.setattr(program, "fingerprint", lambda _: "another")
+    with pytest.raises(UsageError, match="other code"):
+        train(config)
+    monkeypatch.setattr(program, "version", lambda _: "99")
+    assert train(replace(config, pause_at=2)).resumed_from == 1
+    with pytest.raises(UsageError, match="other code.*--allow-changed-code"):
+        train(own[0], optimizer=own[1])
+
+
+def test_a_run_trains_and_resumes_under_a_tpus_random_numbers(config):
+    with jax.default_prng_impl("rbg"):
+        train(config := replace(config, dropout=0.1, optimizer="adamw", pause_at=1))
+    assert train(replace(config, pause_at=2)).resumed_from == 1

@@ -1,0 +1,48 @@
+"""A digest of a traced program. Names, comments, the order of lines and unused values do not change it."""
+
+import hashlib
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from minillm.system import devices
+
+_NO_ARITHMETIC = re.compile(r"^name$|sharding|layout|mesh")  # among an operation's parameters
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def fingerprint(traced: Any) -> str:
+    """Of what `jax.make_jaxpr` returns. A value's digest is that of its operation and of the values that it reads."""
+    program = getattr(traced, "jaxpr", traced)
+    known = {
+        x: digest(number, getattr(x.aval, "shape", None))
+        for number, x in enumerate([*program.constvars, *program.invars])
+    }
+    known.update(zip(program.constvars, map(_described, getattr(traced, "consts", ())), strict=False))
+
+    def value(x: Any) -> str:
+        return _described(np.asarray(x.val)) if isinstance(x, Literal) else known[x]
+
+    for step in program.eqns:
+        settings = [(name, _described(x)) for name, x in sorted(step.params.items()) if not _NO_ARITHMETIC.search(name)]
+        result = digest(step.primitive.name, settings, *map(value, step.invars))
+        known |= {x: f"{result} {number}" for number, x in enumerate(step.outvars)}
+    return digest(*map(value, program.outvars))
+
+
+def _described(value: Any) -> str:
+    if hasattr(value, "eqns"):  # the body of a loop or a branch
+        return fingerprint(value)
+    if isinstance(value, tuple | list):
+        return digest(*map(_described, value))
+    if isinstance(value, jax.Array) or (hasattr(value, "__array__") and not isinstance(value, type)):
+        numbers = np.asarray(devices.numbers_of(value))
+        return digest(numbers.dtype, numbers.shape, hashlib.sha256(numbers.tobytes()).digest())
+    is_function = hasattr(value, "call_wrapped") or (callable(value) and not isinstance(value, type))
+    return "" if is_function else re.sub(r" at 0x\w+", "", repr(value))  # a gradient's rule shows where it is applied

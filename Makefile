@@ -5,9 +5,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
 demo: .venv/.core
 	$(BIN)/minillm train --out checkpoints/demo
-	@echo; echo "A sample:"
-	@$(BIN)/minillm generate checkpoints/demo --prompt "The" --temperature 0.8 --seed 0
-	@echo; echo "Try next:"
+	@echo; echo "Or try:"
 	@echo "  source $(BIN)/activate"
 	@echo "  minillm predict checkpoints/demo --prompt 'The return value of the'"
 	@echo "  minillm train --data YOUR_FILE_OR_FOLDER --out checkpoints/mine"

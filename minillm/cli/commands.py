@@ -13,13 +13,15 @@ import jax
 
 import minillm
 from minillm.cli import runtime, views
-from minillm.cli.parser import MODEL_FLAGS, READING_FLAGS, TASK_FLAGS, given
+from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage import runs
 from minillm.storage.sources import read_checkpoint, read_config
 from minillm.system import disk, hardware, progress
 from minillm.system.progress import log
-from minillm.training.config import TrainConfig, model_config, with_defaults
+from minillm.text.documents import file_documents
+from minillm.text.files import ReadOptions, holds_rows
+from minillm.training.config import TrainConfig, model_config, vocab_size, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MOST_SHOWN = 10**6  # characters
@@ -37,7 +39,7 @@ def train(args: Namespace) -> None:
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
     sizes = config if config.minutes and not config.preset else with_defaults(config)  # --minutes has yet to choose
-    if not runtime.join_hosts(args):
+    if not (several_hosts := runtime.join_hosts(args)):
         # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
         if config.shard == "fsdp" or config.drafts_only or _width(sizes) < 512:
             rows = sizes.batch_size and sizes.batch_size // (sizes.accumulate or 1)
@@ -48,7 +50,21 @@ def train(args: Namespace) -> None:
     result = context.run(minillm.train, config, progress=True)
     if jax.process_index() == 0:
         header = runs.read_header(runs.step_folder(Path(result.run), result.step))
-        present(args, result, lambda _: views.training(result, header))
+        present(
+            args, result, lambda _: views.training(result, header, None if several_hosts else _sample(result, header))
+        )
+
+
+def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Completion] | None":
+    """An answer to a held-out prompt, a few whole samples, or the beginning of a text."""
+    if header["chat_template"] and not result.example:
+        return None
+    checkpoint, context = minillm.load(result.run), header["model"]["context"]
+    if result.example:
+        limit = len(checkpoint.tokenizer.encode(result.example["completion"])) + 16
+        return minillm.generate(checkpoint, result.example["prompt"], strategy=minillm.Greedy(), max_new_tokens=limit)
+    samples = 5 if header["samples"] else 1
+    return minillm.generate(checkpoint, "", samples=samples, max_new_tokens=min(60, context - 1) or 1, seed=0)
 
 
 def _width(config: TrainConfig) -> int:
@@ -92,6 +108,7 @@ def evaluate(args: Namespace) -> None:
             checkpoint,
             data,
             start_token=not args.no_start_token,
+            end_token=args.end_token,
             on_token=on_token if args.show or args.per_token else None,
             on_document=on_document if args.per_document else None,
             progress=True,
@@ -104,7 +121,7 @@ def evaluate(args: Namespace) -> None:
 
 def task(args: Namespace) -> None:
     with _rows_file(args, "per_example") as write:
-        options = given(args, [*TASK_FLAGS, "encoding"])
+        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS])
         result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
     present(args, result, views.task)
 
@@ -169,19 +186,35 @@ def chat(args: Namespace) -> None:
         converse(checkpoint, turns, options)
 
 
+def _prompts(args: Namespace) -> list[str]:
+    if not args.prompts:
+        return args.prompt or [runtime.piped_text()]
+    require(not args.prompt, "--prompt and --prompts both give the prompts. Keep one.")
+    path = Path(args.prompts).expanduser()
+    require(
+        path.is_file() and not holds_rows(path), f"--prompts {path} must be a text file, with a prompt on each line."
+    )
+    prompts = [
+        document.fields["text"] for document in file_documents(path, ReadOptions(lines=True))() if document.fields
+    ]
+    require(prompts, f"{path} holds no prompt. Write one on each line.")
+    return prompts
+
+
 def generate(args: Namespace) -> None:
-    options, prompts = _decoding_options(args), args.prompt or [runtime.piped_text()]
+    options, prompts = _decoding_options(args), _prompts(args)
+    is_a_list = bool(args.prompts) or args.samples is not None
     checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
         log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
-    if args.dtype == "bfloat16" and hardware.platform() == "cpu" and len(prompts) == 1:
-        log.info("On a CPU, one prompt usually decodes faster in float32. For speed, use --dtype int8.")
+    if not (args.json or is_a_list or prompts[1:]):
+        if args.dtype == "bfloat16" and hardware.platform() == "cpu":
+            log.info("On a CPU, one prompt usually decodes faster in float32. For speed, use --dtype int8.")
+        return views.streamed(prompts[0], minillm.stream(checkpoint, prompts[0], **options))
+    results = minillm.generate(checkpoint, prompts, progress=True, **options, **given(args, ["samples"]))
     if args.json:
-        _print_completions(minillm.generate(checkpoint, prompts, **options))
-    elif len(prompts) > 1:
-        views.completions(minillm.generate(checkpoint, prompts, **options))
-    else:
-        views.streamed(prompts[0], minillm.stream(checkpoint, prompts[0], **options))
+        return _print_completions(results)
+    views.completions(results, is_a_list)
 
 
 def predict(args: Namespace) -> None:
@@ -199,7 +232,8 @@ def params(args: Namespace) -> None:
         model = model_config(config, base)
     else:
         require(not args.tokenizer or args.vocab_size is None, "Give --tokenizer or --vocab-size, not both.")
-        model = replace(model_config(config), **given(args, ["vocab_size"]))
+        size = vocab_size(config.tokenizer) or minillm.load_tokenizer(args.tokenizer).vocab_size
+        model = replace(model_config(config), vocab_size=size if args.vocab_size is None else args.vocab_size)
     present(args, minillm.count_parameters(model), lambda count: views.parameters(count, model))
 
 

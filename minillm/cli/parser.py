@@ -13,7 +13,8 @@ from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
-READING_FLAGS = ("text_field", "prompt_field", "encoding")
+PAIR_FLAGS = ("text_field", "prompt_field", "encoding")
+READING_FLAGS = (*PAIR_FLAGS, "lines")
 TRAIN_GROUPS = {  # each by the field of TrainConfig that begins it
     "data": "the text",
     "out": "where to start",
@@ -79,6 +80,8 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
             options = {"action": Once, "metavar": "NAME"}
         elif name in CHOICES:
             options = {"choices": CHOICES[name]}
+        elif name == "tokenizer":
+            options = {}
         elif name == "weights":
             options = {"nargs": "+", "action": "extend", "type": float, "metavar": "W"}
         elif name in ("data", "val_data"):
@@ -174,6 +177,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--window", type=int, metavar="N", help="tokens fed at once (default: the model's context)")
     add("--stride", type=int, metavar="N", help="tokens between windows (default: half the window)")
     add("--no-start-token", action="store_true", help="do not put end-of-text before each document")
+    add("--end-token", action=argparse.BooleanOptionalAction, help="score each document's end (default: as trained)")
     add("--batch-size", type=int, metavar="N", help="windows scored at once, over all devices")
     add("--per-token", metavar="FILE", help="write each target's log-probability as JSON Lines")
     add("--per-document", metavar="FILE", help="write each document's figures as JSON Lines")
@@ -192,12 +196,14 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add_task_options(task)
     add("--per-example", metavar="FILE", help="write each row's result as JSON Lines")
-    add_settings(task, ["encoding"])
+    add_settings(task, PAIR_FLAGS, text_field="with --prompt-field, the field of a pair's completion")
 
     generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")
     generate.add_argument(
         "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: piped text)"
     )
+    generate.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line")
+    generate.add_argument("--samples", type=int, metavar="N", help="write this many for each prompt")
     add_decoding(generate)
 
     chat = command("chat", "talk to a model that has a chat template", "model", "--json", "--dtype", "--plain")
@@ -216,7 +222,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     tokenize = command("tokenize", "show how a text is cut into tokens", "--json")
     tokenize.add_argument("text", type=text, metavar="TEXT")
-    tokenize.add_argument("--tokenizer", default="gpt2", help="gpt2 (the default), bytes, or a MODEL")
+    tokenize.add_argument("--tokenizer", default="gpt2", help="gpt2 (the default), bytes, a tokenizer.json, or a MODEL")
 
     compare = command("compare", "set models side by side", "--json", "--plain")
     compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)

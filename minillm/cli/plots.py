@@ -119,7 +119,10 @@ def _label_x(axes: Axes, x: str | None) -> None:
 
 
 def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
-    left, right = figure.subplots(1, 2, sharey=True)
+    metrics = {folder: read_metrics(Path(folder).expanduser()) for folder in folders}
+    has_pairs = any("val_exact" in row for rows in metrics.values() for row in rows)
+    left, right, *third = figure.subplots(1, 3 if has_pairs else 2)
+    right.sharey(left)
     saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
     per_byte = len({load_tokenizer(folder).identity for folder in saved}) > 1
     if per_byte:
@@ -127,13 +130,17 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
     lines = []
     for folder in folders:
         places, unit = axis_of(folder, x), _bits_per_byte_of_a_nat(folder) if per_byte else 1
-        rows = [row for row in read_metrics(Path(folder).expanduser()) if row["step"] in places]
+        rows = [row for row in metrics[folder] if row["step"] in places]
         points = np.array([(places[row["step"]], unit * row["loss"]) for row in rows], float)
         means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])
         lines += left.plot(*means.T)
         validated = [(places[row["step"]], unit * row["val_loss"]) for row in rows if "val_loss" in row]
         right.plot(*np.array(validated, float).reshape(-1, 2).T, "o-")
-    for axes, title in (left, "Training"), (right, "Validation"):
+        for axes in third:
+            exact = [(places[row["step"]], row["val_exact"]) for row in rows if "val_exact" in row]
+            axes.plot(*np.array(exact, float).reshape(-1, 2).T, "o-")
+            axes.set(ylabel="val_exact", ylim=(-0.03, 1.03))
+    for axes, title in zip([left, right, *third], ["Training", "Validation", "Answers that are right"], strict=False):
         axes.set_title(title)
         _label_x(axes, x)
     left.set_ylabel("bits per byte" if per_byte else "loss (nats per token)")

@@ -60,15 +60,17 @@ def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
         ("Loss (nats per token)", _figure(result.loss, 4)),
         *([("Its standard error", _figure(result.loss_stderr, 4))] if result.loss_stderr is not None else []),
         ("Bits per byte", _figure(result.bits_per_byte, 4)),
-        ("Word perplexity", _figure(result.word_perplexity)),
+        *([("Word perplexity", _figure(result.word_perplexity))] if result.word_perplexity else []),
     ]
     _table(["", ""], rows)
     if result.sources:
         parts: list = [*((part.source, part) for part in result.sources), ("Total", result)]
         cells = ([name, f"{x.tokens:,}", f"{x.bytes:,}", *map(_cell, (x.loss, x.bits_per_byte))] for name, x in parts)
         _table(["", "Tokens", "Bytes", "Loss", "Bits per byte"], cells)
-    print(f"Scored {result.tokens:,} tokens ({result.bytes:,} bytes, {result.words:,} words) in {dtype}:")
-    print(f"window {result.window}, stride {result.stride}, {'with' if result.start_token else 'no'} start token.")
+    words = f", {result.words:,} words" if result.word_perplexity else ""
+    print(f"Scored {result.tokens:,} tokens ({result.bytes:,} bytes{words}) in {dtype}:")
+    ends = f"{'with' if result.start_token else 'no'} start token{', with end token' if result.end_token else ''}"
+    print(f"window {result.window}, stride {result.stride}, {ends}.")
 
 
 def task(result: "minillm.TaskResult") -> None:
@@ -82,7 +84,7 @@ def task(result: "minillm.TaskResult") -> None:
     _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
 
 
-def training(result: "minillm.TrainResult", header: dict) -> None:
+def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm.Completion] | None") -> None:
     """`header` is that of the run's last checkpoint."""
     from minillm.training.data import coverage
 
@@ -95,6 +97,8 @@ def training(result: "minillm.TrainResult", header: dict) -> None:
             print(f"Of {printable(source)} it read {coverage(epochs)}.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
     evaluation(result.validation, "float32")
+    if result.val_exact is not None:
+        print(f"Greedy decoding gives {result.val_exact:.1%} of the held-out answers exactly.")
     if result.validation.window != model["context"]:
         print(f"That is not `eval`'s window, {model['context']}. To match it, add --window {result.validation.window}.")
     if drafts := result.drafts:
@@ -104,9 +108,32 @@ def training(result: "minillm.TrainResult", header: dict) -> None:
     if result.best_step != result.step:
         print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
     command = f"chat {run}" if header["chat_template"] else f'generate {run} --prompt "The"'
-    print(f"\nNext: minillm {command}{' --greedy --speculative' if drafts else ''}")
+    if result.example:
+        prompt = result.example["prompt"]
+        command = f"generate {run} --prompt {_for_a_shell(prompt if len(prompt) < 200 else 'YOUR PROMPT')} --greedy"
+        for answer in samples or []:
+            print(f"\nA held-out prompt: {quoted(prompt[-200:])}")
+            print(
+                f"The model's answer: {quoted(answer.text)}\nThe right answer:   {quoted(result.example['completion'])}"
+            )
+    elif samples:
+        print("\nSamples:" if samples[1:] else "\nA sample:", *(printable(x.text) for x in samples), sep="\n")
+        if header["samples"]:
+            command = f"generate {run} --samples 20"
+        else:  # a word that the model knows
+            command = f"generate {run} --prompt {_for_a_shell([*samples[0].text.split(), ''][0][:20])}"
+    if drafts and "--samples" not in command:
+        command += " --speculative" if result.example else " --greedy --speculative"
+    print(f"\nNext: minillm {command}")
     if result.step < steps:
         print("Or carry on, by the same command without --pause-at.")
+
+
+def _for_a_shell(text: str) -> str:
+    """On one line, as bash and zsh read it."""
+    if text.isprintable():
+        return shlex.quote(text)
+    return "$" + quoted(text.replace("\\", "\\\\").replace("'", "\\'"))
 
 
 def streamed(prompt: str, pieces: Iterable[str]) -> None:
@@ -116,10 +143,13 @@ def streamed(prompt: str, pieces: Iterable[str]) -> None:
     print()
 
 
-def completions(results: Sequence["minillm.Completion"]) -> None:
+def completions(results: Sequence["minillm.Completion"], is_a_list: bool) -> None:
+    """A list has one on each line, if none has a line break."""
+    one_a_line = is_a_list and not any("\n" in result.prompt + result.text for result in results)
     for number, result in enumerate(results, 1):
-        print(f"--- {number} of {len(results)} ---")
-        streamed(result.prompt, [result.text])
+        if not one_a_line:
+            print(f"--- {number} of {len(results)} ---")
+        print(printable(result.prompt + result.text))
 
 
 def parameters(count: "minillm.ParameterCount", config: "minillm.ModelConfig") -> None:

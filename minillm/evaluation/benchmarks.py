@@ -8,12 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import regex
+
 from minillm.errors import UsageError, require
+from minillm.text.documents import FORMS, document_of, form_of, wanted_fields
 from minillm.text.files import SHEETS, ReadOptions, format_of, holds_rows
 from minillm.text.rows import Record, read_rows, text_of
 from minillm.text.sheets import find_table, read_table
+from minillm.text.turns import PREAMBLE
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+# Scripts that are written without spaces, and the full-width punctuation of those.
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3001-\u303f\u30fc\uff01-\uff60]"
+)
 NEVER_DROPPED = "question", "passage", "paragraph", "article", "option3", "sol3"  # they change what a row asks
 
 
@@ -22,6 +30,7 @@ class Question(NamedTuple):
     lengths: list[int]  # of the choices, in characters
     answer: int | None  # None if there is one continuation and nothing to choose
     heading: str = ""  # stands before the shots
+    is_pair: bool = False  # of a prompt and its completion, to be tokenized and ended as in training
 
 
 def _choice(context: str, choices: list[str], answer: int, heading: str = "") -> Question:
@@ -37,9 +46,24 @@ def _own(row: Record) -> Question:
     else:
         endings = _texts(row, choices)
         answer = _index(row, "answer", len(endings), texts=endings)
-    # A space parts them where two other characters would meet.
-    pairs = [(context, " " + x if re.match(r"\S\S", context[-1:] + x[:1]) else x) for x in endings]
-    return Question(pairs, list(map(len, endings)), answer)
+    return Question([(context, ending) for ending in endings], list(map(len, endings)), answer)
+
+
+def spaced(question: Question, unspaced: str) -> Question:
+    """A space parts two other characters, unless their script or the model's training text has none there."""
+
+    def joined(context: str, ending: str) -> str:
+        meeting = context[-1:] + ending[:1]
+        needs_space = re.match(r"\S\S", meeting) and meeting[0] not in unspaced and not _UNSPACED.search(meeting)
+        return " " + ending if needs_space else ending
+
+    return question._replace(pairs=[(context, joined(context, ending)) for context, ending in question.pairs])
+
+
+def pair(row: Record, reading: ReadOptions) -> Question:
+    document = document_of(row, form_of(row, reading), reading, any(map(row.fields.get, PREAMBLE)))
+    require(document.kind == "a pair", f"{row.place} is {document.kind}, and no prompt with its completion. Use eval.")
+    return Question([(str(document.prompt), "".join(document.blocks))], [], None, is_pair=True)
 
 
 def _hellaswag(row: Record) -> Question:
@@ -66,8 +90,8 @@ def _arc(row: Record) -> Question:
 
 def _mmlu(row: Record) -> Question:
     require("answer" in row.fields, f"{row.place}: the row has no answer. {WITHHELD}")
-    columns = [row.fields.get(letter) for letter in LETTERS if letter in "ABCD" or row.fields.get(letter)]
-    choices = _texts(row, row.fields.get("choices", columns))
+    lettered = [row.fields.get(letter) for letter in LETTERS if letter in "ABCD" or row.fields.get(letter)]
+    choices = _texts(row, row.fields.get("choices", lettered))
     require(4 <= len(choices) <= 26, f"{row.place}: MMLU has four choices or more, not {len(choices)}. {OWN_FORMAT}")
     letters = list(LETTERS[: len(choices)])
     listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip(letters, choices, strict=True))
@@ -131,9 +155,21 @@ COLUMNS = sum(
 )
 WITHHELD = "If this is a test split whose answers are withheld, use the validation split."
 OWN_FORMAT = (
-    'Write rows as {"context": "She opened the", "continuation": " door"} '
+    'Write rows as {"prompt": "2+2=", "completion": "4"}, {"context": "She opened the", "continuation": " door"} '
     'or {"context": "Ice is", "choices": ["hot", "cold"], "answer": 1}.'
 )
+
+
+def is_pair(row: Record, reading: ReadOptions) -> bool:
+    """Whether `train` would read it as one."""
+    has_form = any(prompt in row.fields and answer in row.fields for prompt, answer in FORMS)
+    return bool(reading.prompt_field) or (
+        has_form and row.fields.keys().isdisjoint(["text", "choices", "continuation"])
+    )
+
+
+def columns(reading: ReadOptions) -> tuple[str, ...]:
+    return COLUMNS + wanted_fields(reading)
 
 
 def layout_of(row: Record) -> Layout:
@@ -149,7 +185,7 @@ def layout_of(row: Record) -> Layout:
 def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
     require(holds_rows(path), f"{path} is not a file of rows. A task is JSON Lines, CSV or Parquet.")
     if format_of(path) not in SHEETS:
-        yield from read_rows(path, reading, COLUMNS)
+        yield from read_rows(path, reading, columns(reading))
         return
     table = find_table(path, reading)
     first = table.first_row
@@ -160,7 +196,7 @@ def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
             fields = dict(zip(["question", *"ABCD", "answer"], values, strict=True), subject=named and named[1])
             yield Record(path, line, "line", fields)
         return
-    for row in read_rows(path, reading, COLUMNS):
+    for row in read_rows(path, reading, columns(reading)):
         if any(row.fields.values()) or row.number == table.line:  # or it is a total, or the header again
             cells = {name: cell or "" for name, cell in row.fields.items()}  # a task's text may be empty
             lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}

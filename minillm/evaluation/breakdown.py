@@ -15,6 +15,8 @@ from minillm.evaluation import noise
 from minillm.text.corpus import Corpus
 from minillm.text.store import DocumentIndex, TokenStore
 
+LONGEST_WORD = 50  # bytes, in the mean
+
 
 @dataclass(frozen=True)
 class TokenScore:
@@ -77,6 +79,8 @@ class Breakdown:
         self.piece_bytes[list(store.tokenizer.markers.values())] = 0
         self.bytes, self.words = store.extents[:, 3:].sum(0).tolist()  # of what is scored
         require(self.bytes, f"{corpus.name} holds nothing but markers or empty completions. Give some text.")
+        # Names, molecules and Chinese have no words: white space hardly parts them.
+        self.has_words = len(store.extents) < self.words and self.bytes < LONGEST_WORD * self.words
         self.documents = store.documents()
         self.finished = array("d")
         self.number = -1

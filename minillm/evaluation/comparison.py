@@ -68,6 +68,7 @@ class _Measured:
     units: np.ndarray | None  # of the text
     correct: np.ndarray | None  # of the task
     training: dict[str, Any]  # what its checkpoint says of that
+    samples: bool  # whether its own validation scored the end of each text
     steps_taken: int  # by its run, of which `entry.step` may be an earlier and better one
 
     def figure(self, name: str) -> Figure:
@@ -94,6 +95,7 @@ def compare(
     text_field: str | None = None,
     prompt_field: str | None = None,
     encoding: str | None = None,
+    lines: bool = False,
     plain: bool = False,
     allow_changed_code: bool = False,
     progress: Reporter | bool = quiet,
@@ -105,7 +107,7 @@ def compare(
     options: dict[str, Any] = dict(limit=limit, shots=shots, shots_from=shots_from)
     task_options = {name: value for name, value in options.items() if value is not None}
     opening = dict(plain=plain, allow_changed_code=allow_changed_code)
-    reading = ReadOptions(text_field, prompt_field, encoding)
+    reading = ReadOptions(text_field, prompt_field, encoding, lines)
     for option, is_set in vars(reading).items():
         require(not is_set or (data and not isinstance(data, Corpus)), f"{flag(option)} needs --data, as files.")
     listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
@@ -127,16 +129,18 @@ def compare(
         require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
     with reporting(progress) as report:
         task = functools.partial(evaluate_task, data=tasks, encoding=encoding, progress=report, **task_options)
+        # One protocol for all: a document's end is scored only if every model was trained on such documents.
+        ends = bool(corpus) and all(sources.load_tokenizer(name).samples for name in names)
         rows = [
-            _measure(source, each, opening, corpus, task if tasks else None, report)
+            _measure(source, each, opening, corpus, ends, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)
             for source in (_kept_checkpoints(name) if checkpoints else [name])
         ]
     _name_the_variants(rows)
 
     scored = all(row.entry.result for row in rows)
-    if not (corpus or tasks) and not (scored and len({row.entry.settings["val_data"] for row in rows}) == 1):
-        reason = "Not ranked: they are not all finished runs validated on one text. Give --data."
+    if not (corpus or tasks) and not (scored and len(set(map(_protocol, rows))) == 1):
+        reason = "Not ranked: they are not all finished runs validated alike on one text. Give --data."
         return Comparison(_with_differing_settings([row.entry for row in rows]), None, reason)
     ranked_by, reason = "loss", "Ranked by loss, as perplexity would rank them: the models share a tokenizer."
     if not scored:
@@ -147,14 +151,19 @@ def compare(
     return _ranked(rows, ranked_by, reason)
 
 
+def _protocol(row: _Measured) -> object:
+    return row.entry.settings["val_data"], row.samples
+
+
 def _text_and_tasks(data: Paths | None, reading: ReadOptions, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
     files = as_paths(() if data is None else data)
     require(files or data is None, "data= names no file. If it came from a pattern, that matches nothing.")
     tasks = [file for file in files if is_task_file(file, reading)]
-    if wants_a_task and not tasks:  # LAMBADA's rows look like any text
-        tasks = [file for file in files if is_task_file(file, reading, lambada=True)]
+    if wants_a_task and not tasks:  # LAMBADA's rows look like any text, and pairs are text too
+        tasks = [file for file in files if is_task_file(file, reading, or_text=True)]
     texts = [file for file in files if file not in tasks]
-    require(texts or not reading.prompt_field, "--prompt-field does not apply to a task.")
+    for name in "prompt_field", "lines":
+        require(texts or not getattr(reading, name), f"{flag(name)} does not apply to a task here.")
     return Corpus.from_files(texts, **vars(reading)) if texts else None, tasks
 
 
@@ -168,6 +177,7 @@ def _measure(
     model_class: type[GPT],
     opening: dict,
     corpus: Corpus | None,
+    ends: bool,
     run_task: Callable | None,
     progress: Reporter,
 ) -> _Measured:
@@ -188,7 +198,7 @@ def _measure(
             task = run_task(checkpoint, on_example=examples.append)
             correct = np.array([example.correct for example in examples], float)
         if corpus:
-            with TokenStore.temporary(corpus, tokenizer, progress) as store:
+            with TokenStore.temporary(corpus, tokenizer, progress, ends) as store:
                 breakdown = Breakdown(corpus, store)
                 result = evaluate(checkpoint.model, store, SlidingWindow.choose(config), breakdown, progress)
                 units = breakdown.units
@@ -198,7 +208,9 @@ def _measure(
     flops = runs.progress_along(folder.parent, "flops").get(step) if folder and has_metrics else None
     entry = Entry(name, settings, parameters, step, header.get("tokens_trained"), flops, result, task)
     steps_taken = max([step, *runs.saved_steps(path)])
-    return _Measured(entry, tokenizer.identity, units, correct, header.get("training") or {}, steps_taken)
+    return _Measured(
+        entry, tokenizer.identity, units, correct, header.get("training") or {}, tokenizer.samples, steps_taken
+    )
 
 
 def _but_for_the_seed(row: _Measured) -> str:

@@ -30,7 +30,7 @@ def evaluate(
 ) -> "Evaluation":
     """`store` holds the documents' tokens end to end. `breakdown` counts their bytes and words, and their parts."""
     nats, tokens = 0.0, 0
-    for places, logprobs in target_logprobs(model, store, sliding, progress):
+    for places, logprobs, _ in target_logprobs(model, store, sliding, progress):
         nats -= float(logprobs.sum(dtype=np.float64))
         tokens += len(logprobs)
         breakdown.add(places, logprobs)
@@ -39,13 +39,14 @@ def evaluate(
         perplexity=exp_per(nats, tokens),  # exp(nats / tokens)
         loss=nats / tokens,
         bits_per_byte=nats / math.log(2) / breakdown.bytes,
-        word_perplexity=exp_per(nats, breakdown.words),
+        word_perplexity=exp_per(nats, breakdown.words) if breakdown.has_words else None,
         tokens=tokens,
         bytes=breakdown.bytes,
         words=breakdown.words,
         window=sliding.window,
         stride=sliding.stride,
         start_token=sliding.start_token,
+        end_token=store.ends,
         loss_stderr=breakdown.standard_error(),
         sources=breakdown.sources(),
     )
@@ -74,10 +75,16 @@ def windows(store: TokenStore, sliding: "SlidingWindow") -> Iterator[Window]:
 
 
 def target_logprobs(
-    model: GPT, store: TokenStore, sliding: "SlidingWindow", progress: Reporter = quiet, every: int = 1
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    model: GPT,
+    store: TokenStore,
+    sliding: "SlidingWindow",
+    progress: Reporter = quiet,
+    every: int = 1,
+    judge: bool = False,
+) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
     """For each window, or one in `every`, its targets' places in the store and their log-probabilities.
 
+    The third value says whether each was the likeliest token, which is found only to `judge` them.
     For a window's tokens, `score_spans` gives the last `targets` of −cross_entropy(model(tokens[:-1]), tokens[1:]).
     It takes many windows in a batch, and leaves out the logits that nobody asks for.
     """
@@ -89,13 +96,18 @@ def target_logprobs(
     require(total, "There is nothing to score: without a start token, a document needs two tokens or more.")
     spans = (Span(store.span(begin, end), targets) for begin, end, targets in chosen())
     scores = score_spans(
-        model, spans, sliding.window, lambda n: progress(Progress("Scoring", n, total)), batch_size=sliding.batch_size
+        model,
+        spans,
+        sliding.window,
+        lambda n: progress(Progress("Scoring", n, total)),
+        batch_size=sliding.batch_size,
+        judge=judge,
     )
     for window, score in zip(chosen(), scores, strict=True):
         first = window.end - window.targets
         counted = np.flatnonzero(store.mask(first, window.targets))  # all of a text, but only the answers of a chat
         if len(counted):
-            yield first + counted, score.logprobs[counted]
+            yield first + counted, score.logprobs[counted], score.greedy
 
 
 def perplexity(
@@ -105,17 +117,25 @@ def perplexity(
     window: int | None = None,
     stride: int | None = None,
     start_token: bool = True,
+    end_token: bool | None = None,
     batch_size: int | None = None,
     on_token: OnToken = None,
     on_document: OnDocument = None,
     progress: Reporter | bool = quiet,
 ) -> "Evaluation":
-    """Score each document on its own. The window defaults to the model's context, and the stride to half of that."""
+    """Score each document on its own. The window defaults to the model's context, and the stride to half of that.
+
+    A document's end is scored if `end_token`, which is the default for a model that was trained on rows or lines.
+    """
     require_checkpoint(checkpoint)
     sliding = SlidingWindow.choose(checkpoint.model.config, window, stride, start_token, batch_size)
     corpus = texts.scored() if isinstance(texts, Corpus) else Corpus.from_texts(texts)
     require(start_token or not corpus.stats.has_loss_mask, "A pair never gets a start token. Drop --no-start-token.")
-    with reporting(progress) as report, TokenStore.temporary(corpus, checkpoint.tokenizer, report) as store:
+    require(
+        end_token is not False or not corpus.stats.has_loss_mask, "A pair's end always counts. Drop --no-end-token."
+    )
+    tokenizer, ends = checkpoint.tokenizer, checkpoint.tokenizer.samples if end_token is None else end_token
+    with reporting(progress) as report, TokenStore.temporary(corpus, tokenizer, report, ends, not start_token) as store:
         return evaluate(checkpoint.model, store, sliding, Breakdown(corpus, store, on_token, on_document), report)
 
 
@@ -157,7 +177,7 @@ class Evaluation:
     perplexity: float | None
     loss: float  # nats per token
     bits_per_byte: float
-    word_perplexity: float | None
+    word_perplexity: float | None  # also None for a text that has no words
     tokens: int  # targets scored
     bytes: int
     words: int
@@ -165,6 +185,7 @@ class Evaluation:
     stride: int
     start_token: bool
     loss_stderr: float | None = None  # None for one short document
+    end_token: bool = False
     sources: list[SourceScore] = field(default_factory=list, hash=False)  # if there are several
 
     @classmethod

@@ -28,16 +28,16 @@ TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow wi
 
 class Scored(NamedTuple):
     logprobs: np.ndarray  # of each target
-    greedy: bool  # whether each was the likeliest token; found only with `share`, since only tasks ask
+    greedy: bool  # whether each was the likeliest token; found only to `judge` them
 
 
 def one_a_row(spans: list[Span], longest: int) -> list[PackedSequence]:
     """Being causal, the model cannot tell what pads it."""
-    rows = []
+    rows, least = [], min(64, padded(max((len(span.tokens) - 1 for span in spans), default=1), 16))
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
         picks = np.arange(fed - targets, fed)
-        length = min(longest, padded(fed, 64))
+        length = min(longest, padded(fed, least))
         rows.append(PackedSequence(length, tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)}))
     return rows
 
@@ -49,11 +49,12 @@ def score_spans(
     report: Callable[[int], object] = lambda done: None,
     *,
     share: bool = False,
+    judge: bool = False,
     batch_size: int | None = None,
 ) -> Iterator[Scored]:
     """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
     alone, model = model, jax.device_put(model, devices.split_along(None))
-    done, free, judge, share = 0, devices.memory_free(), share, share and not model.config.plain
+    done, free, share = 0, devices.memory_free(), share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
         if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):

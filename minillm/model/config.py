@@ -17,6 +17,7 @@ RANGES: dict[str, tuple[float, float]] = {
     "heads": (1, 1024),
     "width": (1, 2**16),
     "dropout": (0.0, 0.99),
+    "embedding_std": (1e-6, 100.0),
     "kv_heads": (1, 1024),
     "mlp_width": (1, 2**18),
     "rope_base": (1.0, 1e12),
@@ -51,6 +52,7 @@ class ModelConfig:
     dropout: float = 0.0  # of the embedding and of what each block adds
     attention_dropout: bool = False  # of attention's weights too, which rules out a GPU's fused kernel
     untied: bool = False  # an LM head of its own, instead of the token embedding
+    embedding_std: float = 0.02  # of a new token embedding
     future: FutureConfig | None = None
     block: str = "gpt2"
     kv_heads: int | None = None  # fewer than `heads` is grouped-query attention (GQA); None is as many

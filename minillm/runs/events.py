@@ -21,5 +21,5 @@ class Events:
 
     def add(self, row: dict[str, float]) -> None:
         for name, value in row.items():
-            if name != "step":
+            if name != "step" and isinstance(value, int | float):
                 self.writer.add_scalar(name, value, row["step"])

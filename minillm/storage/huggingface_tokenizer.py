@@ -14,6 +14,7 @@ from minillm.text.foreign import Definition, ForeignTokenizer, splitters
 from minillm.text.tokenizer import BYTES, END_OF_TEXT, Tokenizer, recover_merges, spell
 
 ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # in the order that they get new ids
+SAMPLES = "minillm_samples"  # in tokenizer_config.json, for when an export is opened here again
 _SPECIAL = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -47,6 +48,15 @@ def definition_of(tokenizer: Tokenizer) -> Definition:
         return tokenizer.definition
     merges = [f"{spell(left)} {spell(right)}" for left, right in recover_merges(tokenizer)]
     return _byte_level(tokenizer.vocabulary, merges)
+
+
+def with_words(tokenizer: Tokenizer, pattern: str) -> Tokenizer:
+    """The same merges, within words of another pattern than GPT-2's."""
+    definition = definition_of(tokenizer)
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
+    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    return ForeignTokenizer(definition, tokenizer.start, tokenizer.ends, False)
 
 
 def merges_of(definition: Definition) -> list[str]:
@@ -97,7 +107,8 @@ def _ids(definition: Definition) -> dict[str, int]:
     return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
 
 
-def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
+def read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
+    """For a model with so many rows or, given None, for one that is yet to be trained."""
     try:
         return _read_tokenizer(files, vocab_size)
     except (UsageError, OSError):
@@ -106,14 +117,16 @@ def read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
         raise UsageError(f"{files.source}: its tokenizer cannot be read ({error!r}). Download it again.") from None
 
 
-def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
+def _read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
     source, settings = files.source, _read_settings(files)
     definition = _read_definition(files)
+    if vocab_size is None and not settings.get("eos_token"):
+        settings["eos_token"] = END_OF_TEXT  # which is added, if the vocabulary lacks it
     _add_named_tokens(definition, settings)
     if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
         splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
     added = definition["added_tokens"]
-    if unknown := [token["content"] for token in added if token["id"] >= vocab_size]:
+    if vocab_size and (unknown := [token["content"] for token in added if token["id"] >= vocab_size]):
         log.info(f"The model of {source} has no row for the added tokens {unknown[:3]}, so they are read as text.")
         definition["added_tokens"] = [token for token in added if token["id"] < vocab_size]
     ids = _ids(definition)
@@ -136,10 +149,12 @@ def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     starts_prompts = bool(before or settings.get("add_bos_token"))
     start = candidates(before, bos if starts_prompts else None, config.get("bos_token_id"), bos, ends)[0]
 
+    samples = settings.get(SAMPLES) is True  # then the start token was added for that reason
+    starts_prompts &= not samples
     ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition)
     tokenizer = Tokenizer.from_vocabulary(ids) if ours else ForeignTokenizer(definition, start, ends, starts_prompts)
     tokenizer.roles = {role: content for role in ROLES if (content := _content(settings.get(role))) in ids}
-    tokenizer.chat_template = _read_chat_template(files, settings)
+    tokenizer.chat_template, tokenizer.samples = _read_chat_template(files, settings), samples
     return tokenizer
 
 
@@ -192,8 +207,12 @@ def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
     disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
     # Naming an ordinary token here would make it an added one, and cut texts differently.
     added = [token.content for token in library.get_added_tokens_decoder().values()]
-    settings = {role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added}
+    settings: dict[str, Any] = {
+        role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added
+    }
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if tokenizer.samples:
+        settings |= {"add_bos_token": True, SAMPLES: True}
     if not isinstance(tokenizer, ForeignTokenizer):
         disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
         merges = merges_of(definition_of(tokenizer))

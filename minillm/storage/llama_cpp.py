@@ -72,7 +72,8 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     definition = definition_of(tokenizer)
     splitting = word_splitting(definition)
     require(
-        splitting, "Only tokenizers of GPT-2's, SmolLM's and Llama 3's kinds go into GGUF. Export a folder instead."
+        splitting,
+        "llama.cpp cuts words only as GPT-2, SmolLM and Llama 3 do, and this model otherwise. Export a folder instead.",
     )
     ends = chat_ends(tokenizer)
     require(len(ends) <= 3, "GGUF cannot hold more than three end tokens.")

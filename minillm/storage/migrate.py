@@ -72,10 +72,14 @@ def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> No
 
 
 def _to_format_5(header: Header) -> None:
+    header |= {"samples": False, "unspaced": ""}
+    header["model"]["embedding_std"] = 0.02
     if training := header["training"]:
-        training["settings"]["weights"] = None
+        training["settings"] |= {"weights": None, "embedding_rate": 1.0}
+        if training["settings"]["tokenizer"] == "bpe:1024":  # the presets', on short documents too
+            training["chosen"].setdefault("tokenizer", "bpe:1024")
         training["tail"] = training.pop("hold_out") or 10**6
-        training |= {"program": None, "probe": training.pop("behaviour")}
+        training |= {"older_batches": True, "program": None, "probe": training.pop("behaviour")}
 
 
 def differing_figures(before: dict[str, float], now: dict[str, float]) -> list[str]:

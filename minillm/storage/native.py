@@ -48,6 +48,8 @@ def write_checkpoint(
         "tokenizer": getattr(tokenizer, "settings", None),
         "token_roles": tokenizer.roles,
         "chat_template": tokenizer.chat_template,
+        "samples": tokenizer.samples,
+        "unspaced": tokenizer.unspaced,
         "training": training,
     }
     with disk.new_folder(path) as folder:
@@ -95,6 +97,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     stored = json.loads(runs.verified(path / (runs.TOKENIZER if settings else runs.VOCABULARY)).read_bytes())
     tokenizer = ForeignTokenizer(stored, **settings) if settings else Tokenizer.from_vocabulary(stored)
     tokenizer.roles, tokenizer.chat_template = header["token_roles"], header["chat_template"]
+    tokenizer.samples, tokenizer.unspaced = header["samples"], header["unspaced"]
     return tokenizer
 
 

@@ -67,15 +67,18 @@ def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = Fals
 
 
 def load_tokenizer(source: Place) -> Tokenizer:
-    """`bytes`, `gpt2`, or a model's."""
+    """`bytes`, `gpt2`, a tokenizer.json, or a model's."""
     name = os.fspath(source)
     require(not name.startswith("bpe:"), f"{name} is learned in training. Give the folder of such a run instead.")
     if tokenizer := Tokenizer.named(name):
         return tokenizer
     if folder := locate(source, weights=False):
         return native.read_tokenizer(folder)
+    if (path := Path(source).expanduser()).is_file():
+        return read_tokenizer(Files(name, lambda file: path if file == runs.TOKENIZER else None), None)
     files = _files(source)
-    return read_tokenizer(files, huggingface.read_config(files).vocab_size)
+    is_whole_model = files.json("config.json").get("model_type") in huggingface.ARCHITECTURES
+    return read_tokenizer(files, huggingface.read_config(files).vocab_size if is_whole_model else None)
 
 
 def read_config(source: Place) -> ModelConfig:

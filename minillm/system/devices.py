@@ -59,13 +59,9 @@ def numbers_of(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if _is_rng(array.dtype) else array
 
 
-def load_rows(names: np.ndarray, length: int, load: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
-    """A row of `length` for each of `names`, whose last axis is split. A process loads its own devices' rows only."""
-
-    def share(index: Any) -> np.ndarray:
-        return load(names[index[:-1]])
-
-    return jax.make_array_from_callback((*names.shape, length), split_along(names.ndim - 1), share)
+def load_rows(names: np.ndarray, load: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
+    """load(names), split by rows. A process loads its own devices' rows only."""
+    return jax.make_array_from_callback(names.shape, split_along(0), lambda index: load(names[index]))
 
 
 def to_host(array: jax.Array) -> np.ndarray:

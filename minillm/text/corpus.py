@@ -14,11 +14,20 @@ from typing import Any, NamedTuple
 from minillm.errors import UsageError, require
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import log
-from minillm.text.documents import Document, Documents, file_documents, row_documents, wanted_fields, with_documents
+from minillm.text.documents import (
+    Document,
+    Documents,
+    file_documents,
+    row_documents,
+    suggest_lines,
+    wanted_fields,
+    with_documents,
+)
 from minillm.text.files import BLOCK, LONGEST_RUN, ReadOptions, holds_rows
 from minillm.text.rows import listed_rows
 from minillm.text.splits import SCORED, Found, find_scored
 
+SHORT = 100  # characters in the mean document: names, sums and molecules are short
 BPE_SAMPLE = 5 * 10**6  # characters
 # No token spans the place where a space begins, so pieces cut there tokenize as the whole does. Nor does one of ours
 # span the start of other white space, but Llama 3 has one for ".\n".
@@ -30,6 +39,7 @@ class Piece(NamedTuple):
     text: str
     first: bool  # of its document
     document: Document  # a pair is always one piece
+    last: bool = True
 
     @property
     def size(self) -> int:
@@ -47,8 +57,13 @@ class CorpusStats:
     documents: dict[str, int]  # of each source
     has_loss_mask: bool  # pairs and chats do
     chats: bool
+    are_samples: bool  # whether all are rows or lines of text, each with a beginning and an end of its own
     splits: set[str | None]  # that its rows say they belong to
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
+
+    @property
+    def are_short(self) -> bool:
+        return self.characters <= SHORT * sum(self.documents.values())
 
 
 class Corpus:
@@ -63,13 +78,19 @@ class Corpus:
 
     @classmethod
     def from_files(
-        cls, data: Paths, *, text_field: str | None = None, prompt_field: str | None = None, encoding: str | None = None
+        cls,
+        data: Paths,
+        *,
+        text_field: str | None = None,
+        prompt_field: str | None = None,
+        encoding: str | None = None,
+        lines: bool = False,
     ) -> "Corpus":
         """Files of text or of rows, folders of them, and `wikitext-2:SPLIT`. Each job reads its own split of them."""
-        paths, reading = as_paths(data), ReadOptions(text_field, prompt_field, encoding)
+        paths, reading = as_paths(data), ReadOptions(text_field, prompt_field, encoding, lines)
         require(paths, "The list of files is empty. If it came from a pattern, that matches nothing.")
         corpus = cls.from_found(find_scored(paths, reading), reading)
-        require_fields_apply(reading, corpus.files)
+        require_options_apply(reading, corpus.files)
         corpus.origin = paths, reading
         return corpus
 
@@ -78,7 +99,9 @@ class Corpus:
         name = ", ".join(islice(found, 3)) + " and more" * (len(found) > 3)
         found = _readable(found, reading)
         sources = {source: joined([file_documents(x, reading) for x in files]) for source, files in found.items()}
-        return cls(name, sources, filter(Path.exists, chain(*found.values())))
+        files = list(filter(Path.exists, chain(*found.values())))
+        suggest_lines(files, reading)
+        return cls(name, sources, files)
 
     @classmethod
     def from_rows(
@@ -108,8 +131,10 @@ class Corpus:
     def stats(self) -> CorpusStats:
         """One pass over the text, which also finds any mistake in the files before slower work begins."""
         digest, characters, counts, kinds, splits = hashlib.sha256(), 0, dict.fromkeys(self.sources, 0), {}, set()
+        all_rows = True
         for name, documents in self.sources.items():
             for document in documents():
+                all_rows &= document.fields is not None
                 counts[name] += 1
                 splits.add(document.split)
                 kinds[document.kind] = document.source
@@ -120,7 +145,10 @@ class Corpus:
                     digest.update(piece.encoded())
                     characters += piece.size
         require(characters, f"{self.name} is empty. Give data that holds text.")
-        return CorpusStats(characters, counts, "plain text" not in kinds, "a chat" in kinds, splits, digest.hexdigest())
+        is_text = "plain text" in kinds
+        return CorpusStats(
+            characters, counts, not is_text, "a chat" in kinds, all_rows and is_text, splits, digest.hexdigest()
+        )
 
     def documents(self) -> Iterator[Document]:
         return iter(joined(list(self.sources.values()))())
@@ -165,9 +193,11 @@ def joined(parts: list[Documents]) -> Documents:
     return lambda: chain.from_iterable(part() for part in parts)
 
 
-def require_fields_apply(reading: ReadOptions, files: Iterable[Path]) -> None:
+def require_options_apply(reading: ReadOptions, files: list[Path]) -> None:
     applies = any(map(holds_rows, files)) or not (reading.text_field or reading.prompt_field)
     require(applies, "--text-field and --prompt-field apply to JSON, CSV, Parquet and Arrow only.")
+    has_text = not (files and all(map(holds_rows, files)))
+    require(has_text or not reading.lines, "--lines applies to text files, and these hold rows already. Drop it.")
 
 
 def _readable(found: Found, reading: ReadOptions) -> Found:
@@ -196,7 +226,7 @@ def cut(document: Document) -> Iterator[Piece]:
             if len(held) < BLOCK:
                 continue
             if found := _UP_TO_LAST_SPACE.match(held, searched) or _UP_TO_LAST_BREAK.match(held, searched):
-                yield Piece(held[: found.end()], first, document)
+                yield Piece(held[: found.end()], first, document, last=False)
                 held, first = held[found.end() :], False
             if len(held) > LONGEST_RUN:
                 cause = f"{document.source} runs over {LONGEST_RUN:,} characters without a word break."

@@ -15,6 +15,7 @@ from minillm.text.files import (
     format_of,
     holds_rows,
     is_code,
+    lines_of,
     read_blocks,
     refuse_if_garbled,
     with_lf,
@@ -70,7 +71,7 @@ def _forms_in(reading: ReadOptions, *names: str) -> list[Form]:
     return [form for form in _forms(reading) if {None, *names}.issuperset(form)]
 
 
-def _form_of(row: Record, reading: ReadOptions) -> Form:
+def form_of(row: Record, reading: ReadOptions) -> Form:
     """The first form whose text the row fills."""
     forms = _forms_in(reading, *row.fields)
     if not forms:
@@ -114,7 +115,7 @@ def _prompt(row: Record, field: str, answer: str, reading: ReadOptions) -> str:
     return with_lf("".join(part + gap for part in parts))
 
 
-def _document(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
+def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
     prompt_field, field = form
     origin = f"{row.path}:{row.number}", row.fields
     if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
@@ -135,18 +136,18 @@ def _document(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bo
 
 def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
     """If any pair has a system prompt or a history, all become chats, since a pair has no place for those."""
-    has_pairs = any(_form_of(row, reading)[0] for row in islice(rows(), 1))
+    has_pairs = any(form_of(row, reading)[0] for row in islice(rows(), 1))
     pairs_are_chats = has_pairs and any(row.fields.get(name) for row in rows() for name in PREAMBLE)
     tell_once = cache(log.info)
 
     def documents() -> Iterator[Document]:
         skipped = 0
         for row in rows():
-            form = _form_of(row, reading)
+            form = form_of(row, reading)
             if any(row.fields[name] is None for name in form if name):
                 skipped += 1
             else:
-                yield _document(row, form, reading, pairs_are_chats)
+                yield document_of(row, form, reading, pairs_are_chats)
         if skipped:
             tell_once(f"Skipped {skipped:,} rows of {row.path} that hold no text, a total or the header.")
 
@@ -155,11 +156,33 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
 
 def file_documents(path: Path, reading: ReadOptions) -> Documents:
     if str(path).startswith(WIKITEXT):
-        return cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
-    refuse_if_garbled(path, reading)
-    if holds_rows(path):
-        return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
-    return lambda: [Document(read_blocks(path, reading), f"{path}:1")]
+        whole: Documents = cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
+    else:
+        refuse_if_garbled(path, reading)
+        if holds_rows(path):
+            return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
+        whole = partial(_text_file, path, reading)
+    return partial(_each_line, whole, path) if reading.lines else whole
+
+
+def _text_file(path: Path, reading: ReadOptions) -> list[Document]:
+    return [Document(read_blocks(path, reading), f"{path}:1")]
+
+
+def _each_line(whole: Documents, path: Path) -> Iterator[Document]:
+    [document] = whole()
+    for number, line in enumerate(lines_of(document.blocks, path), 1):
+        if (text := line.removesuffix("\n")).strip():
+            yield Document([text], f"{path}:{number}", {"text": text})
+
+
+def suggest_lines(files: list[Path], reading: ReadOptions) -> None:
+    """Prose has blank lines or long ones. A list has neither."""
+    for file in [file for file in files[:3] if not (reading.lines or holds_rows(file) or is_code(file))]:
+        words = [len(line.split()) for line in next(read_blocks(file, reading)).strip().splitlines()[:1000]]
+        if len(words) >= 20 and words.count(0) < len(words) / 50 and sum(words) <= 5 * len(words):
+            log.info(f"{file} looks like a list, and is read as one text. To make each line a document, add --lines.")
+            return
 
 
 def _wikitext(split: str) -> list[Document]:

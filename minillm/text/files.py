@@ -7,7 +7,7 @@ import io
 import lzma
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ class ReadOptions:
     text_field: str | None = None
     prompt_field: str | None = None
     encoding: str | None = None
+    lines: bool = False  # each line of a text file is a document
 
 
 def format_of(path: Path) -> str:
@@ -210,9 +211,13 @@ def check_length(length: int, place: str) -> None:
 
 
 def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:
+    return lines_of(read_blocks(path, reading), path)
+
+
+def lines_of(blocks: Iterable[str], path: Path) -> Iterator[str]:
     """With their line ends. A line may be as long as the longest row with every character escaped twice over."""
     held = ""
-    for block in read_blocks(path, reading):
+    for block in blocks:
         for part in io.StringIO(block):
             held += part
             if part.endswith("\n"):

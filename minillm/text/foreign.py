@@ -38,7 +38,7 @@ def _library(definition: Definition) -> tokenizers.Tokenizer:
 class ForeignTokenizer(Tokenizer):
     def __init__(self, definition: Definition, start: int, ends: Sequence[int], starts_prompts: bool):
         self.definition = definition | {"truncation": None, "padding": None}
-        self.start, self.ends, self.end_of_text, self.starts_prompts = start, tuple(ends), ends[0], starts_prompts
+        self.start, self.ends, self.end_of_text, self.adds_start = start, tuple(ends), ends[0], starts_prompts
         self._library = _library(self.definition)
         steps = {
             name: _without_prefix(definition[name]) for name in ("normalizer", "pre_tokenizer") if name in definition
@@ -71,7 +71,7 @@ class ForeignTokenizer(Tokenizer):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"start": self.start, "ends": list(self.ends), "starts_prompts": self.starts_prompts}
+        return {"start": self.start, "ends": list(self.ends), "starts_prompts": self.adds_start}
 
     @property
     def identity(self) -> object:

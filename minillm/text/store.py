@@ -26,7 +26,7 @@ from minillm.text.turns import is_learned
 
 FILES = "tokens", "extents", "mask"
 EXTENT = struct.Struct("<5q")  # a DocumentIndex on disk
-VERSION = 4  # raise it when the same text and tokenizer would give other files
+VERSION = 5  # raise it when the same text and tokenizer would give other files
 
 
 def cache_folder() -> Path:
@@ -55,19 +55,26 @@ class Encoded(NamedTuple):
 class TokenStore:
     """Flat files: `tokens`, `extents` with a row for each document, and for pairs and chats a loss `mask`."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats):
+    def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats, ends: bool, doubles_start: bool):
+        """With `ends`, each text's end is one of its targets. With `doubles_start`, so is a start token typed first."""
+        self.ends, self.doubles_start = ends or stats.has_loss_mask, doubles_start
         self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
+        self.has_pairs = stats.has_loss_mask and not stats.chats
+        self.has_short_samples = tokenizer.samples and stats.are_samples and stats.are_short
         self.sources = stats.documents  # how many documents each has
         self.template = Template(with_template(tokenizer), TRAINING_DAY) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
-    def cached(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> "TokenStore":
+    def cached(
+        cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, doubles_start: bool = False
+    ) -> "TokenStore":
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
         chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
-        key = hashlib.sha256(repr((corpus.stats.digest, tokenizer.identity, chatting, VERSION)).encode()).hexdigest()
+        options = tokenizer.samples, doubles_start
+        key = repr((corpus.stats.digest, tokenizer.identity, chatting, options, VERSION))
         stores = cache_folder() / "tokens"
-        store = cls(stores / key[:32], tokenizer, corpus.stats)
+        store = cls(stores / hashlib.sha256(key.encode()).hexdigest()[:32], tokenizer, corpus.stats, *options)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
             stores.chmod(0o700)  # anyone who can read tokens can decode them
@@ -83,10 +90,12 @@ class TokenStore:
 
     @classmethod
     @contextlib.contextmanager
-    def temporary(cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter) -> Iterator["TokenStore"]:
+    def temporary(
+        cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, ends: bool = False, doubles_start: bool = False
+    ) -> Iterator["TokenStore"]:
         # After an error the files may still be mapped, and Windows then refuses to remove them.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            store = cls(Path(folder), tokenizer, corpus.stats)
+            store = cls(Path(folder), tokenizer, corpus.stats, ends, doubles_start)
             store._build(corpus, progress)
             yield store
 
@@ -99,14 +108,17 @@ class TokenStore:
         return False
 
     def _build(self, corpus: Corpus, progress: Reporter) -> None:
-        tokenizer, end, characters = self.tokenizer, 0, 0
+        tokenizer, end, characters, latest = self.tokenizer, 0, 0, None
         # Unless the next document's start token is also an end, a model must be shown one.
-        closing = [] if self.has_loss_mask or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
+        closing = [] if self.ends or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
         with contextlib.ExitStack() as stack:
             tokens_file, extents_file, mask_file = (stack.enter_context(open(self.folder / x, "wb")) for x in FILES)
             for group in self._encode(corpus):
                 for piece, lead, body, size, words, mask in group:
                     before = closing * bool(end and piece.first) + lead
+                    if self.ends and not self.has_loss_mask and lead == [latest]:  # one end is the next start
+                        before = []
+                    latest = body[-1] if len(body) else [latest, *before][-1]
                     end += len(before)
                     if piece.first:
                         begin, counted, all_bytes, all_words = end - len(lead), end, 0, 0
@@ -128,16 +140,16 @@ class TokenStore:
             first = mask.index(True)
             size = sum(len(turn["content"].encode()) for turn in filter(is_learned, turns))
             return Encoded(piece, tokens[:first], np.array(tokens[first:]), size, len(text.split()), mask)
-        if prompt is None:
-            lead = [tokenizer.start] * piece.first
-            return Encoded(piece, lead, tokenizer.encode_array(text, before), *tokenizer.measure(text))
-        if text.rstrip().endswith(tuple(map(tokenizer.piece, tokenizer.ends))):
-            text = text.rstrip()  # nothing follows an end, not even the line break that a template writes
-        # Apart, so that the prompt has the tokens that `generate` will give it.
-        lead, body = tokenizer.encode_prompt(prompt), tokenizer.encode_array(text, prompt)
-        if not (len(body) and body[-1] in tokenizer.ends):
-            body = np.append(body, tokenizer.end_of_text)
-        return Encoded(piece, lead, body, *tokenizer.measure(text), [False] * len(lead) + [True] * len(body))
+        if prompt is not None:
+            lead, body = tokenizer.encode_pair(prompt, text)
+            sizes = tokenizer.measure(tokenizer.up_to_its_end(text))
+            return Encoded(piece, lead, body, *sizes, [False] * len(lead) + [True] * len(body))
+        body = tokenizer.encode_array(text, before)
+        if piece.first and not self.doubles_start and len(body) and body[0] == tokenizer.start:
+            body = body[1:]
+        if self.ends and piece.last and (len(body) or not piece.first):  # an empty document has no end either
+            body = tokenizer.ended(body)
+        return Encoded(piece, [tokenizer.start] * piece.first, body, *tokenizer.measure(text))
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
@@ -183,9 +195,12 @@ class TokenStore:
     def documents(self) -> Iterator[DocumentIndex]:
         return (DocumentIndex(*row.tolist()) for row in self.extents)
 
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """Past the end, the last token repeats."""
+        return self._read("tokens", self.dtype, places, 1)[..., 0].astype(np.int32)
+
     def tokens(self, begins: np.ndarray | int, length: int) -> np.ndarray:
-        """`length` tokens from each of `begins`. Past the end, the last token repeats."""
-        return self._read("tokens", self.dtype, begins, length).astype(np.int32)
+        return self.at(np.asarray(begins)[..., None] + np.arange(length))
 
     def span(self, begin: int, end: int) -> np.ndarray:
         return np.fromfile(self.folder / "tokens", self.dtype, end - begin, offset=begin * self.dtype.itemsize)

@@ -19,6 +19,8 @@ END_OF_TEXT = "<|endoftext|>"
 BYTES = [bytes([byte]) for byte in range(256)]
 # GPT-2 first cuts text into words, numbers, punctuation and white space. No token crosses these cuts.
 WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# The same for scripts such as Hindi's, whose vowels are marks on a letter. The `tokenizers` library runs this one.
+WORDS_WITH_MARKS = r"'(?:[sdmt]|ll|ve|re)| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 # A long run of white space before a word overflows tiktoken's stack. WORDS cuts before the run's last character
 # anyway, so cutting there beforehand changes no token.
 _SPACE = r"[^\S\x1c-\x1f]"
@@ -44,6 +46,9 @@ class Tokenizer:
     # Another model's settings bring these. They change no text's tokens.
     roles: Mapping[str, str] = {}  # such as {"pad_token": "<pad>"}
     chat_template: str | None = None
+    # A model remembers these of its training text.
+    samples = False  # it was rows or lines, so a prompt begins a document, and a document's end is scored
+    unspaced = ""  # characters that never had a space after them
 
     def __init__(self, pieces: Iterable[bytes]):
         self.pieces = tuple(pieces)
@@ -54,7 +59,7 @@ class Tokenizer:
         # Other people's models may differ in these four.
         self.start = self.end_of_text  # stands before each document
         self.ends: tuple[int, ...] = (self.end_of_text,)  # any of these ends a text
-        self.starts_prompts = False  # whether every prompt gets the start token, or only an empty one
+        self.adds_start = False  # to every text
         self.markers = {END_OF_TEXT: self.end_of_text}  # tokens that are no text of their own
         self._encoding = tiktoken.Encoding(
             "minillm", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: self.end_of_text}
@@ -81,6 +86,11 @@ class Tokenizer:
     @classmethod
     def named(cls, name: str) -> "Tokenizer | None":
         return cls.from_merged() if name == "bytes" else cls.gpt2() if name == "gpt2" else None
+
+    @property
+    def starts_prompts(self) -> bool:
+        """Whether every prompt gets the start token, or only an empty one."""
+        return self.adds_start or self.samples
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -119,6 +129,17 @@ class Tokenizer:
         typed = tokens[:1] == [self.start]
         return tokens if typed or (tokens and not self.starts_prompts) else [self.start, *tokens]
 
+    def encode_pair(self, prompt: str, completion: str) -> tuple[list[int], np.ndarray]:
+        """Apart, so that the prompt has the tokens that `generate` will give it. The completion gets its end."""
+        return self.encode_prompt(prompt), self.ended(self.encode_array(self.up_to_its_end(completion), prompt))
+
+    def up_to_its_end(self, text: str) -> str:
+        """Nothing follows an end, not even the line break that a template writes."""
+        return text.rstrip() if text.rstrip().endswith(tuple(map(self.piece, self.ends))) else text
+
+    def ended(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens if len(tokens) and tokens[-1] in self.ends else np.append(tokens, self.end_of_text)
+
     def measure(self, text: str) -> tuple[int, int]:
         """The bytes and words of a text. A marker is no bytes, and parts words."""
         parts = re.split("|".join(map(re.escape, self.markers)), text)
@@ -140,9 +161,15 @@ Pair = tuple[bytes, bytes]
 LONGEST_WORD = 256  # bytes; the rest of a longer run teaches nothing and would make each merge slow
 
 
-def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+def has_marks(texts: list[str]) -> bool:
+    """One in a thousand characters, or more. A stray one in English is not worth another kind of tokenizer."""
+    marks = sum(len(regex.findall(r"\p{L}\p{M}", text)) for text in texts if not text.isascii())
+    return 1000 * marks >= sum(map(len, texts))
+
+
+def train_bpe(texts: Iterable[str], size: int, pattern: str = WORDS) -> Tokenizer:
     """A tokenizer of `size` tokens, or fewer if the texts run out of pairs."""
-    found = Counter(chain.from_iterable(regex.findall(WORDS, x) for text in texts for x in text.split(END_OF_TEXT)))
+    found = Counter(chain.from_iterable(regex.findall(pattern, x) for text in texts for x in text.split(END_OF_TEXT)))
     words, frequencies = (
         [[BYTES[byte] for byte in word.encode()[:LONGEST_WORD]] for word in found],
         list(found.values()),

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from minillm.errors import require
-from minillm.model.flops import count_flops
+from minillm.model.flops import flops_per_token
 from minillm.model.weights import (
     Params,
     abstract_model,
@@ -82,16 +83,19 @@ class CompiledStep:
     def following(self, plan: Recipe) -> "CompiledStep":
         return CompiledStep(self.train_step, plan, self.objective.following(plan))
 
-    def _flops(self, length: int) -> int:
-        """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
-        model = replace(self.plan.model, dtype="float32", plain=True)
+    @functools.cached_property
+    def _forward_flops(self) -> tuple[float, float]:
+        config = replace(self.plan.model, dtype="float32", plain=True)
 
         def loss(params: Params, batch: Batch) -> object:
-            gpt = assemble(model, params, self.plan.own.model)
-            return self.objective.loss(gpt, gpt.forward(batch.inputs)[0], batch, batch)
+            model, positions = assemble(config, params, self.plan.own.model), jnp.arange(batch.inputs.shape[1])[None]
+            return self.objective.loss(model, model.forward(batch.inputs, positions)[0], batch, batch)
 
-        batch = Batch._make([Shape((1, length + 1), "int32"), Shape((1, length), "float32")])
-        forward = count_flops(jax.make_jaxpr(loss)(params_of(self.model), batch).jaxpr) / length
+        return flops_per_token(lambda length: jax.make_jaxpr(loss)(params_of(self.model), Batch.shaped(1, length)))
+
+    def _flops(self, length: int) -> int:
+        """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
+        forward = self._forward_flops[0] + self._forward_flops[1] * length
         trained = sum(x.size for name, x in self.shapes.params.items() if self.roles[name] in ("matrix", "zero_init"))
         return round(3 * forward if self.objective.trains_trunk else forward + 4 * trained)
 

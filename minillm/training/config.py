@@ -33,7 +33,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "future_layers": (0, RANGES["layers"][1]),
     "lookahead": (1, MAX_LOOKAHEAD),
     "learning_rate": (1e-12, 1e38),
-    "weight_decay": (0.0, 100.0),
+    **dict.fromkeys(["weight_decay", "embedding_rate"], (0.0, 100.0)),
     "clip": (0.0, 1e38),
     "minutes": (0.1, 1e6),
     "epochs": (1e-9, 1e6),
@@ -70,13 +70,14 @@ class TrainConfig:
     hold_out: int | None = unset("without --val-data, hold out at most this many characters (default: 1000000)")
     text_field: str | None = unset("the field of each row that holds its text, or its completion (default: text)")
     prompt_field: str | None = unset("the field of each row that holds its prompt, which is read but not learned")
+    lines: bool = setting("make each line of a text file a document, as for names or molecules", False)
     encoding: str | None = unset("of files without a byte-order mark (default: utf-8)")
     out: Place | None = unset("the run's folder (default: one of its own under checkpoints/)")
     minutes: float | None = unset("choose every setting that is not given, for the best model in this time")
     preset: str | None = unset("the settings to start from (default: tiny)")
     init: "Place | Checkpoint | None" = unset("tune this model: a run, a checkpoint, a Hugging Face folder or hub name")
     allow_changed_code: bool = setting("resume a run, or start from --init, though the code has changed", False)
-    tokenizer: str | None = unset("bytes, gpt2, or bpe:SIZE to learn one from the training text")
+    tokenizer: Place | None = unset("bytes, gpt2, bpe:SIZE to learn one from the text, a tokenizer.json, or a MODEL")
     block: str | None = unset("gpt2 (the default), or llama: RMSNorm, SwiGLU and no biases")
     positions: str | None = unset("how the model knows where a token stands")
     rope_base: float | None = unset("the base of RoPE's wavelengths (default: 10000)")
@@ -89,6 +90,7 @@ class TrainConfig:
     dropout: float | None = unset("the share of activations dropped in training")
     attention_dropout: bool | None = unset("drop attention's weights too, as GPT-2 did; slow on a GPU")
     untied: bool | None = unset("give the LM head its own matrix, instead of the token embedding")
+    embedding_std: float | None = unset("the size of a new token embedding's numbers (default: 0.02)")
     future_layers: int | None = unset("add a future encoder of this many blocks")
     future_input: str | None = unset("the layers that it reads (default: last for heads alone, else all)")
     lookahead: int | None = unset("add heads, to predict this many tokens at each place (default: 1; 4 for drafts)")
@@ -100,6 +102,7 @@ class TrainConfig:
     batch_size: int | None = unset("sequences in one step, over all devices")
     accumulate: int | None = unset("split each batch into this many micro-batches (default: as few as fit in memory)")
     learning_rate: float | None = unset("the peak, for Muon and AdamW alike")
+    embedding_rate: float | None = unset("how many times as fast the token embedding learns (default: 1)")
     warm_up: float | None = unset("the share of the run in which the learning rate rises (default: 0.05)")
     decay: float | None = unset("the share of the run in which it falls (default: 0.6)")
     weight_decay: float | None = unset("of embeddings and matrices (default: 0.1)")
@@ -135,11 +138,12 @@ class TrainConfig:
             )
             object.__setattr__(self, "keep", int(self.keep))
         if self.tokenizer is not None:
+            object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
             vocab_size(self.tokenizer)
         self._check_together()
 
     def _check_together(self) -> None:
-        for name in "text_field", "prompt_field", "encoding":
+        for name in "text_field", "prompt_field", "encoding", "lines":
             has_files = any(isinstance(given, tuple) and given for given in (self.data, self.val_data))
             remedy = f"For a Corpus, give {name}= to the call that makes it."
             require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files. {remedy}")
@@ -192,11 +196,12 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     return flags
 
 
-def vocab_size(tokenizer: str) -> int:
-    if tokenizer in ("bytes", "gpt2"):
-        return 257 if tokenizer == "bytes" else 50257
-    size = int(found[1]) if (found := re.fullmatch(r"bpe:(\d{1,9})", tokenizer)) else 0
-    require(257 <= size <= 2**20, f"--tokenizer must be bytes, gpt2 or bpe:SIZE (257 to 1048576), not {tokenizer!r}.")
+def vocab_size(tokenizer: object) -> int | None:
+    """None for a tokenizer that only its files can tell about."""
+    if not re.match(r"bpe(\d*$|[: =-])", str(tokenizer)) or os.path.exists(str(tokenizer)):
+        return {"bytes": 257, "gpt2": 50257}.get(str(tokenizer))
+    size = int(found[1]) if (found := re.fullmatch(r"bpe:(\d{1,9})", str(tokenizer))) else 0
+    require(257 <= size <= 2**20, f"--tokenizer bpe:SIZE takes a size from 257 to 1048576, not {tokenizer!r}.")
     return size
 
 
@@ -226,11 +231,12 @@ FROZEN_TRUNK = replace(FINE_TUNING, learning_rate=3e-4)
 DRAFTING = replace(FINE_TUNING, steps=400, learning_rate=1e-3, val_tokens=2**10)
 DRAFT_LOOKAHEAD, DRAFT_HOLD_OUT = 4, 2**14
 TUNING_EPOCHS, TUNING_STEPS = 3, 200  # tuning ends at whichever comes first; past that, a small text is only memorised
-EVERY_RUN = {"warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0}
+EVERY_RUN = {"warm_up": 0.05, "decay": 0.6, "weight_decay": 0.1, "clip": 1.0, "embedding_rate": 1.0}
 
 # A field of one name in ModelConfig and TrainConfig is a flag of the model. --init fixes all of those but these.
 _NOT_FIXED = "context", "dropout", "attention_dropout", "dtype", "plain"
 SHAPE = [f.name for f in fields(ModelConfig) if f.name in TrainConfig.__annotations__ and f.name not in _NOT_FIXED]
+OUR_OPTIMIZERS = ("optimizer", "weight_decay", "embedding_rate")  # settings that a user's own optimizer replaces
 FUTURE = ("future_layers", "future_input", "lookahead")
 
 
@@ -258,11 +264,14 @@ def with_defaults(config: TrainConfig) -> TrainConfig:
 
 
 def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelConfig:
-    """The model that a config with its defaults asks for: a new one, or `base` with at most a future encoder added."""
+    """The model that a config with its defaults asks for: a new one, or `base` with at most a future encoder added.
+
+    A new one's vocabulary is set again once its tokenizer is at hand.
+    """
     given = config.given()
     if base is None:
         shape = {name: given[name] for name in (*SHAPE, "context") if name in given}
-        base = ModelConfig(vocab_size=vocab_size(str(config.tokenizer)), **shape)
+        base = ModelConfig(vocab_size=vocab_size(config.tokenizer) or 257, **shape)
     fixed = {name: getattr(base, name) for name in SHAPE} | {"kv_heads": base.num_kv_heads, "mlp_width": base.mlp_dim}
     future = base.future
     if future:

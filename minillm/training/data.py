@@ -1,8 +1,10 @@
 """The text that a run trains and validates on, its tokenizer, and its batches."""
 
+import copy
 import functools
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -14,25 +16,34 @@ from minillm.evaluation.perplexity import SlidingWindow
 from minillm.model.config import ModelConfig
 from minillm.model.weights import Params
 from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.huggingface_tokenizer import with_words
 from minillm.system import devices
 from minillm.system.progress import log
 from minillm.text.batches import Batches
 from minillm.text.chat import with_template
 from minillm.text.corpus import Corpus
 from minillm.text.store import TokenStore
-from minillm.text.tokenizer import Tokenizer, train_bpe
-from minillm.training.config import TrainConfig, vocab_size
+from minillm.text.tokenizer import WORDS, WORDS_WITH_MARKS, Tokenizer, has_marks, train_bpe
+from minillm.training.config import vocab_size
 from minillm.training.plan import Recipe
 from minillm.training.texts import Sides
 
 LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
 SHORT_CONTEXT = 128
 MOST_FITTED = 4096  # the longest context that a new model gets unasked, for its longest pair
+LONGEST_SAMPLE = 256  # and for its longest short sample
 
 
 class Batch(NamedTuple):
     tokens: Int[Array, "batch time+1"]
     loss_weights: Float[Any, "batch time"]  # how much each target counts: 0 for a prompt or padding
+
+    @classmethod
+    def shaped(cls, rows: int, time: int) -> "Batch":
+        """With shapes in place of arrays, for tracing."""
+        return cls._make(
+            [jax.ShapeDtypeStruct((rows, time + 1), "int32"), jax.ShapeDtypeStruct((rows, time), "float32")]
+        )
 
     @property
     def inputs(self) -> Int[Array, "batch time"]:
@@ -58,10 +69,8 @@ class Data:
 
     def batch(self, step: int) -> Batch:
         """A function of the seed and the step alone, so resuming needs no state. The first step is 1."""
-        begins, loss_weights = self.batches.at(step - 1)
-        length = loss_weights.shape[1] + 1
-        read = functools.partial(self.batches.store.tokens, length=length)
-        return Batch(devices.load_rows(begins, length, read), loss_weights)
+        places, loss_weights = self.batches.at(step - 1)
+        return Batch(devices.load_rows(places, self.batches.store.at), loss_weights)
 
     def epochs(self, steps: int) -> float:
         return steps * self.batches.size / self.batches.per_epoch
@@ -77,14 +86,42 @@ def _keys(seed: Array, index: int, rows: int) -> Array:
     return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
 
 
-def make_tokenizer(config: TrainConfig, text: Corpus, start: Checkpoint | None, given: Tokenizer | None) -> Tokenizer:
-    name = config.tokenizer
-    tokenizer = start.tokenizer if start else Tokenizer.named(str(name))
-    if not tokenizer:
-        tokenizer = train_bpe(text.sample(), vocab_size(str(name)))
-        if tokenizer.vocab_size < vocab_size(str(name)):
-            log.info(f"The text is too short for {name}, so the vocabulary has {tokenizer.vocab_size} tokens.")
+def make_tokenizer(name: object, text: Corpus, base: Checkpoint | None, given: Tokenizer | None) -> Tokenizer:
+    """A tuned model keeps its own. A new one's is told what kind of text it is for."""
+    if base:
+        tokenizer = copy.copy(base.tokenizer)
+    else:
+        tokenizer = copy.copy(given or Tokenizer.named(str(name)) or _learn_bpe(text, vocab_size(name) or 0))
+        tokenizer.samples, tokenizer.unspaced = text.stats.are_samples, ""
+        if not text.stats.chats:
+            tokenizer.chat_template = None
     return with_template(tokenizer) if text.stats.chats else tokenizer
+
+
+def _learn_bpe(text: Corpus, size: int) -> Tokenizer:
+    sample = list(text.sample())
+    pattern = WORDS_WITH_MARKS if has_marks(sample) else WORDS
+    tokenizer = train_bpe(sample, size, pattern)
+    if tokenizer.vocab_size < size:
+        log.info(f"The text has too few different words for bpe:{size}, so its vocabulary is {tokenizer.vocab_size}.")
+    return tokenizer if pattern == WORDS else with_words(tokenizer, pattern)
+
+
+def unspaced(store: TokenStore, is_tuned: bool) -> str:
+    """The characters that are always followed directly by more text. `task` puts no space after those.
+
+    Of pairs, only the place where prompt and completion meet counts. Prose has spaces, so none of its characters do.
+    """
+    decode = store.tokenizer.decode
+    if store.has_pairs:
+        bodies = store.extents[:: max(1, len(store.extents) // 2000), 1]
+        joins = {(decode(row[:4])[-1], decode(row[4:])[0]) for row in store.tokens(bodies - 4, 8)}
+    elif is_tuned or store.template:
+        return store.tokenizer.unspaced
+    else:
+        text = decode(store.span(0, min(len(store), 2**17)))
+        joins = set(pairwise(text)) if store.has_short_samples or " " not in text else set()
+    return "".join(sorted({a for a, b in joins if not b.isspace()} - {a for a, b in joins if b == " "}))
 
 
 def choose_context(
@@ -111,6 +148,8 @@ def choose_context(
                 f"{count:,} of {len(store.lengths):,} {kind} exceed the context of {context}. They lose the beginning "
                 f"of the prompt, and then the end of the answer. --context {fitting} fits them all."
             )
+    elif store.has_short_samples and not (given or is_tuned):
+        context = max(context, min(LONGEST_SAMPLE, 8 * math.ceil(store.lengths.max() / 8)))
     require(
         store.has_loss_mask or len(store) > context,
         f"Too little text: {name} has {len(store) - 1} tokens, fewer than the context of {context}. "

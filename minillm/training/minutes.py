@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from minillm.model.config import ModelConfig
 from minillm.system import devices, hardware
 from minillm.system.progress import log
-from minillm.text.corpus import Corpus
+from minillm.text.corpus import Corpus, CorpusStats
+from minillm.text.tokenizer import Tokenizer
 from minillm.training.compiled import CompiledStep
-from minillm.training.config import COMMON, DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, vocab_size
+from minillm.training.config import DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, vocab_size
 from minillm.training.data import Data, dropout_rng
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
 MOST_EPOCHS = 20  # past these, more steps only memorise
+FEWEST_FOR_A_RULE = 2000  # steps, since a model may find the rule behind its pairs long after it has memorised them
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
@@ -30,30 +32,55 @@ def work_of_a_step(layers: int, width: int, vocabulary: int, context: int, batch
     return 6 * (2 * blocks + vocabulary * width) * (batch_size * context + 700)
 
 
-def rule(work: float, characters: int, given: TrainConfig) -> dict[str, Any]:
+def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | None = None) -> dict[str, Any]:
     """A new model for this much work and text. What follows from a given setting follows from the user's value.
 
     The constants are the best of `benchmarks/sweep.py` at a scale of 1. docs/training.md names the exponents' sources.
     """
-    scale = min(work, 200 * max(characters, 30_000) ** 2) / 4e12  # a short text cannot use more
-    layers, width = min(SHAPES, key=lambda shape: abs(math.log(12 * shape[0] * shape[1] ** 2 / (1e5 * scale**0.5))))
-    layers, width = given.layers or layers, given.width or width
-    vocabulary = _power_of_two(min(4900 * scale**0.25, 4.5 * characters**0.5), 512, 32768)
-    vocabulary = vocab_size(given.tokenizer) if given.tokenizer else vocabulary
+    scale = _scale(work, characters)
+    layers, width = _shape(scale, given, SHAPES)
+    vocabulary = vocabulary or _power_of_two(min(4900 * scale**0.25, 4.5 * characters**0.5), 512, 32768)
     context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
     batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
     tokens = 4e12 * scale / work_of_a_step(layers, width, vocabulary, context, batch_size) * batch_size * context
-    epochs = min(MOST_EPOCHS, (3 if vocabulary > 257 else 1) * tokens / characters)
     return {
         "tokenizer": f"bpe:{vocabulary}",
         "layers": layers,
-        "width": width,
-        "context": context,
+        **_fitting_heads(width, given, size=64),
+        "context": max(1, min(context, characters // 64)),
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
-        "weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1),
-        "dropout": 0.15 if epochs > 6 else 0.0,
+        **_regularisation(epochs=(3 if vocabulary > 257 else 1) * tokens / characters),
     }
+
+
+def rule_for_short_documents(work: float, stats: CorpusStats, given: TrainConfig) -> dict[str, Any]:
+    """A small language has few words and exact rules. Many small heads and many gentle steps find those."""
+    scale = _scale(work, stats.characters) / 4
+    layers, width = _shape(scale, given, SHAPES[1:])
+    length = stats.characters / sum(stats.documents.values()) + 1 if stats.has_loss_mask else given.context or 64
+    batch_size = given.batch_size or _power_of_two(1400 * max(1, scale) ** 0.33 / length, 8, 4096)
+    tokens = 16e12 * scale / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size * length
+    return {
+        "layers": layers,
+        **_fitting_heads(width, given, size=16),
+        "batch_size": batch_size,
+        "learning_rate": float(f"{0.005 * (64 / width) ** 0.5:.2g}"),
+        **_regularisation(epochs=0 if stats.has_loss_mask else tokens / stats.characters),
+    }
+
+
+def _scale(work: float, characters: int) -> float:
+    return min(work, 200 * max(characters, 30_000) ** 2) / 4e12  # a short text cannot use more
+
+
+def _shape(scale: float, given: TrainConfig, shapes: list[tuple[int, int]]) -> tuple[int, int]:
+    layers, width = min(shapes, key=lambda shape: abs(math.log(12 * shape[0] * shape[1] ** 2 / (1e5 * scale**0.5))))
+    return given.layers or layers, given.width or width
+
+
+def _regularisation(epochs: float) -> dict[str, float]:
+    return {"weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1), "dropout": 0.15 if epochs > 6 else 0.0}
 
 
 def _power_of_two(value: float, low: int, high: int) -> int:
@@ -87,7 +114,9 @@ def hold_out(request: TrainConfig) -> int | None:
     return None if request.val_data else request.hold_out or min(characters, 10**6)
 
 
-def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadline: float) -> dict[str, Any]:
+def choose(
+    request: TrainConfig, text: Corpus, base: ModelConfig | None, tokenizer: Tokenizer | None, deadline: float
+) -> dict[str, Any]:
     """All but the steps, which are counted once real ones have been timed."""
     work = _work_per_second() * max(3, _left(deadline) - 15)
     if base and request.drafts_only:
@@ -95,31 +124,31 @@ def choose(request: TrainConfig, text: Corpus, base: ModelConfig | None, deadlin
     elif base:  # at least a hundred steps, of at least 256 tokens
         tokens = work / (6 * (24 * base.layers * base.width**2 + base.vocab_size * base.width)) / 100
         context = request.context or min(base.context, _power_of_two(tokens / 4, 64, 1024))
-        chosen = {
-            "context": None if text.stats.has_loss_mask else context,
-            "batch_size": 4 if base.width >= 512 else 16,
-        }
+        chosen = {"context": context, "batch_size": 4 if base.width >= 512 else 16}
         chosen["learning_rate"] = float(f"{min(1e-3, 1e-4 * (768 / base.width) ** 1.5):.1g}")
         chosen |= {"val_tokens": 2**9 if base.width >= 512 and work < 1e15 else 2**12}
     elif request.preset:
         chosen = {}
+    elif text.stats.are_short:
+        chosen = rule_for_short_documents(work, text.stats, request)
     else:
-        chosen = {**COMMON.given(), **rule(work, text.stats.characters, request)}
-        chosen |= _fitting_heads(chosen["width"], request)
-        context = max(1, min(chosen["context"], text.stats.characters // 64))
-        chosen["context"] = None if text.stats.has_loss_mask else context
+        chosen = rule(
+            work, text.stats.characters, request, tokenizer.vocab_size if tokenizer else vocab_size(request.tokenizer)
+        )
+    if text.stats.has_loss_mask:  # the context will fit the longest
+        chosen.pop("context", None)
     unit = jax.device_count() * (request.accumulate or 1)
     batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
     chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
     return chosen
 
 
-def _fitting_heads(width: int, request: TrainConfig) -> dict[str, object]:
-    """Heads of about 64, or of 32 in a narrow model, that agree with what the user gave."""
+def _fitting_heads(width: int, request: TrainConfig, size: int) -> dict[str, int]:
+    """Two or more heads of about this size, that agree with what the user gave."""
     group = request.heads or request.kv_heads or 1  # RoPE needs each head's size to be even
     width = request.width or math.ceil(width / (2 * group)) * 2 * group
     fitting = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
-    return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // 64)))}
+    return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // size)))}
 
 
 def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
@@ -156,6 +185,8 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
     epochs = TUNING_EPOCHS if plan.config.init else MOST_EPOCHS
     enough = max(10, epochs * data.batches.per_epoch // data.batches.size)
+    if data.val_store.has_pairs and data.sides.train.stats.are_short and not plan.config.init:
+        enough = max(enough, FEWEST_FOR_A_RULE)
     if enough < fitting:
-        log.info(f"This run ends early: it would overfit after reading the text {epochs} times. More text would help.")
+        log.info("This run ends early: it would overfit with more passes over the text. More text would help.")
     return max(min(max(10, fitting), enough), plan.pause_at or 0)

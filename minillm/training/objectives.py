@@ -25,12 +25,13 @@ from minillm.model.tiling import in_chunks
 from minillm.model.weights import Params, assemble
 from minillm.system import devices
 from minillm.system.progress import Reporter
+from minillm.text.store import TokenStore
 from minillm.training.data import Batch, Data
 from minillm.training.plan import Metrics, Recipe, TrainState
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
 OUR_METRICS = re.compile(
-    r"step|loss|val_loss|order_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+"
+    r"step|loss|val_loss|val_exact|order_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+"
 )
 
 
@@ -43,9 +44,13 @@ class Drafts:
     loss: float
 
 
+Report = tuple[Evaluation, Drafts | None, float | None]  # the last is `exact`
+
+
 class Validation(NamedTuple):
     loss: float
     noise: float = math.inf  # how far another sample of the same text could move it: twice its standard error
+    exact: float | None = None  # of pairs, the share whose whole answer greedy decoding gives
 
     @classmethod
     def of(cls, losses: list[np.ndarray]) -> "Validation":
@@ -111,18 +116,23 @@ class Objective:
         return math.ceil(len(data.val_store) / self.plan.val_tokens)
 
     def validate(self, state: TrainState, data: Data) -> Validation:
-        scored = target_logprobs(self.trained_model(state), data.val_store, data.sliding, every=self.one_in(data))
+        return self.measure(self.trained_model(state), data, self.one_in(data))
+
+    def measure(self, model: GPT, data: Data, every: int) -> Validation:
+        store = data.val_store
         try:
-            sample = [-logprobs for _, logprobs in scored]
+            scored = list(target_logprobs(model, store, data.sliding, every=every, judge=store.has_pairs))
         except NotFinite:
             return Validation(math.nan)
-        require(sample, "The sample of the validation text holds no target. Raise --val-tokens.")
-        return Validation.of(sample)
+        require(scored, "The sample of the validation text holds no target. Raise --val-tokens.")
+        validation = Validation.of([-logprobs for _, logprobs, _ in scored])
+        return validation._replace(exact=_exact(store, scored)) if store.has_pairs else validation
 
-    def report(self, state: TrainState, data: Data, progress: Reporter) -> tuple[Evaluation, Drafts | None]:
+    def report(self, state: TrainState, data: Data, progress: Reporter) -> Report:
         """On all the validation text."""
         model, breakdown = self.trained_model(state), Breakdown(data.sides.val, data.val_store)
-        return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data)
+        exact = self.measure(model, data, 1).exact if data.val_store.has_pairs else None
+        return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data), exact
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
         return None
@@ -177,6 +187,18 @@ class Distillation(Objective):
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
         return _assess(model, data, 1)
+
+
+def _exact(store: TokenStore, scored: list[tuple[np.ndarray, np.ndarray, bool]]) -> float | None:
+    """Greedy decoding gives an answer if each of its tokens is the likeliest. One scored in part is left out."""
+    _, bodies, ends = store.extents[:, :3].T
+    targets, wrong = np.zeros((2, len(ends)))
+    for places, _, is_greedy in scored:
+        pair = ends.searchsorted(places[0], side="right")
+        targets[pair] += len(places)
+        wrong[pair] += not is_greedy
+    is_whole = targets == ends - bodies
+    return float(np.mean(wrong[is_whole] == 0)) if is_whole.any() else None
 
 
 def token_order_loss(model: GPT, hidden: Array, micro_batch: Batch, batch: Batch) -> Array:

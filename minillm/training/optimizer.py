@@ -58,6 +58,9 @@ def muon_or_adamw(plan: Recipe, roles: dict[str, str], lr: Any) -> optax.Gradien
         nesterov, muon = optax.trace(0.95, nesterov=True).update(matrices, momentum)
         directions |= orthogonalize_each(nesterov, plan.model.width)
 
+        if "wte.weight" in directions:  # a token's row gets a gradient only when that token is read
+            directions["wte.weight"] *= plan.embedding_rate
+
         decay = {name: plan.weight_decay * (roles[name] in MATRICES) for name in params}
         updates = {name: -lr * (directions[name] + decay[name] * x) for name, x in params.items()}
         opt_state = {f"momentum.{name}": x for name, x in (adam.mu | muon.trace).items()}

@@ -1,7 +1,7 @@
 """What a run is: its settings, each with a value that no longer changes, and the state that its steps pass on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ from minillm.model.gpt import GPT
 from minillm.model.weights import Params
 from minillm.runs.resuming import Settings
 from minillm.storage import native
-from minillm.training.config import TrainConfig, as_flags
+from minillm.storage.checkpoint import Checkpoint
+from minillm.training.config import OUR_OPTIMIZERS, TrainConfig, as_flags
 
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target
 Optimizer = Callable[[Any], optax.GradientTransformation]  # from a learning rate
+OnValidation = Callable[[Checkpoint], Mapping[str, Any] | None]  # gives more metrics, or none
 
 
 class TrainState(NamedTuple):
@@ -46,6 +48,7 @@ class Recipe:
     accumulate: int | None  # None leaves it to what fits
     optimizer: str
     learning_rate: float
+    embedding_rate: float
     warm_up: float
     decay: float
     weight_decay: float
@@ -81,7 +84,7 @@ class Plan(Recipe):
         """That repeat the run."""
         left_out = ["out", "minutes", "pause_at", "epochs", "flops"]
         if self.own.optimizer:
-            left_out += ["optimizer", "weight_decay"]
+            left_out += OUR_OPTIMIZERS
         given = self.config.given() | {"steps": self.steps}
         return as_flags({name: value for name, value in given.items() if name not in left_out})
 

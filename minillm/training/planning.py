@@ -24,6 +24,7 @@ from minillm.text.store import TokenStore
 from minillm.training import minutes
 from minillm.training.compiled import CompiledStep, require_room
 from minillm.training.config import (
+    OUR_OPTIMIZERS,
     TUNING_EPOCHS,
     TUNING_STEPS,
     TrainConfig,
@@ -31,7 +32,7 @@ from minillm.training.config import (
     model_config,
     with_defaults,
 )
-from minillm.training.data import Data, choose_context, make_tokenizer
+from minillm.training.data import Data, choose_context, make_tokenizer, unspaced
 from minillm.training.plan import OwnCode, Plan, Recipe
 from minillm.training.request import Request
 
@@ -50,14 +51,18 @@ def prepare(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Recip
     if earlier:
         tokenizer = native.read_tokenizer(earlier.folder)
     else:
-        tokenizer = make_tokenizer(config, sides.train, request.base, request.tokenizer)
-    store, val_store = (TokenStore.cached(text, tokenizer, progress) for text in (sides.train, sides.val))
+        tokenizer = make_tokenizer(config.tokenizer, sides.train, request.base, request.tokenizer)
+    is_older = bool(earlier and earlier.training["older_batches"])  # it keeps the tokens and padding that it began with
+    store, val_store = (TokenStore.cached(text, tokenizer, progress, is_older) for text in (sides.train, sides.val))
+    if not earlier:
+        tokenizer.unspaced = unspaced(store, is_tuned=bool(config.init))
     context, window = choose_context(deciding["context"], model, bool(config.init), store, val_store, sides.train.name)
     if not config.init:
         model = replace(model, vocab_size=tokenizer.vocab_size, context=context)
     # A model that is tuned on the text that it was trained on must not meet the same batches again.
     order = earlier.training["order"] if earlier else config.seed ^ int((deciding["init"] or "0")[:8], 16)
-    batches = Batches(store, context, deciding["batch_size"], order, deciding["weights"])
+    least_time = 32 if is_older else min(32, int(store.lengths.max()))
+    batches = Batches(store, context, deciding["batch_size"], order, deciding["weights"], least_time)
     data = Data(
         batches, sides, val_store, SlidingWindow.choose(model, window), _usable_params(request.base, model, own)
     )
@@ -109,9 +114,10 @@ def _choose(request: Request, text: Corpus, deadline: float) -> Settings:
     asked, chosen = request.asked, {}
     if asked.minutes:
         base = request.base.model.config if request.base else None
-        values = request.filled(minutes.choose(asked, text, base, deadline)).given()
+        rule = minutes.choose(asked, text, base, request.tokenizer, deadline)
+        values = request.filled(rule).given()
         chosen = {name: value for name, value in values.items() if getattr(asked, name) is None}
-        if request.context_is_open:
+        if "context" not in rule:  # the preset's may yet grow to fit the text
             chosen.pop("context", None)
     usual, unit = request.filled(chosen).batch_size or 1, jax.device_count() * (asked.accumulate or 1)
     if usual % unit and not asked.batch_size:
@@ -122,7 +128,7 @@ def _choose(request: Request, text: Corpus, deadline: float) -> Settings:
 def _check_call(config: TrainConfig, own: OwnCode) -> None:
     require(isinstance(config, TrainConfig), "train takes its settings as TrainConfig(data=..., ...).")
     require_model_class(own.model)
-    for name in "optimizer", "weight_decay":
+    for name in OUR_OPTIMIZERS:
         require(not own.optimizer or getattr(config, name) is None, f"optimizer= replaces {flag(name)}. Drop one.")
     if not config.minutes:
         config = with_defaults(config)

@@ -41,7 +41,7 @@ def _figures(step_fn: CompiledStep, plan: Plan, data: Data, schedule: Callable) 
         longer = replace(plan, steps=steps, learning_rate=1.0)
         rates = np.array([schedule(longer, step) for step in range(1, steps + 1, math.ceil(steps / 1000))])
         figures[f"schedule:{steps}"] = float(rates @ (2 + noise("schedule", rates.shape)))
-    drawn = [batches.at(step)[0] for step in (0, 1, 1 + batches.per_epoch // batches.size)]
+    drawn = [batches.at(step)[0][:, 0] for step in (0, 1, 1 + batches.per_epoch // batches.size)]
     figures["batches"] = zlib.crc32(np.array(drawn, "<i8").tobytes())
     length = batches.at(0)[1].shape[1]
     if plan.model.dtype != "float32":

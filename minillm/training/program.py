@@ -73,8 +73,7 @@ class Program:
             params = params_of(construct(plan.own.model, model, jax.random.key(0)))
             return params, make_optimizer(plan, 1.0).init({name: params[name] for name in self.step_fn.shapes.params})
 
-        rows, time = plan.batch_size, plan.context
-        batch = Batch._make([Shape((rows, time + 1), "int32"), Shape((rows, time), "float32")])
+        batch = Batch.shaped(plan.batch_size, plan.context)
         with hardware.as_one_cpu(), jax.default_prng_impl("threefry2x32"), jax.default_matmul_precision("highest"):
             traced = jax.make_jaxpr(step)(self.step_fn.shapes, batch, Shape((), "float32"))
             return {"step": fingerprint(traced), "start": fingerprint(jax.make_jaxpr(start)())}

@@ -17,17 +17,19 @@ from minillm.runs.resuming import Saved, Settings
 from minillm.storage import native, runs, sources
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.system import hardware
+from minillm.system.fingerprint import digest
 from minillm.system.progress import log
 from minillm.text.corpus import Corpus
 from minillm.text.hold_out import HOLD_OUT
+from minillm.text.tokenizer import Tokenizer
 from minillm.training import minutes
-from minillm.training.config import TrainConfig, fill, model_config, with_defaults
+from minillm.training.config import TrainConfig, fill, model_config, vocab_size, with_defaults
 from minillm.training.plan import OwnCode
 from minillm.training.texts import Sides, Texts
 
 # These flags decide a run's result as they stand. Any other belongs to the model, is known by content, or is free.
 DECIDING = ["steps", "batch_size", "learning_rate", "warm_up", "decay", "weight_decay", "clip", "freeze_trunk", "seed"]
-DECIDING += ["val_tokens"]
+DECIDING += ["val_tokens", "embedding_rate"]
 
 
 class Request:
@@ -35,10 +37,12 @@ class Request:
         self.asked, self.own, self.out = asked, own, Path(asked.out).expanduser() if asked.out else None
         self.base = self._initial_model()
         self.init = self.base and _digest(params_of(self.base.model))
-        self.tokenizer = None
+        self.tokenizer = _given_tokenizer(asked.tokenizer)
         self.texts = Texts(asked)
         self.hold_out = minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out
-        self.context_is_open = not asked.context and bool(asked.init or self.texts.text.stats.has_loss_mask)
+        stats = self.texts.text.stats
+        fits_the_text = stats.has_loss_mask or (stats.are_samples and stats.are_short)
+        self.context_is_open = not asked.context and bool(asked.init or fits_the_text)
 
     def _initial_model(self) -> Checkpoint | None:
         base: Any = self.asked.init
@@ -93,7 +97,11 @@ class Request:
 
     def filled(self, chosen: Settings) -> TrainConfig:
         """A flag wins over what was chosen, and that over the preset."""
-        return with_defaults(fill(self.asked, chosen | {"hold_out": self.hold_out}))
+        defaults: Settings = {"hold_out": self.hold_out}
+        is_new = not (self.asked.init or str(self.asked.preset).startswith("gpt2"))
+        if is_new and self.texts.text.stats.are_short:  # so that no prompt ends inside a token
+            defaults["tokenizer"] = "bytes"
+        return with_defaults(fill(self.asked, defaults | chosen))
 
     def sides(self, earlier: Saved | None) -> Sides:
         """A run goes on with the hold-out that it began with."""
@@ -135,9 +143,17 @@ class Request:
             model_class=native.class_name(own.model),
             loss=_name_of(own.loss),
             optimizer=f"{_name_of(own.optimizer)}()" if own.optimizer else config.optimizer,
-            tokenizer=config.tokenizer,
+            tokenizer=digest(self.tokenizer.identity)[:12] if self.tokenizer else config.tokenizer,
             context=chosen.get("context") if self.context_is_open else config.context,
         )
+
+
+def _given_tokenizer(name: Any) -> Tokenizer | None:
+    """One that is read from files."""
+    try:
+        return None if name is None or vocab_size(name) else sources.load_tokenizer(name)
+    except UsageError as error:
+        raise UsageError(f"--tokenizer takes bytes, gpt2, bpe:SIZE, a tokenizer.json or a model. {error}") from None
 
 
 def _digest(params: Params) -> str:

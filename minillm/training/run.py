@@ -1,11 +1,12 @@
 """What happens around the steps: finding the folder, logging, saving, and stopping when asked."""
 
 import contextlib
+import json
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,13 @@ from minillm.runs import resuming
 from minillm.runs.folder import RunFolder
 from minillm.storage import behaviour, compatibility, runs
 from minillm.storage.checkpoint import Checkpoint, misfit
+from minillm.storage.sources import on_device
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training.compiled import by_name, on_host
 from minillm.training.data import Batch, coverage
-from minillm.training.objectives import Drafts, Validation
-from minillm.training.plan import Metrics, TrainState
+from minillm.training.objectives import OUR_METRICS, Drafts, Report
+from minillm.training.plan import Metrics, OnValidation, TrainState
 from minillm.training.probe import with_noise
 from minillm.training.program import Program
 
@@ -50,18 +52,21 @@ class TrainResult:
     flags: list[str] = field(hash=False)  # repeat the run, with every choice spelled out
     drafts: Drafts | None = field(default=None, hash=False)  # with look-ahead heads
     source_epochs: dict[str, float] = field(default_factory=dict, hash=False)  # passes over each --data
+    val_exact: float | None = None  # of pairs, the share of held-out answers that greedy decoding gives whole
+    example: dict[str, str] | None = field(default=None, hash=False)  # a held-out `prompt` and its `completion`
 
 
 @dataclass
 class Run:
     folder: RunFolder
     program: Program
+    on_validation: OnValidation | None
     progress: Reporter
     signals: contextlib.ExitStack  # puts their handlers back
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, program: Program, progress: Reporter) -> Iterator["Run"]:
+    def open(cls, program: Program, on_validation: OnValidation | None, progress: Reporter) -> Iterator["Run"]:
         """In --out, or else the first folder that holds a run of these settings and this code, or else a new one."""
         plan, out = program.plan, program.plan.config.out
         paths = [Path(out).expanduser()] if out else resuming.default_folders(plan.settings, plan.name)
@@ -71,7 +76,7 @@ class Run:
             )
         for path in paths:
             with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
-                run = cls(folder, program, progress, signals)
+                run = cls(folder, program, on_validation, progress, signals)
                 if not (cause := run._resume()):
                     yield run
                     return
@@ -177,6 +182,7 @@ class Run:
         length = data.batch(self.step + 1).loss_weights.shape[1]
         self.step_fn.begin_compiling(length, plan.accumulate or 1)
         self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
+        self.step_fn.flops(length)
         self.step_fn.compile(length)
         self.folder.begin(self.step, plan.settings, self.chosen, self.is_longer, plan.tensorboard)
         state = self.step_fn.make_state(self.arrays, self.step)
@@ -219,10 +225,10 @@ class Run:
         self.seconds += self._clock() - self.mark
         self.mark = self._clock()
 
-    def _write_row(self) -> None:
+    def _write_row(self, measured: Mapping[str, Any] = {}) -> None:
         if self.row:
             self._fetch()
-            row, self.row = self.row, {}
+            row, self.row = {**self.row, **measured}, {}
             self.speed = (row["tokens"] - self.began[0]) / max(1e-9, self.seconds - self.began[1])
             self.folder.record(row, self.seconds)
             detail = f"loss {row['loss']:.3f}, {self.speed:,.0f} tokens/s"
@@ -233,10 +239,12 @@ class Run:
             kept = f"The checkpoint of step {self.saved_step} is untouched" if self.saved_step else "Nothing was saved"
             raise RunError(f"{what} not finite at step {self.step}. {kept}. Start a run with a lower --learning-rate.")
 
-    def log_validation(self, validation: Validation) -> None:
-        loss = validation.loss
+    def validate(self, state: TrainState) -> None:
+        validation = self.step_fn.objective.validate(state, self.data)
+        loss, exact = validation.loss, validation.exact
         self._require_finite(loss, "The validation loss is")
-        log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}.")
+        right = "" if exact is None else f", and {exact:.1%} of the answers are right"
+        log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}{right}.")
         if self.best_loss is None or loss < self.best_loss:
             self.best_step, self.best_loss, self.rising = self.step, loss, False
         elif loss > self.best_loss + validation.noise and not self.rising:
@@ -245,8 +253,26 @@ class Run:
                 f"Validation loss has turned upward from {self.best_loss:.4f} at step {self.best_step}, which stays "
                 "the best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
             )
-        self.row["val_loss"], self.mark = loss, self._clock()
-        self._write_row()
+        measured = {"val_loss": loss} if exact is None else {"val_loss": loss, "val_exact": exact}
+        if self.on_validation:
+            measured |= self._own_measures(self.on_validation(on_device(self._checkpoint(state))))
+        self.mark = self._clock()
+        self._write_row(measured)
+
+    def _own_measures(self, returned: Any) -> dict[str, Any]:
+        """As JSON has them. It has no NaN, so that is null."""
+        require(isinstance(returned, Mapping | None), "on_validation must return a dictionary, or nothing.")
+        for name in returned or ():
+            is_free = isinstance(name, str) and name not in self.row and not OUR_METRICS.fullmatch(name)
+            require(is_free, f"The metric {name!r} needs another name: it must be text, and none of ours.")
+        text = json.dumps(dict(returned or {}), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+        return json.loads(text, parse_constant=lambda _: None)
+
+    def _checkpoint(self, state: TrainState) -> Checkpoint:
+        """With copies of the weights, since the next step uses the state up."""
+        params = {name: x.copy() for name, x in on_host(state.params | state.frozen).items()}
+        model, tokenizer = assemble(self.plan.model, params, self.plan.own.model), self.data.batches.store.tokenizer
+        return Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
 
     def _checkpoints_due(self) -> list[str]:
         plan, step = self.plan, self.step
@@ -270,6 +296,7 @@ class Run:
             "settings": plan.deciding,
             "chosen": self.chosen,
             "tail": self.data.sides.tail,
+            "older_batches": self.data.batches.store.doubles_start,
             "order": self.data.batches.seed,
             "keep": self.keep,
             "best_step": self.best_step,
@@ -292,7 +319,9 @@ class Run:
         path, best_step = self.folder.path, self.best_step or self.step
         if self.folder.writer and runs.earlier_runs(path):
             best_step = runs.read_header(runs.best_checkpoint(path, weights=False))["step"]
+        pair = next(self.data.sides.val.documents()) if self.data.val_store.has_pairs else None
         return dict(
+            example=pair and {"prompt": pair.prompt, "completion": "".join(pair.blocks)},
             run=str(path),
             step=self.step,
             steps=self.plan.steps,
@@ -305,7 +334,7 @@ class Run:
             flags=self.plan.flags,
         )
 
-    def finish(self, report: tuple[Evaluation, Drafts | None]) -> TrainResult:
+    def finish(self, report: Report) -> TrainResult:
         result = TrainResult(
             **self._standing(),
             parameters=count_parameters(self.step_fn.model).total,
@@ -314,7 +343,8 @@ class Run:
             tokens_per_second=self.speed,
             validation=report[0],
             drafts=report[1],
+            val_exact=report[2],
         )
         if self.step == self.plan.steps:
-            self.folder.finish(asdict(result))
+            self.folder.finish(asdict(result) | {"example": None})  # a run's folder holds none of its text
         return result

@@ -13,7 +13,7 @@ from minillm.storage import native, runs
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system.progress import log
 from minillm.text import hold_out
-from minillm.text.corpus import Corpus, joined, require_fields_apply
+from minillm.text.corpus import Corpus, joined, require_options_apply
 from minillm.text.files import ReadOptions
 from minillm.text.hold_out import HOLD_OUT, NO_KEYS, Seen
 from minillm.text.splits import find_scored, find_splits
@@ -33,11 +33,11 @@ class Texts:
     """`text` is free of every held-out split. `val` is the validation text that came with it, if any did."""
 
     def __init__(self, config: TrainConfig):
-        reading = ReadOptions(config.text_field, config.prompt_field, config.encoding)
+        reading = ReadOptions(config.text_field, config.prompt_field, config.encoding, config.lines)
         text, val, tests = _open_data(config.data, reading)
         self.name, self.order = _name_for_a_folder(config.data), [*text.sources, *val.sources]
         given = config.val_data and _open_val_data(config.val_data, reading)
-        require_fields_apply(reading, [*text.files, *(given or val).files])
+        require_options_apply(reading, [*text.files, *(given or val).files])
 
         if text.stats.splits - {None, "train"}:
             log.info(f"Not training on the rows of {text.name} whose split is validation or test.")

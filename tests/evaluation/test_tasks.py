@@ -113,7 +113,7 @@ def test_an_answer_is_a_number_or_a_letter():
 
 def test_a_model_that_adds_a_start_token_is_scored_with_exactly_one():
     plain, starting = random_checkpoint(), copy.copy(BYTES)
-    starting.starts_prompts = True
+    starting.adds_start = True
     pairs = [("the", " cat"), ("<|endoftext|>the", " cat"), ("", "cat")]
     bare, typed, empty = (x.logprob for x in score(plain, pairs))
     assert abs(bare - typed) > 0.01

@@ -14,8 +14,7 @@ from minillm.system.progress import quiet
 from minillm.text import units
 from minillm.text.batches import Batches
 from minillm.text.store import TokenStore
-from minillm.training.objectives import Validation
-from minillm.training.run import Run
+from minillm.training.objectives import Objective, Validation
 from minillm.training.texts import Texts
 
 
@@ -146,7 +145,7 @@ def test_each_source_gives_its_share_of_the_sequences(weights, size, pairs):
     store = TokenStore.cached(Corpus("three", {letter: source(letter) for letter in "abc"}), BYTES, quiet)
     batches, counts = Batches(store, 8, size, 0, weights), Counter()
     for step in range(20):
-        rows = store.tokens(batches.at(step)[0], 2 if pairs else 9)
+        rows = store.at(batches.at(step)[0])[:, : 2 if pairs else 9]
         assert len(rows) == size and all(len(set(row) - {256}) == 1 for row in rows)
         counts.update(chr(row[1]) for row in rows)
     for letter, weight in zip("abc", weights, strict=True):
@@ -173,7 +172,7 @@ def test_training_and_scoring_give_a_row_for_each_source(cli, tmp_path):
 
 @pytest.mark.parametrize(("rise", "warns"), [(0.05, False), (0.2, True)])
 def test_overfitting_is_a_rise_beyond_the_noise(prose, tmp_path, monkeypatch, caplog, rise, warns):
-    losses, real = iter([2.0, 2.0 + rise]), Run.log_validation
-    monkeypatch.setattr(Run, "log_validation", lambda run, _: real(run, Validation(next(losses), 0.1)))
+    losses = iter([2.0, 2.0 + rise])
+    monkeypatch.setattr(Objective, "validate", lambda *_: Validation(next(losses), 0.1))
     train(TrainConfig(data=prose, out=tmp_path / "run", **SMALL, eval_every=10))
     assert ("overfitting" in caplog.text) == warns

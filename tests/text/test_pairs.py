@@ -17,8 +17,8 @@ def corpus_of(folder, pairs):
 
 def sequences(batches):
     """Each row's text, parted where its weights begin and end."""
-    begins, weights = batches.at(0)
-    for tokens, counted in zip(batches.store.tokens(begins, weights.shape[1] + 1), weights, strict=True):
+    places, weights = batches.at(0)
+    for tokens, counted in zip(batches.store.at(places), weights, strict=True):
         first, last = np.flatnonzero(counted)[[0, -1]] + 1
         assert counted.sum() == last - first + 1
         yield tokens[:first].tolist(), tokens[first : last + 1].tolist()

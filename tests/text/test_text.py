@@ -187,9 +187,7 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_tokens_under_its_old_nam
 def test_an_epoch_visits_each_window_once(context, seed):
     store = TokenStore.cached(Corpus.from_texts(["".join(map(chr, range(127)))]), BYTES, quiet)
     windows = max(1, 128 // context - 1)
-    rows = (
-        store.tokens(Batches(store, context, windows, seed).at(0)[0], context + 1) + 1
-    ) % 257  # each token's index in the store
+    rows = (store.at(Batches(store, context, windows, seed).at(0)[0]) + 1) % 257  # each token's index in the store
     assert (np.diff(rows) == 1).all()
     assert (np.diff(np.sort(rows[:, 0])) == context).all()
 

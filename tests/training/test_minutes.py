@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import TrainConfig
+from minillm.text.corpus import CorpusStats
 from minillm.training import minutes
 from minillm.training.compiled import CompiledStep
 from minillm.training.config import TUNING_EPOCHS, fill, model_config, with_defaults
@@ -63,6 +64,7 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
 @given(
     st.floats(9, 20),
     st.floats(2, 11),
+    st.sampled_from([9, 30, 10**4]),
     st.fixed_dictionaries(
         {},
         optional=dict(
@@ -76,12 +78,13 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
         ),
     ),
 )
-def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, given):
-    corpus = SimpleNamespace(stats=SimpleNamespace(characters=int(10**text), has_loss_mask=False))
+def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, length, given):
+    counts = {"": int(10**text) // length + 1}
+    corpus = SimpleNamespace(stats=CorpusStats(int(10**text), counts, length == 9, False, True, set(), ""))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(minutes, "_work_per_second", lambda: 10**work / 45)
         asked = TrainConfig(minutes=1, **given)
-        config = with_defaults(fill(asked, minutes.choose(asked, corpus, None, minutes.time.monotonic() + 60)))
+        config = with_defaults(fill(asked, minutes.choose(asked, corpus, None, None, minutes.time.monotonic() + 60)))
     assert config.given().items() >= given.items() and model_config(config).layers >= 1
 
 

@@ -85,10 +85,10 @@ def test_tuning_on_the_same_text_meets_new_batches(config, tmp_path, monkeypatch
     seen, at = [], Batches.at
     monkeypatch.setattr(Batches, "at", lambda self, step: seen.append(self) or at(self, step))
     train(replace(config, steps=1))
-    first = set(at(seen[-1], 0)[0])
+    first = set(at(seen[-1], 0)[0][:, 0])
     settings = {name: SMALL[name] for name in ("batch_size", "dropout")}
     train(TrainConfig(data=config.data, init=config.out, out=tmp_path / "tuned", steps=1, optimizer="muon", **settings))
-    second = set(at(seen[-1], 0)[0])
+    second = set(at(seen[-1], 0)[0][:, 0])
     assert len(first) == len(second) == 8 and not first & second
 
 

@@ -54,7 +54,7 @@ def score_spans(
 ) -> Iterator[Scored]:
     """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
     alone, model = model, jax.device_put(model, devices.split_along(None))
-    done, free, share = 0, devices.memory_free(), share and not model.config.plain
+    done, free, share = 0, devices.memory_free((alone, model)), share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
         if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):

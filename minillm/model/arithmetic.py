@@ -1,6 +1,8 @@
 """How sums are rounded and laid on a device. Nothing here is needed to read the model."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,9 @@ def matmul(a: Array, b: Array | Int8Matrix, dtype: str, transposed: bool = False
     if b.ndim > 2:
         return _product(dtype, a.dtype, a, b)
     rows = a.reshape(-1, len(b))
-    if not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
+    if transposed and dtype == "float32" and _ONLY_BACKWARD.get() and hardware.platform() == "cpu":
+        result = _cpu_product(rows, b)
+    elif not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
         padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
         result = _product(dtype, a.dtype, padded, b)[: len(rows)]
     elif len(rows) == 1 and dtype == "bfloat16":  # as a product, XLA would first widen the whole matrix
@@ -36,7 +40,35 @@ def matmul(a: Array, b: Array | Int8Matrix, dtype: str, transposed: bool = False
 def _product(dtype: str, result: np.dtype, a: Array, b: Array) -> Array:
     if dtype == "bfloat16":
         return _bfloat16_product(result, a, b)
+    return _exact(a, b)
+
+
+def _exact(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")  # or GPUs round float32 too
+
+
+def _cpu_gradients(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """XLA's fast kernel refuses a transposed left operand, as in aᵀ·grad. The barriers make it transpose beforehand.
+
+    That pays for the LM head, and not for the blocks' smaller matrices.
+    """
+    (a, b), barrier = inputs, jax.lax.optimization_barrier
+    return _exact(grad, b.T), barrier(_exact(barrier(a.T), grad))
+
+
+_cpu_product = jax.custom_vjp(_exact)
+_cpu_product.defvjp(lambda a, b: (_exact(a, b), (a, b)), _cpu_gradients)
+_ONLY_BACKWARD = ContextVar("only backward", default=False)
+
+
+@contextlib.contextmanager
+def only_backward(is_so: bool) -> Iterator[None]:
+    """A gradient of our own rules out forward-mode derivatives, so it is for code that is known to take none."""
+    token = _ONLY_BACKWARD.set(is_so)
+    try:
+        yield
+    finally:
+        _ONLY_BACKWARD.reset(token)
 
 
 def _rounded(result: np.dtype, a: Array, b: Array) -> Array:

@@ -14,7 +14,7 @@ from minillm.model import source
 from minillm.model.auxiliary import sows
 from minillm.model.config import ModelConfig
 from minillm.model.layers import DropoutRng, fold_in
-from minillm.system import hardware
+from minillm.system import devices, hardware
 from minillm.system.progress import log
 
 Formula = Callable[..., Array]  # of q, k, v, a mask and dropout's keys
@@ -104,7 +104,7 @@ def in_chunks(
 ) -> Any:
     """function(hidden, targets), a chunk of time at a time if the logits that it makes would be too many."""
     batch, time, _ = hidden.shape
-    size = batch * time * config.vocab_size * config.lookahead / jax.device_count()
+    size = batch * time * config.vocab_size * config.lookahead / devices.sharing()
     if config.plain or size <= hardware.logits_at_once() or sows(function, hidden, targets):
         return function(hidden, targets)
     count = next((n for n in range(2, time) if size <= n * hardware.logits_at_once() and time % n == 0), time)

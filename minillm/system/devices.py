@@ -23,6 +23,27 @@ def split_along(axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
 
+def sharing() -> int:
+    """How many devices share the arrays that are being traced. Inside `summed`, each has its own."""
+    return 1 if jax.sharding.get_abstract_mesh().manual_axes else len(hardware.devices())
+
+
+def constrain(tree: Any, axis: int | None) -> Any:
+    """Tells the compiler that these arrays are to be `split_along(axis)`."""
+    return jax.lax.with_sharding_constraint(tree, split_along(axis)) if sharing() > 1 else tree
+
+
+def summed(function: Callable[..., Any], whole: Any, *rows: Any) -> Any:
+    """function(whole, *rows), where each device takes its own rows alone, and only the results are added up."""
+    split, copied = split_along(0), PartitionSpec()
+
+    @jax.shard_map(mesh=split.mesh, in_specs=(copied, split.spec), out_specs=copied, check_vma=False)
+    def total(whole: Any, rows: tuple) -> Any:
+        return jax.lax.psum(function(whole, *rows), AXIS)
+
+    return total(whole, rows)
+
+
 def state_sharding(shapes: Any, shard: str) -> Any:
     """`data` copies every array to every device. `fsdp` splits each along its first axis that divides evenly."""
 
@@ -97,9 +118,12 @@ def memory_needed(compile: Callable[[], jax.stages.Compiled]) -> float:
     return held + sizes.temp_size_in_bytes
 
 
-def memory_free() -> float:
-    """What a program may take, with a margin for all else. Every process must call this together."""
-    return from_first_host(0.9 * hardware.memory_per_device())
+def memory_free(arguments: Any = None) -> float:
+    """What a program may take with these `arguments`, beside other arrays. Every process must call this together."""
+    own, device = set(map(id, jax.tree.leaves(arguments))), jax.local_devices()[0]
+    others = (x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set)
+    in_use = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in others)
+    return from_first_host(max(0, 0.9 * hardware.memory_per_device() - in_use))
 
 
 def shortfall(needed: float, free: float) -> str:

@@ -1,9 +1,11 @@
 """The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
 
 import contextlib
+import math
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -54,12 +56,18 @@ def overlooks_a_gpu() -> bool:
     return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
 
 
+def gpu_remedy() -> str:
+    if sys.platform == "win32":
+        return "JAX has no GPU build for Windows. Install minillm inside WSL2, with the cuda extra."
+    return "Run `pip install -e '.[cuda]'` in the checkout, or '.[cuda12]' for a driver before 580."
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def memory_per_device() -> int:
-    """In bytes. CPU devices share the host's memory, or what a container may use of it."""
+    """In bytes. CPU devices share the host's memory, or what a container or a ulimit leaves of it."""
     if given := os.environ.get("MINILLM_MEMORY"):
         require(given.replace(".", "", 1).isdecimal(), f"MINILLM_MEMORY must be a number of gigabytes, not {given!r}.")
         return int(float(given) * 1e9)
@@ -67,6 +75,8 @@ def memory_per_device() -> int:
         return limit
     allowed = Path("/sys/fs/cgroup/memory.max")
     limits = [int(word) for word in allowed.read_bytes().split() if word.isdigit()] if allowed.exists() else []
+    if hasattr(process := psutil.Process(), "rlimit") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        limits.append(max(0, most - process.memory_info().vms))  # ulimit -v counts all that is mapped, used or not
     return min([psutil.virtual_memory().total, *limits]) // jax.local_device_count()
 
 
@@ -116,6 +126,11 @@ def fewest_rows() -> int:
 def logits_at_once() -> int:
     """On one device."""
     return 2**24 if platform() == "cpu" else 2**31
+
+
+def tokens_in_cache(vocab_size: int, gradient_bytes: int) -> float:
+    """Of a micro-batch on a CPU, whose logits then stay in its cache. It pays only beside a small gradient."""
+    return max(256, 2**20 // vocab_size) if platform() == "cpu" and gradient_bytes <= 2**23 else math.inf
 
 
 def tokens_at_once(width: int) -> int:

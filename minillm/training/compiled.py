@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from minillm.errors import require
+from minillm.model.arithmetic import only_backward
 from minillm.model.flops import flops_per_token
 from minillm.model.weights import (
     Params,
@@ -68,6 +69,7 @@ class CompiledStep:
         self._check()
         self.fitted: dict[int, jax.stages.Compiled] = {}  # by the length of a sequence
         self.compile_seconds = 0.0
+        self.latest: Any = None  # the state
         self.flops, self.begin_compiling = functools.cache(self._flops), functools.cache(self._begin_compiling)
 
     def _check(self) -> None:
@@ -101,15 +103,33 @@ class CompiledStep:
 
     def __call__(self, state: TrainState, batch: Batch, rng: Array, lr: float) -> tuple[TrainState, Metrics]:
         """Returns at once, while the devices work. The given state is used up."""
-        return self.compile(batch.loss_weights.shape[1])(state, batch, rng, np.float32(lr))
+        self.latest, metrics = self.compile(batch.loss_weights.shape[1])(state, batch, rng, np.float32(lr))
+        return self.latest, metrics
+
+    def free(self) -> None:
+        """A stopped notebook cell keeps its variables, and with them the state, for as long as its traceback."""
+        for array in jax.tree.leaves(self.latest):
+            array.delete()
+        self.latest = None
+
+    def counts(self, length: int) -> list[int]:
+        """The numbers of micro-batches to try, in order. A small model is fastest if each one fits the CPU's cache."""
+        plan, rows = self.plan, self.plan.batch_size // jax.device_count()
+        if plan.accumulate:
+            return [plan.accumulate]
+        counts = [n for n in range(1, rows + 1) if rows % n == 0]
+        if plan.splits_freely:
+            tokens = hardware.tokens_in_cache(plan.model.vocab_size, self.fixed_bytes - self.state_bytes)
+            return [n for n in counts if rows // n * length <= tokens] or counts[-1:]
+        return counts
 
     def compile(self, length: int) -> jax.stages.Compiled:
         """With the fewest micro-batches that fit in memory, for sequences of this many targets."""
         if length in self.fitted:
             return self.fitted[length]
-        began, given = time.perf_counter(), self.plan.accumulate
-        rows, free = self.plan.batch_size // jax.device_count(), devices.memory_free()
-        counts = [given] if given else [n for n in range(1, rows + 1) if rows % n == 0]
+        began, given, free = time.perf_counter(), self.plan.accumulate, devices.memory_free(self.latest)
+        counts = self.counts(length)
+        first = counts[0]
         while (needed := devices.memory_needed(self.begin_compiling(length, counts[0]).result)) > free:
             what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
             remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
@@ -118,7 +138,7 @@ class CompiledStep:
             # All but the state and the gradient shrinks with the micro-batch, so skip the counts that cannot be enough.
             likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)
             counts = [n for n in counts[1:] if n >= likely or needed == math.inf] or counts[-1:]
-        if counts[0] > 1 and not given:
+        if counts[0] > first:
             log.info(f"A whole batch does not fit in memory, so it is split: --accumulate {counts[0]}.")
         self.fitted[length] = self.begin_compiling(length, counts[0]).result()
         self.accumulate = counts[0]
@@ -136,7 +156,8 @@ class CompiledStep:
             donate_argnums=0,
             compiler_options=hardware.compiler_options(self.plan.remat),
         )
-        return self._program(step, self.placed, batch, rng, lr)
+        with only_backward(self.plan.splits_freely):
+            return self._program(step, self.placed, batch, rng, lr)
 
     def _program(self, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
         """It compiles in another thread."""
@@ -165,6 +186,7 @@ class CompiledStep:
 
     def make_state(self, given: Params, step: int = 0) -> TrainState:
         """From host arrays. The weights that they lack are drawn, and the optimizer's state begins anew."""
+        self.free()
         shapes = by_name(self.placed)
         arrays = {name: devices.place(x, shapes[name].sharding, shapes[name].dtype) for name, x in given.items()}
         arrays |= self.random_params([name for name in self.roles if name not in given], self.plan.seed)
@@ -174,7 +196,10 @@ class CompiledStep:
             arrays = named_arrays(self._program(begin, self.placed.params).result()(params)) | arrays
         leaves = [arrays[name] for name in named_arrays(self.shapes.opt_state)]
         opt_state = jax.tree.unflatten(jax.tree.structure(self.shapes.opt_state), leaves)
-        return TrainState(params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step))
+        self.latest = TrainState(
+            params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step)
+        )
+        return self.latest
 
 
 def _bytes_per_device(placed: Any) -> int:

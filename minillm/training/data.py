@@ -56,7 +56,7 @@ class Batch(NamedTuple):
     def split(self, count: int) -> "Batch":
         """With a first axis of micro-batches, each of which is spread over all devices."""
         tokens, loss_weights = (x.reshape(count, -1, x.shape[1]) for x in self)
-        return Batch(jax.lax.with_sharding_constraint(tokens, devices.split_along(1)), loss_weights)
+        return Batch(devices.constrain(tokens, 1), loss_weights)
 
 
 @dataclass(frozen=True)

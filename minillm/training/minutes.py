@@ -160,9 +160,12 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
         jax.block_until_ready(work())
         return devices.from_first_host(time.perf_counter() - step_fn.compile_seconds - began)
 
-    length, times = data.batch(1).loss_weights.shape[1], list[float]()
-    tracing = seconds(lambda: step_fn.begin_compiling(length, plan.accumulate or 1))  # the run itself repeats that
-    step_fn.compile(length)
+    lengths, times = [data.batches.at(step)[1].shape[1] for step in range(32)], list[float]()
+    for length in dict.fromkeys(lengths):  # all are compiled now, so that none is once the steps have been counted
+        step_fn.begin_compiling(length, step_fn.counts(length)[0])
+    step_fn.flops(lengths[0])
+    for length in dict.fromkeys(lengths):
+        step_fn.compile(length)
     state = step_fn.make_state(data.init)
 
     def take_a_step() -> object:
@@ -179,7 +182,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation  # it may compile too
     saving = (validations + 1) * step_fn.state_bytes / 2e8
-    starting = 2 * tracing + 2 * each + 1
+    starting = 2 * each + 3
     fitting = int((left - validations * one_validation - final - saving - starting) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")

@@ -91,8 +91,7 @@ class Objective:
 
     def model(self, params: Params) -> GPT:
         # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
-        gathered = jax.lax.with_sharding_constraint(params, devices.split_along(None))
-        model = assemble(self.config, gathered, self.plan.own.model)
+        model = assemble(self.config, devices.constrain(params, None), self.plan.own.model)
         if self.plan.remat:
             rematerialize(model)
         return model

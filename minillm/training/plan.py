@@ -14,6 +14,7 @@ from minillm.model.weights import Params
 from minillm.runs.resuming import Settings
 from minillm.storage import native
 from minillm.storage.checkpoint import Checkpoint
+from minillm.system import edits
 from minillm.training.config import OUR_OPTIMIZERS, TrainConfig, as_flags
 
 Metrics = dict[str, Array]
@@ -69,6 +70,12 @@ class Recipe:
     chosen: Settings  # what was left to the text, the device or the clock, so that it is chosen once
     name: str  # of the text, for a new folder
     deadline: float  # of --minutes
+
+    @property
+    def splits_freely(self) -> bool:
+        """Whether each device has all the weights, and no row can affect another. Only of our code is that known."""
+        is_ours = self.own.model is GPT and not self.own.loss and edits.are_none(edits.TRAINING)
+        return is_ours and self.shard == "data" and not self.model.plain
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -136,8 +136,7 @@ def _check_call(config: TrainConfig, own: OwnCode) -> None:
     if config.tensorboard:
         tensorboardx()
     if hardware.overlooks_a_gpu():
-        remedy = "Run `pip install -e '.[cuda]'` in the checkout, or '.[cuda12]' for a driver before 580."
-        log.warning(f"This machine has a GPU, but JAX is using the CPU. {remedy}")
+        log.warning(f"This machine has a GPU, but JAX is using the CPU. {hardware.gpu_remedy()}")
     # A huge model is refused from the size of one block. Even tracing a great many would take a minute.
     if config.layers and config.width and config.heads and config.tokenizer:
         model, shares = model_config(config), jax.device_count() if config.shard == "fsdp" else 1

@@ -78,7 +78,10 @@ class Run:
             with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
                 run = cls(folder, program, on_validation, progress, signals)
                 if not (cause := run._resume()):
-                    yield run
+                    try:
+                        yield run
+                    finally:
+                        program.step_fn.free()
                     return
             cause = f"{path} holds a run of other code: {cause}"
             require(not out, f"{cause} To keep the two apart, choose another out (--out).")
@@ -180,7 +183,7 @@ class Run:
         """The state to go on from. What cannot fit in memory is refused before anything is written."""
         plan, data = self.plan, self.data
         length = data.batch(self.step + 1).loss_weights.shape[1]
-        self.step_fn.begin_compiling(length, plan.accumulate or 1)
+        self.step_fn.begin_compiling(length, self.step_fn.counts(length)[0])
         self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
         self.step_fn.flops(length)
         self.step_fn.compile(length)

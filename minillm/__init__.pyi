@@ -24,6 +24,7 @@ from .evaluation.tasks import Score as Score
 from .evaluation.tasks import TaskResult as TaskResult
 from .evaluation.tasks import evaluate_task as evaluate_task
 from .evaluation.tasks import score as score
+from .evaluation.words import WordScore as WordScore
 from .model.auxiliary import AuxLoss as AuxLoss
 from .model.config import FutureConfig as FutureConfig
 from .model.config import ModelConfig as ModelConfig

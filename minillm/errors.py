@@ -1,6 +1,7 @@
 """The two ways a call can fail, and the checks that settings share."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable, Mapping
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
@@ -41,8 +42,23 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value is None or value in choices, f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def refuse_a_table(given: object, remedy: str) -> None:
+    """A loop over a data frame or a dictionary gives the names of its columns."""
+    is_table = isinstance(given, Mapping) or hasattr(given, "columns")
+    require(not is_table, f"A {type(given).__name__} would be read as the names of its columns. {remedy}")
+
+
 def as_strings(given: Any) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+    """One text, or several."""
+    refuse_a_table(given, 'Give one column, such as table["text"].')
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            remedy = 'Give strings: for dictionaries use Corpus.from_rows, and for empty cells .fillna("").'
+            if isinstance(text, os.PathLike):
+                remedy = "Give its .read_text() or, to score or train on files, Corpus.from_files(paths)."
+            raise UsageError(f"Text {number} is a {type(text).__name__}. {remedy}")
+    return texts
 
 
 def import_extra(module: str, extra: str, what_needs: str) -> ModuleType:

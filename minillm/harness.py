@@ -15,7 +15,7 @@ from minillm.decoding.options import Beam, Greedy, Options, Sample, Strategy
 from minillm.decoding.texts import from_tokens
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
-from minillm.evaluation.tasks import score
+from minillm.evaluation.tasks import score_pairs, together
 from minillm.storage.sources import load
 from minillm.text.chat import Template, Turn, encode_apart
 
@@ -69,7 +69,7 @@ class MiniLLM(LM):
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         """An empty continuation is certain."""
         pairs = [request.args for request in requests]
-        scores = score(self.checkpoint, [pair for pair in pairs if pair[1]], progress=True)
+        scores = score_pairs(self.checkpoint, [pair for pair in pairs if pair[1]], together, progress=True)
         results = ((result.logprob, result.greedy) for result in scores)
         return [next(results) if continuation else (0.0, True) for _, continuation in pairs]
 

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 
 import minillm
-from minillm.cli import runtime, views
+from minillm.cli import runtime, tables, views
 from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage import runs
 from minillm.storage.sources import read_checkpoint, read_config
-from minillm.system import disk, hardware, progress
+from minillm.system import hardware, progress
 from minillm.system.progress import log
 from minillm.text.documents import file_documents
 from minillm.text.files import ReadOptions, holds_rows
@@ -88,13 +88,19 @@ def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts:
 def evaluate(args: Namespace) -> None:
     require(args.data, "eval needs --data: the files or folders to score.")
     require(not (args.show and args.json), "--show prints text, so it cannot go with --json. Use --per-token FILE.")
-    outputs = [Path(name).expanduser().resolve() for name in given(args, ["per_token", "per_document"]).values()]
-    require(len(set(outputs)) == len(outputs), "--per-token and --per-document name one file. Give each its own.")
+    outputs = [
+        Path(name).expanduser().resolve() for name in given(args, ["per_token", "per_word", "per_document"]).values()
+    ]
+    require(
+        len(set(outputs)) == len(outputs),
+        "Two of --per-token, --per-word and --per-document name one file. Give each its own.",
+    )
     several_hosts, data = runtime.join_hosts(args), minillm.Corpus.from_files(args.data, **given(args, READING_FLAGS))
     fits = data.stats.characters <= MOST_SHOWN
     require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
     with (
         _rows_file(args, "per_token", data.files) as write,
+        _rows_file(args, "per_word", data.files) as on_word,
         _rows_file(args, "per_document", data.files) as on_document,
     ):
         checkpoint, shown = _scoring_checkpoint(args, args.batch_size, several_hosts), []
@@ -110,6 +116,7 @@ def evaluate(args: Namespace) -> None:
             start_token=not args.no_start_token,
             end_token=args.end_token,
             on_token=on_token if args.show or args.per_token else None,
+            on_word=on_word if args.per_word else None,
             on_document=on_document if args.per_document else None,
             progress=True,
             **given(args, ["window", "stride", "batch_size"]),
@@ -133,19 +140,14 @@ def _named_inputs(args: Namespace) -> list[Path]:
 
 @contextlib.contextmanager
 def _rows_file(args: Namespace, name: str, inputs: Iterable[Path] = ()) -> Iterator[Callable[[Any], object]]:
-    """Yields a function that writes a result as a line of JSON, to the file that the flag names, if any."""
+    """Yields a function that writes a result to the file that the flag names, if any."""
     if getattr(args, name) is None or jax.distributed.is_initialized() and jax.process_index():
         yield lambda row: None
         return
     path = Path(getattr(args, name)).expanduser()
     runs.check_output(flag(name), path, [*inputs, *_named_inputs(args)])
-    require(path.is_file() or not path.exists(), f"{flag(name)} {path} must name an ordinary file.")
-
-    def line(row: Any) -> str:
-        return json.dumps({k: v for k, v in vars(row).items() if k != "id" or v is not None}, default=str) + "\n"
-
-    with disk.new_file(path) as aside, disk.open_text(aside) as file:
-        yield lambda row: file.write(line(row))
+    with tables.writer(flag(name), path) as write:
+        yield write
 
 
 def strategy(args: Namespace) -> Any:

@@ -179,8 +179,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--no-start-token", action="store_true", help="do not put end-of-text before each document")
     add("--end-token", action=argparse.BooleanOptionalAction, help="score each document's end (default: as trained)")
     add("--batch-size", type=int, metavar="N", help="windows scored at once, over all devices")
-    add("--per-token", metavar="FILE", help="write each target's log-probability as JSON Lines")
-    add("--per-document", metavar="FILE", help="write each document's figures as JSON Lines")
+    add("--per-token", metavar="FILE", help="write each target's log-probability, as .csv or JSON Lines")
+    add("--per-word", metavar="FILE", help="write each word's surprisal in bits, likewise")
+    add("--per-document", metavar="FILE", help="write each row with its figures, likewise")
     add("--show", action="store_true", help="print the text, coloured by surprise")
     add_hosts(evaluate)
 
@@ -195,7 +196,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="a benchmark's files, or your own rows",
     )
     add_task_options(task)
-    add("--per-example", metavar="FILE", help="write each row's result as JSON Lines")
+    add("--per-example", metavar="FILE", help="write each row with its result, as .csv or JSON Lines")
     add_settings(task, PAIR_FLAGS, text_field="with --prompt-field, the field of a pair's completion")
 
     generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")

@@ -151,10 +151,12 @@ def _bits_per_byte_of_a_nat(run: str) -> float:
     """By the length of the tokens in a finished run's validation text."""
     validation = read_result(Path(run).expanduser()).get("validation", {})
     require(validation, f"The runs have different tokenizers, so they compare only once {run} ends. Plot each alone.")
+    require(validation["bits_per_byte"], f"{run} cannot spell its text, so it has no bits per byte. Plot it alone.")
     return validation["tokens"] / validation["bytes"] / np.log(2)
 
 
 def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, float]], x: str | None) -> None:
+    require(result.ranked_by, result.reason)
     axes, measure, lines = figure.subplots(), str(result.ranked_by), []
     for run, place in places.items():
         kept = [entry for entry in result.models if Path(entry.model).parent == Path(run) and entry.step in place]

@@ -59,7 +59,7 @@ def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
         ("Perplexity", _figure(result.perplexity)),
         ("Loss (nats per token)", _figure(result.loss, 4)),
         *([("Its standard error", _figure(result.loss_stderr, 4))] if result.loss_stderr is not None else []),
-        ("Bits per byte", _figure(result.bits_per_byte, 4)),
+        ("Bits per byte", _cell(result.bits_per_byte)),
         *([("Word perplexity", _figure(result.word_perplexity))] if result.word_perplexity else []),
     ]
     _table(["", ""], rows)
@@ -235,8 +235,9 @@ def _column(entry: "Entry") -> dict[str, str]:
 
     cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
     cells |= {"tokens trained": entry.tokens_trained, "FLOPs": entry.flops and f"{entry.flops:.3g}"}
-    for name, digits in ("perplexity", 2), ("loss", 4), ("bits_per_byte", 4):
-        cells[name.replace("_", " ")] = entry.result and _figure(getattr(entry.result, name), digits)
+    cells["perplexity"] = entry.result and _figure(entry.result.perplexity)
+    for name in "loss", "bits_per_byte":
+        cells[name.replace("_", " ")] = entry.result and _cell(getattr(entry.result, name))
     if entry.task:
         shown = {name: value for name, value in vars(entry.task).items() if isinstance(value, float)}
         cells |= {f"accuracy on {file}": _figure(part.accuracy, 4) for file, part in entry.task.files.items()}

@@ -14,7 +14,7 @@ from minillm.errors import require
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.progress import log
 from minillm.text.chat import Template, chat_ends
-from minillm.text.rows import Record
+from minillm.text.rows import Record, plain
 from minillm.text.turns import Turn, read_turns
 
 
@@ -35,7 +35,7 @@ def begin_answer(
     """
     require_checkpoint(checkpoint)
     template, context = Template(checkpoint.tokenizer), checkpoint.model.config.context
-    given = read_turns(Record(Path("chat"), 1, "conversation", {"messages": messages}), "messages")
+    given = read_turns(Record(Path("chat"), 1, "conversation", {"messages": plain(messages)}), "messages")
     wanted = context if options.max_new_tokens is None else options.max_new_tokens
     room = context - min(wanted or context, context // 4)
 

@@ -30,7 +30,10 @@ class Question(NamedTuple):
     lengths: list[int]  # of the choices, in characters
     answer: int | None  # None if there is one continuation and nothing to choose
     heading: str = ""  # stands before the shots
-    is_pair: bool = False  # of a prompt and its completion, to be tokenized and ended as in training
+
+    @property
+    def solved(self) -> str:
+        return "".join(self.pairs[self.answer or 0])
 
 
 def _choice(context: str, choices: list[str], answer: int, heading: str = "") -> Question:
@@ -63,7 +66,7 @@ def spaced(question: Question, unspaced: str) -> Question:
 def pair(row: Record, reading: ReadOptions) -> Question:
     document = document_of(row, form_of(row, reading), reading, any(map(row.fields.get, PREAMBLE)))
     require(document.kind == "a pair", f"{row.place} is {document.kind}, and no prompt with its completion. Use eval.")
-    return Question([(str(document.prompt), "".join(document.blocks))], [], None, is_pair=True)
+    return Question([(str(document.prompt), "".join(document.blocks))], [], None)
 
 
 def _hellaswag(row: Record) -> Question:
@@ -168,6 +171,15 @@ def is_pair(row: Record, reading: ReadOptions) -> bool:
     )
 
 
+def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> bool:
+    """A pair has no layout. One that lacks either part is left out, as in training."""
+    if not layout:
+        return any(row.fields[name] is None for name in form_of(row, reading) if name)
+    names = [*layout.fields, *(["continuation", "choices"] if layout is OWN else [])]
+    enough = all if layout.name == "BLiMP" else any  # a sentence is not compared with nothing
+    return row.fields.keys() >= set(layout.fields) and not enough(map(row.fields.get, names))
+
+
 def columns(reading: ReadOptions) -> tuple[str, ...]:
     return COLUMNS + wanted_fields(reading)
 
@@ -194,13 +206,13 @@ def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
         for line, values in read_table(path, reading, table):
             require(len(values) == 6, f"{path}, line {line}: MMLU has a question, four choices and a letter in a row.")
             fields = dict(zip(["question", *"ABCD", "answer"], values, strict=True), subject=named and named[1])
-            yield Record(path, line, "line", fields)
+            yield Record(path, line, "line", fields, fields.copy)
         return
     for row in read_rows(path, reading, columns(reading)):
-        if any(row.fields.values()) or row.number == table.line:  # or it is a total, or the header again
-            cells = {name: cell or "" for name, cell in row.fields.items()}  # a task's text may be empty
-            lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
-            yield row._replace(fields=cells | lists)
+        is_empty = not any(row.fields.values())  # as a total is, or the header again
+        cells = {name: cell or "" for name, cell in row.fields.items()}  # a task's text may be empty
+        lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
+        yield row if is_empty or is_pair(row, reading) else row._replace(fields=cells | lists)
 
 
 def _unfolded(cell: str) -> Any:

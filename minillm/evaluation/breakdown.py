@@ -1,18 +1,22 @@
-"""What a total of log-probabilities is made of: each token, each document, and the blocks of its standard error."""
+"""What a total of log-probabilities is made of: each token, word and document, and the blocks of its standard error."""
 
 import math
 import sys
 from array import array
 from bisect import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from minillm.errors import require
 from minillm.evaluation import noise
-from minillm.text.corpus import Corpus
+from minillm.evaluation.words import OnWord, Words, words_of
+from minillm.system.progress import log
+from minillm.text.corpus import Corpus, joined
+from minillm.text.documents import Document
 from minillm.text.store import DocumentIndex, TokenStore
 
 LONGEST_WORD = 50  # bytes, in the mean
@@ -25,11 +29,12 @@ class TokenScore:
     token: int
     piece: str
     logprob: float
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row, but for the text
 
 
 @dataclass(frozen=True)
 class DocumentScore:
-    """A figure of an empty document is None."""
+    """Of a row that came in. If it has no text, or is of another split, its figures are None."""
 
     document: int
     source: str  # file:line
@@ -39,6 +44,8 @@ class DocumentScore:
     loss: float | None
     perplexity: float | None
     bits_per_byte: float | None
+    logprob: float | None  # of all its tokens, in nats
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row
 
 
 @dataclass(frozen=True)
@@ -71,10 +78,21 @@ class Breakdown:
     nats: np.ndarray  # of each block of the current document
     targets: np.ndarray
     offset: int  # in that document, in bytes
+    unknown: int  # its tokens that stand for what the tokenizer cannot spell
+    word_scores: Words | None
+    row_number: int  # unlike `number`, it counts the rows that have no text
+    fields: dict[str, Any]
 
-    def __init__(self, corpus: Corpus, store: TokenStore, on_token: OnToken = None, on_document: OnDocument = None):
-        self.store, self.on_token, self.on_document = store, on_token, on_document
-        self.origins = (piece.document for piece in corpus.pieces() if piece.first)
+    def __init__(
+        self,
+        corpus: Corpus,
+        store: TokenStore,
+        on_token: OnToken = None,
+        on_word: OnWord = None,
+        on_document: OnDocument = None,
+    ):
+        self.store, self.on_token, self.on_word, self.on_document = store, on_token, on_word, on_document
+        self.rows = enumerate(joined(list(corpus.rows.values()))() if on_token or on_word or on_document else ())
         self.piece_bytes = np.array(list(map(len, store.tokenizer.pieces)))
         self.piece_bytes[list(store.tokenizer.markers.values())] = 0
         self.bytes, self.words = store.extents[:, 3:].sum(0).tolist()  # of what is scored
@@ -85,7 +103,7 @@ class Breakdown:
         self.finished = array("d")
         self.number = -1
         self.source_ends = list(accumulate(store.sources.values()))  # in documents
-        self.by_source = np.zeros((len(store.sources), 3))  # nats, targets and bytes
+        self.by_source = np.zeros((len(store.sources), 4))  # nats, targets, bytes and unknown tokens
         self._begin(next(self.documents))
 
     def add(self, places: np.ndarray, logprobs: np.ndarray) -> None:
@@ -100,40 +118,74 @@ class Breakdown:
         block = np.minimum(ends * blocks // max(1, self.document.bytes), blocks - 1)
         self.nats -= np.bincount(block, logprobs, blocks)
         self.targets += np.bincount(block, minlength=blocks)
-        if self.on_token:
+        self.unknown += ids.tolist().count(self.store.tokenizer.unknown)
+        if self.on_token or self.word_scores:
             positions = (places - self.document.body).tolist()
             for position, token, logprob in zip(positions, ids.tolist(), logprobs.tolist(), strict=True):
-                self.on_token(TokenScore(self.number, position, token, self.store.tokenizer.piece(token), logprob))
+                if self.on_token:
+                    piece = self.store.tokenizer.piece(token)
+                    self.on_token(TokenScore(self.row_number, position, token, piece, logprob, self.fields))
+                if self.word_scores:
+                    self.word_scores.add(position, logprob)
 
-    def standard_error(self) -> float | None:
-        """Of the loss, once all has been added. `units` then has each block's nats, targets and bytes as three rows."""
+    def finish(self) -> None:
+        """Once all has been added. `units` then has each block's nats, targets and bytes as three rows."""
         self._finish()
         for document in self.documents:
             self._begin(document)
             self._finish()
-        self.units = np.array(self.finished).reshape(-1, 3).T
+        self._next_row()  # those at the end may have no text
+        self.units = np.frombuffer(self.finished).reshape(-1, 3).T
+        self.all_unknown = int(self.by_source[:, 3].sum())
+        if self.all_unknown:
+            log.warning(
+                f"The tokenizer cannot spell {self.all_unknown:,} of the tokens. One unknown token is far easier to "
+                "predict than the text that it hides, so perplexity is flattered, and there is no figure per byte."
+            )
+
+    def standard_error(self) -> float | None:
+        """Of the loss."""
         return noise.stderr_of_ratio(self.units[0], self.units[1])
 
     def sources(self) -> list[SourceScore]:
-        """If there are several, once `standard_error` has finished the last."""
+        """If there are several."""
         scores = []
-        for name, (nats, tokens, size) in zip(self.store.sources, self.by_source.tolist(), strict=True):
-            scores.append(SourceScore(name, int(tokens), int(size), _per(nats, tokens), _per(nats / math.log(2), size)))
+        for name, (nats, tokens, size, unknown) in zip(self.store.sources, self.by_source.tolist(), strict=True):
+            bits = None if unknown else _per(nats / math.log(2), size)
+            scores.append(SourceScore(name, int(tokens), int(size), _per(nats, tokens), bits))
         return scores if len(scores) > 1 else []
+
+    def _next_row(self) -> tuple[int, Document]:
+        """With a text. Those that have none are reported on the way."""
+        for number, row in self.rows:
+            if row.blocks:
+                return number, row
+            self._report(number, row, 0.0, 0, 0, 0)
+        return 0, Document(())
 
     def _begin(self, document: DocumentIndex) -> None:
         self.document = document
         self.number += 1
-        self.offset = 0
+        self.offset, self.unknown = 0, 0
         self.nats, self.targets = np.zeros((2, noise.blocks_in(document.bytes, self.bytes)))
+        self.row_number, self.row = self._next_row()
+        self.fields = self.row.own_fields(with_text=False) if self.on_token or self.on_word else {}
+        self.word_scores = None
+        if self.on_word:
+            self.word_scores = Words(words_of(self.row, self.store), self.row_number, self.fields, self.on_word)
 
     def _finish(self) -> None:
         size, blocks = self.document.bytes, len(self.nats)
         self.finished.extend(np.column_stack([self.nats, self.targets, np.full(blocks, size / blocks)]).ravel())
-        nats, tokens = float(self.nats.sum()), int(self.targets.sum())
-        self.by_source[bisect(self.source_ends, self.number)] += nats, tokens, size
+        totals = float(self.nats.sum()), int(self.targets.sum()), size, self.unknown
+        self.by_source[bisect(self.source_ends, self.number)] += totals
+        if self.word_scores:
+            self.word_scores.finish()
+        self._report(self.row_number, self.row, *totals)
+
+    def _report(self, number: int, row: Document, nats: float, tokens: int, size: int, unknown: int) -> None:
         if self.on_document:
-            origin = next(self.origins)
-            figures = _per(nats, tokens), exp_per(nats, tokens), _per(nats / math.log(2), size)
-            id = (origin.fields or {}).get("id")
-            self.on_document(DocumentScore(self.number, origin.source, id, tokens, size, *figures))
+            bits = None if unknown or not tokens else _per(nats / math.log(2), size)
+            figures = _per(nats, tokens), exp_per(nats, tokens), bits, -nats if tokens else None
+            id, fields = (row.fields or {}).get("id"), row.own_fields(with_text=True)
+            self.on_document(DocumentScore(number, row.source, id, tokens, size, *figures, fields))

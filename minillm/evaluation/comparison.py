@@ -148,6 +148,12 @@ def compare(
     elif len({row.tokenizer for row in rows}) > 1:
         ranked_by = "bits_per_byte"
         reason = "Ranked by bits per byte: perplexity is per token, and these tokenizers cut the same text differently."
+        if unspelt := [row.entry.model for row in rows if getattr(row.entry.result, ranked_by) is None]:
+            cause = f"the tokenizers differ, and that of {unspelt[0]} cannot spell all of the text"
+            if not tasks:
+                entries = _with_differing_settings([row.entry for row in rows])
+                return Comparison(entries, None, f"Not ranked: {cause}. Give a task, or text that all can spell.")
+            ranked_by, reason = "accuracy", f"Ranked by accuracy: {cause}."
     return _ranked(rows, ranked_by, reason)
 
 
@@ -196,7 +202,7 @@ def _measure(
         if run_task:
             examples: list[ExampleScore] = []
             task = run_task(checkpoint, on_example=examples.append)
-            correct = np.array([example.correct for example in examples], float)
+            correct = np.array([example.correct for example in examples if example.logprobs], float)
         if corpus:
             with TokenStore.temporary(corpus, tokenizer, progress, ends) as store:
                 breakdown = Breakdown(corpus, store)

@@ -16,6 +16,7 @@ import numpy as np
 from minillm.errors import check_range, require
 from minillm.evaluation.breakdown import Breakdown, OnDocument, OnToken, SourceScore, exp_per
 from minillm.evaluation.spans import Span, score_spans
+from minillm.evaluation.words import OnWord
 from minillm.model.config import MAX_CONTEXT, ModelConfig
 from minillm.model.gpt import GPT
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
@@ -34,12 +35,14 @@ def evaluate(
         nats -= float(logprobs.sum(dtype=np.float64))
         tokens += len(logprobs)
         breakdown.add(places, logprobs)
+    breakdown.finish()
 
+    is_spelt = not breakdown.all_unknown  # a token for "unknown" costs far less than the text that it hides
     return Evaluation(
         perplexity=exp_per(nats, tokens),  # exp(nats / tokens)
         loss=nats / tokens,
-        bits_per_byte=nats / math.log(2) / breakdown.bytes,
-        word_perplexity=exp_per(nats, breakdown.words) if breakdown.has_words else None,
+        bits_per_byte=nats / math.log(2) / breakdown.bytes if is_spelt else None,
+        word_perplexity=exp_per(nats, breakdown.words) if is_spelt and breakdown.has_words else None,
         tokens=tokens,
         bytes=breakdown.bytes,
         words=breakdown.words,
@@ -120,6 +123,7 @@ def perplexity(
     end_token: bool | None = None,
     batch_size: int | None = None,
     on_token: OnToken = None,
+    on_word: OnWord = None,
     on_document: OnDocument = None,
     progress: Reporter | bool = quiet,
 ) -> "Evaluation":
@@ -134,9 +138,11 @@ def perplexity(
     require(
         end_token is not False or not corpus.stats.has_loss_mask, "A pair's end always counts. Drop --no-end-token."
     )
+    require(not (on_word and corpus.stats.chats), "--per-word takes texts and pairs. For chats, use --per-token.")
     tokenizer, ends = checkpoint.tokenizer, checkpoint.tokenizer.samples if end_token is None else end_token
     with reporting(progress) as report, TokenStore.temporary(corpus, tokenizer, report, ends, not start_token) as store:
-        return evaluate(checkpoint.model, store, sliding, Breakdown(corpus, store, on_token, on_document), report)
+        breakdown = Breakdown(corpus, store, on_token, on_word, on_document)
+        return evaluate(checkpoint.model, store, sliding, breakdown, report)
 
 
 @dataclass(frozen=True)
@@ -176,8 +182,8 @@ class Evaluation:
 
     perplexity: float | None
     loss: float  # nats per token
-    bits_per_byte: float
-    word_perplexity: float | None  # also None for a text that has no words
+    bits_per_byte: float | None  # None if the tokenizer cannot spell all of the text
+    word_perplexity: float | None  # None then too, and for a text that has no words
     tokens: int  # targets scored
     bytes: int
     words: int

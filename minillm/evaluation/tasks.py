@@ -2,28 +2,42 @@
 
 import math
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.errors import UsageError, check_range, require
-from minillm.evaluation.benchmarks import LAMBADA, OWN, Question, columns, is_pair, layout_of, pair, spaced, task_rows
+from minillm.errors import UsageError, check_range, refuse_a_table, require
+from minillm.evaluation.benchmarks import (
+    LAMBADA,
+    OWN,
+    Question,
+    columns,
+    has_no_text,
+    is_pair,
+    layout_of,
+    pair,
+    spaced,
+    task_rows,
+)
 from minillm.evaluation.perplexity import exp_per
 from minillm.evaluation.spans import Span, score_spans
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.files import ReadOptions
-from minillm.text.rows import Record, listed_rows
+from minillm.text.rows import Record, python_rows
 from minillm.text.splits import SCORED, find_scored, split_of_row
 from minillm.text.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
+Rows = Callable[[], Iterator[Record]]  # each call reads them anew
+TAUGHT = "train", "validation", "test"  # shots come from the first of these splits that there is
 
 
 @dataclass(frozen=True)
@@ -38,11 +52,12 @@ class ExampleScore:
     example: int
     source: str  # file:line
     id: object  # the row's own, or None
-    correct: bool
-    correct_normalized: bool | None  # None for a continuation, as are the last two
-    logprobs: list[float]  # of the continuation, or of each choice
-    chosen: int | None
-    answer: int | None
+    correct: bool | None = None  # this and all below are empty for a shot, or a row with no text or of another split
+    correct_normalized: bool | None = None  # None for a continuation, as are the last two
+    logprobs: list[float] = field(default_factory=list)  # of the continuation, or of each choice
+    chosen: int | None = None  # None in a tie
+    answer: int | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # of its row
 
 
 @dataclass(frozen=True)
@@ -61,16 +76,22 @@ class TaskResult:
 Encode = Callable[[Tokenizer, str, str], tuple[list[int], Any]]  # a context and its continuation
 
 
-def _together(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
-    """A word's token includes the space before it, so white space at the context's end moves to the continuation."""
-    before = tokenizer.encode(context.rstrip())
-    after = tokenizer.encode(context + continuation)[len(before) :]
-    if not before or (tokenizer.starts_prompts and before[0] != tokenizer.start):
-        before = [tokenizer.start, *before]
-    return before, after
+def together(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
+    """The harness's way: encode both as one text, and split where the context's own tokens would end.
+
+    A word's token includes the space before it, so white space at the context's end moves to the continuation.
+    """
+    before = context.rstrip()
+    return tokenizer.encode_prompt(before), tokenizer.encode(context + continuation)[len(tokenizer.encode(before)) :]
 
 
-def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, encode: Encode = _together) -> Span:
+def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], np.ndarray]:
+    """Ours, which loses nothing where the two meet inside a word."""
+    before = context.rstrip()
+    return tokenizer.encode_prompt(before), tokenizer.encode_array(context[len(before) :] + continuation, before)
+
+
+def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, encode: Encode) -> Span:
     room = checkpoint.model.config.context
     try:
         before, after = encode(checkpoint.tokenizer, context, continuation)
@@ -93,19 +114,27 @@ def _scores(checkpoint: Checkpoint, spans: Callable[[], Iterator[Span]], progres
     scored = score_spans(
         checkpoint.model, spans(), context, lambda n: progress(Progress("Scoring", n, total)), share=True, judge=True
     )
-    return (Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy) for logprobs, greedy in scored)
+    unknown = checkpoint.tokenizer.unknown  # decoding it would not give the text
+    unspelt = repeat(False) if unknown is None else (unknown in tokens[-targets:] for tokens, targets in spans())
+    for (logprobs, greedy), is_unspelt in zip(scored, unspelt, strict=False):
+        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and not is_unspelt)
 
 
 def score(
     checkpoint: Checkpoint, pairs: Iterable[tuple[str, str]], *, progress: Reporter | bool = quiet
 ) -> list[Score]:
-    """How likely each continuation is after its context. No space is added between them."""
+    """How likely each continuation is after its context. No space is added, and the two are encoded apart."""
+    return score_pairs(checkpoint, pairs, apart, progress)
+
+
+def score_pairs(checkpoint: Checkpoint, pairs: Iterable, encode: Encode, progress: Reporter | bool) -> list[Score]:
     require_checkpoint(checkpoint)
+    refuse_a_table(pairs, 'Give zip(table["context"], table["continuation"]).')
     spans = []
     for number, texts in enumerate(pairs, 1):
         match texts:
-            case str(), str():
-                spans.append(_span(checkpoint, f"Pair {number}", *texts))
+            case str(context), str(continuation):
+                spans.append(_span(checkpoint, f"Pair {number}", context, continuation, encode))
             case _:
                 raise UsageError(f"Pair {number} is not two strings. Give [(context, continuation), ...].")
     with reporting(progress) as report:
@@ -114,23 +143,33 @@ def score(
 
 class _Example(NamedTuple):
     row: Record
-    question: Question
-    shots: Sequence["_Example"] = ()
+    question: Question | None  # None for a row that is not scored
+    encode: Encode = together
+    shots: str = ""
 
     def spans(self, checkpoint: Checkpoint) -> Iterator[Span]:
-        solved = "".join("".join(shot.pairs[shot.answer or 0]) + "\n\n" for _, shot, _ in self.shots)
-        for context, continuation in self.question.pairs:
-            encode = Tokenizer.encode_pair if self.question.is_pair else _together
-            yield _span(checkpoint, self.row.place, self.question.heading + solved + context, continuation, encode)
+        if question := self.question:
+            for context, ending in question.pairs:
+                yield _span(checkpoint, self.row.place, question.heading + self.shots + context, ending, self.encode)
 
-    def judge(self, number: int, scores: Sequence[Score]) -> ExampleScore:
-        logprobs, answer = [score.logprob for score in scores], self.question.answer
-        origin = number, f"{self.row.path}:{self.row.number}", self.row.fields.get("id")
+    def judge(self, number: int, coming: Iterator[Score]) -> ExampleScore:
+        row, question = self.row, self.question
+        result = ExampleScore(number, f"{row.path}:{row.number}", row.fields.get("id"), fields=dict(row.given()))
+        if not question:
+            return result
+        scores, answer = list(islice(coming, len(question.pairs))), question.answer
+        result = replace(result, logprobs=[score.logprob for score in scores], answer=answer)
         if answer is None:
-            return ExampleScore(*origin, scores[0].greedy, None, logprobs, None, None)
+            return replace(result, correct=scores[0].greedy)
         with np.errstate(divide="ignore"):  # a benchmark's choice may be empty
-            chosen, normalized = (int(np.argmax(np.divide(logprobs, by))) for by in (1, self.question.lengths))
-        return ExampleScore(*origin, chosen == answer, normalized == answer, logprobs, chosen, answer)
+            chosen, normalized = (_winner(np.divide(result.logprobs, by)) for by in (1, question.lengths))
+        return replace(result, correct=chosen == answer, correct_normalized=normalized == answer, chosen=chosen)
+
+
+def _winner(values: np.ndarray) -> int | None:
+    """None if another is as high, but for rounding."""
+    best = int(values.argmax())
+    return best if np.isclose(values, values[best], rtol=1e-6, atol=0).sum() == 1 else None
 
 
 def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) -> bool:
@@ -152,61 +191,93 @@ def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) ->
     return layout is not OWN or "continuation" in row.fields or "choices" in row.fields
 
 
-def _read(data: Examples, reading: ReadOptions, name: str) -> dict[Path, list[Record]]:
-    """Each file's rows. `name` is what messages call rows that come from no file."""
+def _files(data: Examples, reading: ReadOptions, name: str, order: Sequence[str]) -> dict[Path, Rows]:
+    """Of the first split in `order` that there is. `name` is what messages call rows that come from no file."""
+    refuse_a_table(data, 'Give a list of rows, such as table.to_dict("records").')
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not all(isinstance(item, str | os.PathLike) for item in given):
-        return {Path(name): list(listed_rows(given, Path(name), columns(reading)))}
-    return {file: list(task_rows(file, reading)) for file in chain(*find_scored(as_paths(given), reading).values())}
+        return {Path(name): python_rows(given, Path(name), columns(reading)).__iter__}
+    found = find_scored(as_paths(given), reading, order)
+    return {file: partial(task_rows, file, reading) for file in chain(*found.values())}
 
 
-def _of_one_split(rows: list[Record], order: Sequence[str]) -> list[Record]:
-    """Of rows that name their splits, the first in `order` that there is."""
-    for split in order:
-        if 0 < len(chosen := [row for row in rows if split_of_row(row.fields) == split]) < len(rows):
-            log.info(f"Using the rows of {rows[0].path} whose split is {split}.")
-        if chosen:
-            return chosen
-    return rows
+def _questions(
+    rows: Rows, order: Sequence[str], reading: ReadOptions, tokenizer: Tokenizer
+) -> Callable[[], Iterator[_Example]]:
+    """The first row tells the layout of all. Of rows that name their splits, those of the first in `order` count."""
+    first, splits = next(rows(), None), {split_of_row(row.fields) for row in rows()}
+    split = next((split for split in order if split in splits), None)
+    layout = None if not first or is_pair(first, reading) else layout_of(first)
+    if first and split and len(splits) > 1:
+        log.info(f"Using the rows of {first.path} whose split is {split}.")
+    if first and layout and layout is not OWN:
+        log.info(f"{first.path} has the fields of {layout.name}, and gets that benchmark's prompt.")
+
+    def example(row: Record) -> _Example:
+        if (split and split_of_row(row.fields) != split) or has_no_text(row, layout, reading):
+            return _Example(row, None)
+        if not layout:
+            return _Example(row, pair(row, reading), Tokenizer.encode_pair)
+        if layout is OWN:
+            return _Example(row, spaced(OWN.question(row), tokenizer.unspaced), apart)
+        return _Example(row, layout.question(row))
+
+    return lambda: map(example, rows())
 
 
-def _questions(rows: list[Record], reading: ReadOptions, tokenizer: Tokenizer) -> list[_Example]:
-    """The first row tells the layout of all."""
-    if not rows or is_pair(rows[0], reading):
-        return [_Example(row, pair(row, reading)) for row in rows]
-    if (layout := layout_of(rows[0])) is OWN:
-        return [_Example(row, spaced(OWN.question(row), tokenizer.unspaced)) for row in rows]
-    log.info(f"{rows[0].path} has the fields of {layout.name}, and gets that benchmark's prompt.")
-    return [_Example(row, layout.question(row)) for row in rows]
-
-
-def _with_shots(examples: list[_Example], count: int, teachers: list[_Example]) -> Iterator[_Example]:
-    """Each after the first `count` rows of its own subject among the `teachers`. Such a row is not scored."""
+def _shots(count: int, teachers: Iterable[_Example]) -> Callable[[_Example], _Example]:
+    """Puts the first `count` teachers of its own subject before an example. One that is among them is not scored."""
+    first, met = [], Counter[str]()
+    for question in filter(None, (teacher.question for teacher in teachers) if count else ()):
+        met[question.heading] += 1
+        if met[question.heading] <= count:
+            first.append(question)
 
     @cache
-    def shots_under(heading: str) -> list[_Example]:
-        shots = list(islice((x for x in teachers if not heading or x.question.heading in (heading, "")), count))
+    def solved_under(heading: str) -> list[str]:
+        shots = [x.solved for x in first if not heading or x.heading in (heading, "")][:count]
         few = f"There are only {len(shots)} rows{heading and f' under {heading.strip()!r}'} for --shots {count}."
         require(len(shots) == count, f"{few} Lower it, or give --shots-from more.")
         return shots
 
-    for row, question, _ in examples:
-        shots = shots_under(question.heading)
-        if not any(shot.row.number == row.number and shot.row.path.resolve() == row.path.resolve() for shot in shots):
-            yield _Example(row, question, shots)
+    def with_shots(example: _Example) -> _Example:
+        if not example.question:
+            return example
+        shots = solved_under(example.question.heading)
+        if example.question.solved in shots:
+            return example._replace(question=None)
+        return example._replace(shots="".join(shot + "\n\n" for shot in shots))
+
+    return with_shots
 
 
-def _summary(results: list[ExampleScore]) -> TaskResult:
-    count, chosen = len(results), [result for result in results if result.answer is not None]
-    accuracy = sum(result.correct for result in results) / count
-    return TaskResult(
-        examples=count,
-        accuracy=accuracy,
-        accuracy_stderr=math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else None,
-        accuracy_normalized=sum(bool(x.correct_normalized) for x in chosen) / len(chosen) if chosen else None,
-        perplexity=exp_per(-sum(x.logprobs[0] for x in results if x.answer is None), count - len(chosen)),
-        chance=sum(1 / len(x.logprobs) for x in chosen) / count if chosen else None,
-    )
+class _Tally:
+    """Sums alone, so that memory does not grow with the task."""
+
+    def __init__(self) -> None:
+        self.count = self.right = self.with_choices = self.right_normalized = 0
+        self.nats = self.chance = 0.0
+
+    def add(self, result: ExampleScore) -> None:
+        self.count += 1
+        self.right += bool(result.correct)
+        if result.answer is None:
+            self.nats -= result.logprobs[0]
+        else:
+            self.with_choices += 1
+            self.right_normalized += bool(result.correct_normalized)
+            self.chance += 1 / len(result.logprobs)
+
+    def result(self) -> TaskResult:
+        count, accuracy = self.count, self.right / self.count
+        return TaskResult(
+            examples=count,
+            accuracy=accuracy,
+            accuracy_stderr=math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else None,
+            accuracy_normalized=self.right_normalized / self.with_choices if self.with_choices else None,
+            perplexity=exp_per(self.nats, count - self.with_choices),
+            chance=self.chance / count if self.with_choices else None,
+        )
 
 
 def evaluate_task(
@@ -232,20 +303,37 @@ def evaluate_task(
     require(shots or shots_from is None, "--shots-from needs --shots N: how many of its rows to show.")
     require(prompt_field or not text_field, "--text-field names the completion of a pair. Add --prompt-field.")
     reading = ReadOptions(text_field, prompt_field, encoding)
-    by_file: dict[str, list[ExampleScore]] = {}
+    total, by_file, unscored = _Tally(), defaultdict[str, _Tally](_Tally), 0
     with reporting(progress) as report:
-        files = {file: _of_one_split(rows, SCORED) for file, rows in _read(data, reading, "rows").items()}
         ask = partial(_questions, reading=reading, tokenizer=checkpoint.tokenizer)
-        teaching = [] if shots_from is None else _read(shots_from, reading, "shots_from").values()
-        teachers = [example for rows in teaching for example in ask(rows)]
-        asked = (_with_shots(own, shots, teachers if teaching else own) for own in map(ask, files.values()))
-        examples = list(islice(chain.from_iterable(asked), limit))
-        scores = _scores(checkpoint, lambda: (span for x in examples for span in x.spans(checkpoint)), report)
-        for number, example in enumerate(examples):
-            result = example.judge(number, list(islice(scores, len(example.question.pairs))))
-            by_file.setdefault(str(example.row.path), []).append(result)
+        files = [ask(rows, SCORED) for rows in _files(data, reading, "rows", SCORED).values()]
+        if shots_from is None:
+            taught = [_shots(shots, file()) for file in files]
+        else:
+            teachers = [ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", TAUGHT).values()]
+            taught = [_shots(shots, chain(*(file() for file in teachers)))] * len(files)
+
+        def examples() -> Iterator[_Example]:
+            """Read anew for each pass."""
+            asked = 0
+            for file, with_shots in zip(files, taught, strict=True):
+                for example in map(with_shots, file()):
+                    yield example
+                    asked += bool(example.question)
+                    if asked == limit:
+                        return
+
+        scores = _scores(checkpoint, lambda: (span for x in examples() for span in x.spans(checkpoint)), report)
+        for number, example in enumerate(examples()):
+            result = example.judge(number, scores)
+            if example.question:
+                total.add(result)
+                by_file[str(example.row.path)].add(result)
+            else:
+                unscored += 1
             if on_example:
                 on_example(result)
-        require(by_file, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
-    total = _summary([result for results in by_file.values() for result in results])
-    return replace(total, files={name: _summary(x) for name, x in by_file.items()}) if len(files) > 1 else total
+        require(total.count, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
+        if unscored:
+            log.info(f"{unscored:,} rows are not scored, since they are shots, hold no text or are of another split.")
+    return replace(total.result(), files={name: x.result() for name, x in by_file.items() if len(files) > 1})

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from minillm.errors import RunError, require
+from minillm.errors import RunError, refuse_a_table, require
 
 SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # a file browser leaves these in folders that look empty
 
@@ -112,4 +112,5 @@ Paths = Place | Iterable[Place]
 
 
 def as_paths(places: Paths) -> tuple[str, ...]:
+    refuse_a_table(places, 'Give paths, or Corpus.from_rows(table.to_dict("records")).')
     return tuple(os.fsdecode(place) for place in ([places] if isinstance(places, str | os.PathLike) else places))

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minillm.errors import UsageError, require
+from minillm.errors import UsageError, as_strings, require
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import log
 from minillm.text.documents import (
@@ -24,7 +24,7 @@ from minillm.text.documents import (
     with_documents,
 )
 from minillm.text.files import BLOCK, LONGEST_RUN, ReadOptions, holds_rows
-from minillm.text.rows import listed_rows
+from minillm.text.rows import python_rows
 from minillm.text.splits import SCORED, Found, find_scored
 
 SHORT = 100  # characters in the mean document: names, sums and molecules are short
@@ -73,7 +73,9 @@ class Corpus:
     """
 
     def __init__(self, name: str, sources: dict[str, Documents], files: Iterable[Path] = ()):
-        self.name, self.sources, self.files = name, sources, list(files)
+        self.name, self.files = name, list(files)
+        self.rows = sources  # all that came in
+        self.sources: dict[str, Documents] = {name: partial(_with_text, rows) for name, rows in sources.items()}
         self.origin: tuple[tuple[str, ...], ReadOptions] | None = None  # so that `train` can choose other splits
 
     @classmethod
@@ -109,14 +111,13 @@ class Corpus:
     ) -> "Corpus":
         """Dictionaries, read as a file's rows are: texts, pairs or chats. They are held in memory."""
         reading = ReadOptions(text_field, prompt_field)
-        listed = list(listed_rows(rows, Path("rows"), wanted_fields(reading)))
+        listed = python_rows(rows, Path("rows"), wanted_fields(reading))
         return cls("the rows", {"the rows": row_documents(lambda: listed, reading)})
 
     @classmethod
     def from_texts(cls, texts: str | Iterable[str], name: str = "the text") -> "Corpus":
         """A document for each string, exactly as it is. Several count as rows. They are held in memory."""
-        listed = [texts] if isinstance(texts, str) else list(texts)
-        require(all(isinstance(text, str) for text in listed), "Give strings. For dictionaries, use from_rows.")
+        listed = as_strings(texts)
         return cls(name, {name: lambda: (Document([text], name, {} if listed[1:] else None) for text in listed)})
 
     @classmethod
@@ -166,9 +167,9 @@ class Corpus:
         """Those whose `split` field names one of these. None stands for a document that names no split."""
 
         def chosen(documents: Documents) -> Iterator[Document]:
-            return (document for document in documents() if document.split in splits)
+            return (row if row.split in splits else row._replace(blocks=()) for row in documents())
 
-        return Corpus(self.name, {name: partial(chosen, each) for name, each in self.sources.items()}, self.files)
+        return Corpus(self.name, {name: partial(chosen, each) for name, each in self.rows.items()}, self.files)
 
     def scored(self, order: Sequence[str] = SCORED) -> "Corpus":
         """Of rows that name their splits, the first in `order` that there is."""
@@ -187,6 +188,10 @@ class Corpus:
                 if owed >= min(len(text), 1000):  # short rows are taken whole, now and then
                     yield (taken := text[: math.ceil(owed)])
                     owed -= len(taken)
+
+
+def _with_text(rows: Documents) -> Iterator[Document]:
+    return (row for row in rows() if row.blocks)
 
 
 def joined(parts: list[Documents]) -> Documents:

@@ -1,6 +1,6 @@
 """What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -38,11 +38,17 @@ FORMS: list[Form] = [
 
 
 class Document(NamedTuple):
-    blocks: Iterable[str]
+    blocks: Iterable[str]  # () for a row that only keeps its place, since it has no text or is of another split
     source: str = ""  # file:line
     fields: dict[str, Any] | None = None  # of its row; a text file has none
     prompt: str | None = None  # of a pair, whose blocks are its completion
     turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
+    given: Callable[[], Mapping[str, Any]] = dict  # its row, as the user has it
+    form: Form = None, "text"
+
+    def own_fields(self, with_text: bool) -> dict[str, Any]:
+        left_out = [] if with_text else [name.casefold() for name in self.form if name]
+        return {name: x for name, x in self.given().items() if str(name).strip().casefold() not in left_out}
 
     @property
     def kind(self) -> str:
@@ -76,9 +82,10 @@ def form_of(row: Record, reading: ReadOptions) -> Form:
     forms = _forms_in(reading, *row.fields)
     if not forms:
         prompt, text = ["NAME", "NAME", *row.fields][-2:]
+        likely = next((name for name in row.fields if str(name).lower() in ("content", "body", "sentence")), text)
         lacking = f"no field {reading.text_field or 'text'!r}{' with a prompt' if reading.prompt_field else ''}"
         raise UsageError(
-            f"{row.place}: {lacking}, only {list(row.fields)}. Choose the text, as with --text-field {text}, "
+            f"{row.place}: {lacking}, only {list(row.fields)}. Choose the text, as with --text-field {likely}, "
             f"or a pair, as with --prompt-field {prompt} --text-field {text}"
         )
     filled = [form for form in forms if row.fields[form[1]] is not None] or forms
@@ -124,14 +131,14 @@ def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: 
         text = with_lf(text_of(row, field))
         prompt = prompt_field and _prompt(row, prompt_field, field, reading)
         if prompt is None or not pairs_are_chats:
-            return Document([text], *origin, prompt)
+            return Document([text], *origin, prompt, None, row.given, form)
         turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
     require(not row.fields.get("tools"), f"{row.place}: 'tools' is not read. Describe them in the system turn.")
     turns = with_preamble(row, turns)
     answers = [turn["content"] for turn in turns if is_learned(turn)]
     require(answers, f"{row.place}: the chat has no turn of the assistant that counts. Remove it.")
     asked = "\n".join(turn["content"] for turn in turns if not is_learned(turn))
-    return Document(["\n".join(answers)], *origin, asked, turns)
+    return Document(["\n".join(answers)], *origin, asked, turns, row.given, form)
 
 
 def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
@@ -146,6 +153,7 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
             form = form_of(row, reading)
             if any(row.fields[name] is None for name in form if name):
                 skipped += 1
+                yield Document((), f"{row.path}:{row.number}", row.fields, given=row.given)
             else:
                 yield document_of(row, form, reading, pairs_are_chats)
         if skipped:
@@ -173,7 +181,7 @@ def _each_line(whole: Documents, path: Path) -> Iterator[Document]:
     [document] = whole()
     for number, line in enumerate(lines_of(document.blocks, path), 1):
         if (text := line.removesuffix("\n")).strip():
-            yield Document([text], f"{path}:{number}", {"text": text})
+            yield Document([text], f"{path}:{number}", {"text": text}, given=partial(dict, text=text))
 
 
 def suggest_lines(files: list[Path], reading: ReadOptions) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 
 from minillm.errors import UsageError, require
-from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, unspell
+from minillm.text.tokenizer import END_OF_TEXT, Tokenizer, unspell, word_ends
 
 Definition = dict[str, Any]  # the content of a tokenizer.json
 _NO_PREFIX = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
@@ -51,6 +51,8 @@ class ForeignTokenizer(Tokenizer):
         self.added = self._library.get_added_tokens_decoder()
         self._byte_fallback = definition["model"].get("byte_fallback")
         self._byte_level = any(step.get("type") == "ByteLevel" for step in splitters(definition))
+        if not (self._byte_fallback or self._byte_level):
+            self.unknown = definition["model"].get("unk_id", self.vocabulary.get(definition["model"].get("unk_token")))
         self.pieces = tuple(
             self.added[token].content.encode() if token in self.added else self._bytes_of(spellings[token])
             for token in range(len(spellings))
@@ -81,17 +83,32 @@ class ForeignTokenizer(Tokenizer):
     def vocabulary(self) -> dict[str, int]:
         return self._library.get_vocab()
 
-    def encode_array(self, text: str, before: str = "") -> np.ndarray:
-        """A prefix space belongs at the beginning, perhaps after an added token, and not where a text carries on."""
+    def _parts(self, text: str, before: str) -> list[tuple[tokenizers.Tokenizer, str, int]]:
+        """What to encode, by which library, and where in the text it begins. Before 0, its first token is left out.
+
+        A prefix space belongs at the beginning, perhaps after an added token, and not where a text carries on.
+        """
         text, before = (part.replace(END_OF_TEXT, self._marker) for part in (text, before))
         if added := next(filter(before.endswith, self._cutters), ""):
-            ids = _encode(self._library, added + text)[1:]
-        elif before and self._unprefixed:
+            return [(self._library, added + text, -len(added))]
+        if before and self._unprefixed:
             cut = next(self._cuts.finditer(text)).start()
-            ids = _encode(self._unprefixed, text[:cut]) + _encode(self._library, text[cut:])
-        else:
-            ids = _encode(self._library, text)
+            return [(self._unprefixed, text[:cut], 0), (self._library, text[cut:], cut)]
+        return [(self._library, text, 0)]
+
+    def encode_array(self, text: str, before: str = "") -> np.ndarray:
+        ids = []
+        for library, part, place in self._parts(text, before):
+            ids += _encode(library, part)[1 if place < 0 else 0 :]
         return np.array(ids, np.uint32)
+
+    def word_numbers(self, text: str, before: str = "") -> np.ndarray:
+        """The pieces need not spell the text, which may have been put in lower case, so the library is asked."""
+        begins = []
+        for library, part, place in self._parts(text, before):
+            offsets = library.encode(part, add_special_tokens=False).offsets
+            begins += [place + begin for begin, _ in offsets[1 if place < 0 else 0 :]]
+        return np.searchsorted(word_ends(text.replace(END_OF_TEXT, self._marker)), begins, "right")
 
 
 def _encode(library: tokenizers.Tokenizer, text: str) -> list[int]:

@@ -4,14 +4,14 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.errors import UsageError, import_extra, require
+from minillm.errors import UsageError, import_extra, refuse_a_table, require
 from minillm.text.files import COLUMNAR, SHEETS, ReadOptions, check_length, format_of, read_blocks, read_lines
 from minillm.text.sheets import find_table, is_no_data, read_table
 
@@ -23,7 +23,8 @@ class Record(NamedTuple):
     path: Path
     number: int
     unit: str  # "line" or "row"
-    fields: Any  # a dictionary
+    fields: Any  # a dictionary, with the names that matter spelled as we spell them
+    given: Callable[[], Mapping[str, Any]] = dict  # every field as the user has it, to be handed back beside a score
 
     @property
     def place(self) -> str:
@@ -44,6 +45,24 @@ def listed_rows(rows: Iterable[Any], path: Path, wanted: Names) -> Iterator[Reco
     return (_record(path, number, "row", row, wanted) for number, row in enumerate(rows, 1))
 
 
+def python_rows(rows: Iterable[Any], path: Path, wanted: Names) -> list[Record]:
+    refuse_a_table(rows, 'Give a list of rows, such as table.to_dict("records").')
+    return list(listed_rows(map(plain, rows), path, wanted))
+
+
+def plain(value: Any) -> Any:
+    """pandas has NaN for an empty cell, and an array for a list, at any depth."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: plain(x) for name, x in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else _or_none(value)
+
+
+def _or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 @functools.lru_cache(64)
 def _spelling(path: Path, names: Names, wanted: Names) -> list[str]:
     """A name that is spelled exactly as wanted wins over one in another case."""
@@ -60,14 +79,7 @@ def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> R
         remedy = 'Write rows as {"text": "..."} or, for strings in Python, use Corpus.from_texts.'
         raise BadJSON(f"{path}, {unit} {number}: the row is not an object. {remedy}")
     names = _spelling(path, tuple(fields), wanted)
-    return Record(path, number, unit, dict(zip(names, map(_plain, fields.values()), strict=True)))
-
-
-def _plain(value: Any) -> Any:
-    """pandas has NaN for an empty cell, and an array for a list."""
-    if isinstance(value, float) and math.isnan(value):
-        return None
-    return list(value) if isinstance(value, np.ndarray) else value
+    return Record(path, number, unit, dict(zip(names, map(_or_none, fields.values()), strict=True)), lambda: fields)
 
 
 def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:
@@ -77,7 +89,8 @@ def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:
     keys = [key for key, value in fields.items() if isinstance(value, list) and set(map(type, value)) == {dict}]
     if len(keys) == 1 and fields.keys() & wanted <= set(keys):
         inner = list(listed_rows(fields[keys[0]], top[0].path, wanted))
-        if keys[0] not in wanted or inner[0].fields.keys() & wanted:  # or they are a chat's turns
+        are_turns = any(str(name).lower() in ("role", "from") for name in inner[0].fields)
+        if keys[0] not in wanted or inner[0].fields.keys() & wanted or not are_turns:
             top = inner
     return chain(top, rows)
 
@@ -118,18 +131,25 @@ def _sheet_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Rec
     if names and set(names).isdisjoint(wanted):  # the rest need not be a table at all
         yield Record(path, header_line, "line", dict.fromkeys(names, ""))
         return
-    for line, cells in islice(read_table(path, reading, table), 1, None):
+    own_names = [f"{x} {n + 1}" if x in headings[:n] else x for n, x in enumerate(headings)]  # each only once
+    for line, cells in islice(read_table(path, reading, table, empty_too=True), 1, None):
         cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
         require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
         values = [] if is_no_data(cells, headings) else [cell if cell.strip() else None for cell in cells]
-        yield Record(path, line, "line", dict(zip_longest(names, values[: len(names)])))
+        given = functools.partial(_cells, own_names, cells)
+        yield Record(path, line, "line", dict(zip_longest(names, values[: len(names)])), given)
 
 
-def _wanted_cells(batch: Any, wanted: Names) -> list[dict[str, Any]]:
-    """Another column may hold images, so it is named but not converted."""
+def _cells(names: list[str], cells: list[str]) -> dict[str, str | None]:
+    return {name: cell or None for name, cell in zip_longest(names, cells[: len(names)])}
+
+
+def _wanted_cells(batch: Any, wanted: Names) -> Iterator[tuple[dict[str, Any], Callable]]:
+    """Another column may hold images, so it is named, but converted only on request."""
     names = batch.schema.names
     read = [name for name in names if name.strip().casefold() in map(str.casefold, [*wanted, "id"])]
-    return [dict.fromkeys(names) | row for row in batch.select(read).to_pylist()]
+    for index, row in enumerate(batch.select(read).to_pylist()):
+        yield dict.fromkeys(names) | row, lambda index=index: batch.slice(index, 1).to_pylist()[0]
 
 
 def _columnar_rows(path: Path, wanted: Names) -> Iterator[Record]:
@@ -145,7 +165,8 @@ def _columnar_rows(path: Path, wanted: Names) -> Iterator[Record]:
                 batches = map(file.get_batch, range(file.num_record_batches))
             else:
                 batches = ipc.open_stream(stream)
-            yield from listed_rows((row for batch in batches for row in _wanted_cells(batch, wanted)), path, wanted)
+            for number, (fields, given) in enumerate((x for batch in batches for x in _wanted_cells(batch, wanted)), 1):
+                yield _record(path, number, "row", fields, wanted)._replace(given=given)
     except (arrow.ArrowException, OSError) as error:
         raise UsageError(f"{path} is not a whole {kind} file ({error}). Download or write it again.") from None
 

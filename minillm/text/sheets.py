@@ -24,13 +24,15 @@ class Table(NamedTuple):
     first_row: list[str]
 
 
-def _records(path: Path, lines: Iterable[str], delimiter: str, line: int = 1, **dialect: Any) -> Iterator[Cells]:
-    """The rows that hold anything, from `line` on."""
+def _records(
+    path: Path, lines: Iterable[str], delimiter: str, line: int = 1, empty_too: bool = False, **dialect: Any
+) -> Iterator[Cells]:
+    """The rows from `line` on. A blank line is none, and a row of empty cells only if `empty_too`."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
     reader, first = csv.reader(islice(lines, line - 1, None), delimiter=delimiter, **dialect), line
     try:
         for cells in reader:
-            if "".join(cells).strip():
+            if "".join(cells).strip() or (empty_too and (cells[1:] or cells == [""])):
                 yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
@@ -83,12 +85,12 @@ def _has_bare_quotes(path: Path, reading: ReadOptions, table: Table) -> bool:
         return True
 
 
-def read_table(path: Path, reading: ReadOptions, table: Table) -> Iterator[Cells]:
+def read_table(path: Path, reading: ReadOptions, table: Table, empty_too: bool = False) -> Iterator[Cells]:
     tabbed = table.delimiter == "\t" or (table.delimiter == ONE_COLUMN and format_of(path) == ".tsv")
     quoting = BARE if tabbed and _has_bare_quotes(path, reading, table) else QUOTED
     spaced = len(table.first_row) > 1 and all(cell.startswith(" ") for cell in table.first_row[1:])  # "id, text"
-    lines = read_lines(path, reading)
-    return _records(path, lines, table.delimiter, table.line, quoting=quoting, skipinitialspace=spaced, strict=True)
+    dialect: dict[str, Any] = dict(quoting=quoting, skipinitialspace=spaced, strict=True)
+    return _records(path, read_lines(path, reading), table.delimiter, table.line, empty_too, **dialect)
 
 
 def is_no_data(cells: list[str], headings: list[str]) -> bool:

@@ -145,11 +145,15 @@ class TokenStore:
             sizes = tokenizer.measure(tokenizer.up_to_its_end(text))
             return Encoded(piece, lead, body, *sizes, [False] * len(lead) + [True] * len(body))
         body = tokenizer.encode_array(text, before)
-        if piece.first and not self.doubles_start and len(body) and body[0] == tokenizer.start:
+        if piece.first and self.drops_first(body):
             body = body[1:]
         if self.ends and piece.last and (len(body) or not piece.first):  # an empty document has no end either
             body = tokenizer.ended(body)
         return Encoded(piece, [tokenizer.start] * piece.first, body, *tokenizer.measure(text))
+
+    def drops_first(self, tokens: np.ndarray) -> bool:
+        """A start token that a text begins with stands for the one that every text gets."""
+        return not self.doubles_start and tokens[:1].tolist() == [self.tokenizer.start]
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""

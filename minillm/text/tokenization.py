@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from minillm.errors import require
+from minillm.errors import as_strings, require
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -16,6 +16,6 @@ class Tokenization:
 
 def tokenize(text: str, tokenizer: Tokenizer) -> Tokenization:
     require(isinstance(tokenizer, Tokenizer), "Give a tokenizer: checkpoint.tokenizer, or load_tokenizer(name).")
-    tokens = tokenizer.encode(text)
+    tokens = tokenizer.encode(*as_strings([text]))
     characters, words = (size / len(tokens) if tokens else None for size in (len(text), len(text.split())))
     return Tokenization(tokens, list(map(tokenizer.piece, tokens)), characters, words)

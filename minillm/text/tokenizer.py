@@ -4,7 +4,7 @@ import heapq
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, pairwise
 from typing import Any
 
@@ -40,12 +40,17 @@ def unspell(spelling: str) -> bytes:
     return spelling.translate(_UNSPELLING).encode("latin-1")
 
 
+def word_ends(text: str, size: Callable[[str], int] = len) -> np.ndarray:
+    return np.cumsum([size(word) for word in re.findall(r"\s*+\S+", text.rstrip())])
+
+
 class Tokenizer:
     """`pieces[id]` holds a token's bytes. Lower ids merge first, and one piece is the end-of-text marker."""
 
     # Another model's settings bring these. They change no text's tokens.
     roles: Mapping[str, str] = {}  # such as {"pad_token": "<pad>"}
     chat_template: str | None = None
+    unknown: int | None = None  # the token for what it cannot spell; with all 256 bytes, there is no such thing
     # A model remembers these of its training text.
     samples = False  # it was rows or lines, so a prompt begins a document, and a document's end is scored
     unspaced = ""  # characters that never had a space after them
@@ -120,6 +125,11 @@ class Tokenizer:
         cuts = [0, *(run.end() - 1 for run in _LONG_SPACE.finditer(text)), len(text)]
         parts = (text[begin:end] for begin, end in pairwise(cuts))
         return np.concatenate([self._encoding.encode_to_numpy(part, allowed_special="all") for part in parts])
+
+    def word_numbers(self, text: str, before: str = "") -> np.ndarray:
+        """For each of `encode_array`'s tokens, how many of the text's words end before it begins."""
+        sizes = np.array([len(self.pieces[token]) for token in self.encode_array(text, before)], int)
+        return np.searchsorted(word_ends(text, lambda part: len(part.encode())), sizes.cumsum() - sizes, "right")
 
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()

@@ -57,7 +57,7 @@ FIRST = {  # the first row's first pair, and its answer
 
 
 def questions(path):
-    return [layout_of(row).question(row) for row in task_rows(path, ReadOptions())]
+    return [layout_of(row).question(row) for row in task_rows(path, ReadOptions()) if any(row.fields.values())]
 
 
 def write_sheet(path, records):
@@ -84,7 +84,7 @@ def test_a_benchmark_reads_the_same_in_every_format(name, tmp_path):
         cells = [[show(x) if isinstance(x, list | dict) else x for x in row.values()] for row in rows]
         assert questions(write_sheet(tmp_path / "a.csv", [list(rows[0]), *cells])) == expected
     assert is_task_file(str(tmp_path), ReadOptions()) == (name != "lambada_openai")
-    assert is_task_file(str(tmp_path), ReadOptions(), lambada=True)
+    assert is_task_file(str(tmp_path), ReadOptions(), or_text=True)
 
 
 def test_the_original_arc_reads_as_the_hubs(tmp_path):
@@ -117,7 +117,7 @@ def test_a_fifth_choice_is_asked_and_a_letter_is_never_a_choices_text(tmp_path):
 def asked(monkeypatch):
     """The context before each choice that is scored."""
     contexts = []
-    monkeypatch.setattr(tasks, "_span", lambda checkpoint, place, context, ending: contexts.append(context))
+    monkeypatch.setattr(tasks, "_span", lambda checkpoint, place, context, *_: contexts.append(context))
     monkeypatch.setattr(tasks, "_scores", lambda _, spans, __: (Score(0.0, 1, True) for _ in spans()))
     return contexts
 
@@ -151,12 +151,12 @@ def test_a_note_names_the_layout_once(tmp_path, caplog):
 def test_compare_takes_the_same_files_and_options(cli, tmp_path):
     save(checkpoint := random_checkpoint(), model := tmp_path / "model")
     piqa, arc, lambada = (write_rows(tmp_path / f"{x}.jsonl", ROWS[x]) for x in ("piqa", "arc_easy", "lambada_openai"))
-    options = dict(limit=6, shots=1, shots_from=arc)
+    options = dict(limit=4, shots=1, shots_from=arc)
     expected = evaluate_task(checkpoint, [piqa, arc], **options)
     assert compare([model], [piqa, arc], **options).models[0].task == expected
     assert cli("compare", model, "--data", piqa, arc).out.count("accuracy on") == 2
     (entry,) = cli("compare", model, "--data", piqa, arc, *flags(**options), "--plain", "--json").json["models"]
-    assert (entry["task"]["examples"], entry["task"]["accuracy"]) == (6, expected.accuracy)
+    assert (entry["task"]["examples"], entry["task"]["accuracy"]) == (expected.examples, expected.accuracy)
     assert [compare([model], lambada, shots=shots).ranked_by for shots in (None, 0)] == ["loss", "accuracy"]
     (tmp_path / "text.txt").write_text(PROSE, "utf-8")
     assert (

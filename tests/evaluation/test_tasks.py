@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from minillm import Checkpoint, UsageError, compare, evaluate_task, load, save, score
 from minillm.evaluation import packing
+from minillm.evaluation.tasks import score_pairs, together
 from minillm.text.tokenizer import Tokenizer
 
 ROWS = [
@@ -36,7 +37,7 @@ def test_a_word_is_never_certain_for_want_of_a_token():
     spaced, unspaced = score(checkpoint, [("a ", "b"), ("a", " b")])
     assert spaced == unspaced and spaced.tokens == 1 and spaced.logprob < -1
     with pytest.raises(UsageError, match="Pair 1.*merges"):
-        score(checkpoint, [("a", "b")])
+        score_pairs(checkpoint, [("a", "b")], together, progress=False)
 
 
 def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
@@ -102,7 +103,7 @@ def test_a_bad_row_is_refused_by_its_line_before_any_scoring(tmp_path, row, mess
 def examples(checkpoint, data, **options):
     found = []
     evaluate_task(checkpoint, data, on_example=found.append, **options)
-    return found
+    return [example for example in found if example.logprobs]
 
 
 def test_an_answer_is_a_number_or_a_letter():
@@ -133,7 +134,7 @@ def test_shots_are_solved_rows_that_are_not_scored(tmp_path):
     for data, source in (file, None), (file, file), (other, file), (rows[2:], file), (other, rows), (rows, None):
         (example,) = examples(checkpoint, data, shots=2, shots_from=source)
         assert example.logprobs == pytest.approx(expected, abs=1e-5)
-    assert len(examples(checkpoint, rows, shots=1, shots_from=rows[:1])) == 3
+    assert len(examples(checkpoint, rows, shots=1, shots_from=rows[:1])) == 2
     assert [x.source for x in examples(checkpoint, file, shots=1, limit=1)] == [f"{file}:2"]
     for options, message in [
         (dict(shots=3), "no rows beyond its shots"),
@@ -174,6 +175,6 @@ def test_the_command_shows_each_file_beside_chance_and_spares_the_shots(cli, tmp
         ("b.jsonl", "1", "0.5000"),
         ("Total", "2", "0.5000"),
     ]
-    assert cli(*command, "--shots-from", solved, "--json").json["files"][str(b)]["examples"] == 2
+    assert cli(*command, "--shots-from", solved, "--json").json["files"][str(b)]["examples"] == 1  # not the copy
     cli(*command, "--shots-from", solved, "--per-example", solved, status=2)
     assert read_rows(solved) == ROWS[2:]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import jax
@@ -218,3 +219,26 @@ def test_an_edit_that_changes_nothing_opens_a_real_model_and_a_faint_one_does_no
     monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + 1e-4 * (kv_idx - q_idx))
     with pytest.raises(UsageError, match="other code"):
         load(name)
+
+
+def test_gpt2s_word_surprisals_are_those_of_transformers():
+    import torch
+    import transformers
+
+    name, words = "openai-community/gpt2", []
+    texts = [
+        "The horse raced past the barn fell.",
+        "The naïve café owner didn’t  mind.",
+        "So good 🙂🙂 and\nyet, 👩‍🔬!",
+    ]
+    perplexity(load(name), texts, on_word=words.append)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(name), []
+    for text in texts:
+        encoded = tokenizer(text, return_offsets_mapping=True)
+        ids = torch.tensor([tokenizer.bos_token_id, *encoded.input_ids])
+        nats = torch.nn.functional.cross_entropy(theirs(ids[None, :-1]).logits[0], ids[1:], reduction="none").tolist()
+        for word in re.finditer(r"\s*\S+", text):
+            inside = [word.start() < end <= word.end() for _, end in encoded.offset_mapping]
+            expected.append((word[0].strip(), pytest.approx(np.dot(nats, inside) / np.log(2), abs=2e-3)))
+    assert [(word.word, word.surprisal) for word in words] == expected

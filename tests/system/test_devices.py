@@ -31,6 +31,7 @@ from minillm import Attention, Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
 from minillm.decoding import beam, decode
+from minillm.decoding.decode import keys_and_values
 from minillm.evaluation.spans import final_hidden_states, losses_at
 from minillm.model import tiling
 from minillm.model.layers import KVCache
@@ -156,7 +157,7 @@ def test_the_training_step_and_the_scorer_lower(platform):
 
     for text in lowered(platform, step, step_fn.shapes, batch), lowered(platform, score, model, tokens[0]):
         assert ("__cudnn$" in text) == (platform == "cuda")
-    prefill = functools.partial(decoder.prefill, length=64)
+    prefill = functools.partial(keys_and_values, length=64)
     assert ("__cudnn$" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
     assert "__cudnn$" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])

@@ -28,7 +28,7 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
     result = cli("train", *flags(**settings), "--json")
     merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
     assert b" cab" in merged and not any(b"z" in piece for piece in merged)
-    assert "too short for bpe:300" in result.err and "turned upward" in result.err
+    assert "too few different words for bpe:300" in result.err and "turned upward" in result.err
     assert result.json["best_step"] < 20
 
 

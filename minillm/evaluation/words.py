@@ -1,0 +1,68 @@
+"""Each word's surprisal, from its tokens'. A token counts toward the word that it begins in, or else the next one."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minillm.text.corpus import cut
+from minillm.text.documents import Document
+from minillm.text.store import TokenStore
+
+
+@dataclass(frozen=True)
+class WordScore:
+    document: int
+    position: int  # among the document's words, from 0
+    word: str
+    tokens: int  # that were scored
+    surprisal: float | None  # in bits; None for a first word that nothing predicted
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row, but for the text
+
+
+OnWord = Callable[[WordScore], object] | None
+
+
+def words_of(document: Document, store: TokenStore) -> Iterator[tuple[str, float]]:
+    """Each word, and the position of the token after it. The last word takes all that is left, such as the end."""
+    tokenizer, before, tokens, last = store.tokenizer, document.prompt or "", 0, None
+    for piece in cut(document):
+        if piece.first and document.prompt is None and store.drops_first(tokenizer.encode_array(piece.text)):
+            tokens = -1
+        numbers, words = tokenizer.word_numbers(piece.text, before), piece.text.split()
+        for word, end in zip(words, np.searchsorted(numbers, range(len(words)), "right").tolist(), strict=True):
+            if last:
+                yield last
+            last = word, tokens + end
+        before, tokens = piece.text, tokens + len(numbers)
+    if last:
+        yield last[0], math.inf
+
+
+class Words:
+    """Of one document. It is given the targets in order, and reports each word as soon as that is whole."""
+
+    def __init__(self, words: Iterator[tuple[str, float]], number: int, fields: dict[str, Any], on_word: Callable):
+        self.words, self.number, self.fields, self.on_word = enumerate(words), number, fields, on_word
+        self._begin()
+
+    def _begin(self) -> None:
+        self.position, (self.word, self.end) = next(self.words, (0, ("", math.inf)))
+        self.tokens, self.bits = 0, 0.0
+
+    def _report(self) -> None:
+        bits = self.bits if self.tokens or self.position else None
+        self.on_word(WordScore(self.number, self.position, self.word, self.tokens, bits, self.fields))
+        self._begin()
+
+    def add(self, position: int, logprob: float) -> None:
+        while position >= self.end:
+            self._report()
+        self.tokens += 1
+        self.bits -= logprob / math.log(2)
+
+    def finish(self) -> None:
+        while self.word:
+            self._report()

@@ -12,6 +12,7 @@ from .decoding.prediction import predict as predict
 from .decoding.texts import Completion as Completion
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
+from .evaluation.ablation import intervene as intervene
 from .evaluation.breakdown import DocumentScore as DocumentScore
 from .evaluation.breakdown import SourceScore as SourceScore
 from .evaluation.breakdown import TokenScore as TokenScore
@@ -36,11 +37,10 @@ from .model.gpt import Attention as Attention
 from .model.gpt import Block as Block
 from .model.layers import Activations as Activations
 from .storage.checkpoint import Checkpoint as Checkpoint
-from .storage.checkpoint import intervene as intervene
-from .storage.sources import export as export
-from .storage.sources import load as load
-from .storage.sources import load_tokenizer as load_tokenizer
-from .storage.sources import save as save
+from .storage.loading import export as export
+from .storage.loading import load as load
+from .storage.loading import load_tokenizer as load_tokenizer
+from .storage.loading import save as save
 from .system.progress import Progress as Progress
 from .text.corpus import Corpus as Corpus
 from .text.tokenization import Tokenization as Tokenization

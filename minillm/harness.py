@@ -16,7 +16,7 @@ from minillm.decoding.texts import from_tokens
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
 from minillm.evaluation.tasks import score_pairs, together
-from minillm.storage.sources import load
+from minillm.storage.loading import load
 from minillm.text.chat import Template, Turn, encode_apart
 
 try:

@@ -16,7 +16,7 @@ from minillm.cli import runtime, tables, views
 from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
 from minillm.errors import flag, require
 from minillm.storage import runs
-from minillm.storage.sources import read_checkpoint, read_config
+from minillm.storage.loading import read_checkpoint, read_config
 from minillm.system import hardware, progress
 from minillm.system.progress import log
 from minillm.text.documents import file_documents

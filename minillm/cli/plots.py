@@ -20,8 +20,8 @@ from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
 from minillm.model.layers import rope, sinusoids
 from minillm.storage.checkpoint import Checkpoint
+from minillm.storage.loading import load, load_tokenizer
 from minillm.storage.runs import check_output, progress_along, read_metrics, read_result, saved_steps
-from minillm.storage.sources import load, load_tokenizer
 from minillm.system import disk
 from minillm.system.progress import log, printable, quoted
 

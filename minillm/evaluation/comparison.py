@@ -13,13 +13,13 @@ import numpy as np
 
 from minillm.errors import flag, require
 from minillm.evaluation.breakdown import Breakdown
-from minillm.evaluation.noise import Difference, Figure, difference
+from minillm.evaluation.noise import Difference, Estimate, difference
 from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
 from minillm.model.counts import count_parameters
 from minillm.model.gpt import GPT
 from minillm.model.weights import require_model_class
-from minillm.storage import migrate, native, runs, sources
+from minillm.storage import loading, migrate, native, runs
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, quiet, reporting
 from minillm.text.corpus import Corpus
@@ -71,16 +71,16 @@ class _Measured:
     samples: bool  # whether its own validation scored the end of each text
     steps_taken: int  # by its run, of which `entry.step` may be an earlier and better one
 
-    def figure(self, name: str) -> Figure:
+    def figure(self, name: str) -> Estimate:
         seed = self.entry.settings.get("seed")
         if name == "accuracy":
             assert self.correct is not None
-            return Figure(float(self.correct.mean()), np.array([self.correct, np.ones(len(self.correct))]), seed)
+            return Estimate(float(self.correct.mean()), np.array([self.correct, np.ones(len(self.correct))]), seed)
         value = getattr(self.entry.result, name)
         if self.units is None:
-            return Figure(value, None, seed)
+            return Estimate(value, None, seed)
         nats, tokens, size = self.units
-        return Figure(value, np.array([nats, tokens] if name == "loss" else [nats / math.log(2), size]), seed)
+        return Estimate(value, np.array([nats, tokens] if name == "loss" else [nats / math.log(2), size]), seed)
 
 
 def compare(
@@ -130,7 +130,7 @@ def compare(
     with reporting(progress) as report:
         task = functools.partial(evaluate_task, data=tasks, encoding=encoding, progress=report, **task_options)
         # One protocol for all: a document's end is scored only if every model was trained on such documents.
-        ends = bool(corpus) and all(sources.load_tokenizer(name).samples for name in names)
+        ends = bool(corpus) and all(loading.load_tokenizer(name).samples for name in names)
         rows = [
             _measure(source, each, opening, corpus, ends, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)
@@ -189,14 +189,14 @@ def _measure(
 ) -> _Measured:
     path = Path(name).expanduser()
     stored = {} if corpus or run_task else runs.read_result(path)
-    folder = runs.step_folder(path, stored["step"]) if stored else sources.locate(name)
+    folder = runs.step_folder(path, stored["step"]) if stored else loading.locate(name)
     header = runs.read_header(folder) if folder else {}
     units, correct, task = None, None, None
     if stored and folder:  # all is on record, so no weights and no class are needed
         config, tokenizer = native.config_of(header), native.read_tokenizer(folder)
         parameters, result = stored["parameters"], Evaluation.from_json(stored["validation"])
     else:
-        checkpoint = sources.load(folder or name, model=sources.class_for(name, model_class), **opening)
+        checkpoint = loading.load(folder or name, model=loading.class_for(name, model_class), **opening)
         config, tokenizer = checkpoint.model.config, checkpoint.tokenizer
         parameters, result = count_parameters(checkpoint.model).total, None
         if run_task:
@@ -258,7 +258,7 @@ def _by_seed(rows: list[_Measured]) -> list[list[_Measured]]:
 
 
 def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
-    def figures(group: list[_Measured]) -> list[Figure]:
+    def figures(group: list[_Measured]) -> list[Estimate]:
         return [row.figure(ranked_by) for row in group]
 
     def badness(group: list[_Measured]) -> float:

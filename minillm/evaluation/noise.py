@@ -46,13 +46,13 @@ class Difference:
         return self.low <= 0 <= self.high
 
 
-class Figure(NamedTuple):
+class Estimate(NamedTuple):
     value: float
     units: np.ndarray | None  # each independent unit's part of the value, then its size; None if they were not kept
     seed: int | None = None
 
 
-def difference(group: list[Figure], best: list[Figure]) -> Difference | None:
+def difference(group: list[Estimate], best: list[Estimate]) -> Difference | None:
     """Between the means of two groups of runs. None if no noise can be measured.
 
     Both met the same text, so what makes a passage hard cancels, unit by unit. If one group has all the other's seeds,

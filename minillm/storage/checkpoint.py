@@ -1,8 +1,7 @@
 """A model with its tokenizer, and the safetensors files that hold weights."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ import safetensors.numpy
 from minillm.errors import UsageError, require
 from minillm.model.gpt import GPT
 from minillm.model.int8 import Int8Matrix
-from minillm.model.intervention import Change, with_changes
 from minillm.model.weights import Params, require_model_class
 from minillm.text.hold_out import Seen
 from minillm.text.tokenizer import Tokenizer
@@ -46,16 +44,6 @@ def require_checkpoint(given: object) -> None:
         f"Open it first: minillm.load({folder!r})." if folder else "Use load(path) or Checkpoint(model, tokenizer)."
     )
     require(isinstance(given, Checkpoint), f"A Checkpoint is needed, not a {type(given).__name__}. {remedy}")
-
-
-def intervene(checkpoint: Checkpoint, changes: Mapping[str, Change]) -> Checkpoint:
-    """A checkpoint in which each site's value passes through its function. The given one is left as it was.
-
-    The sites are "h.N" (block N's output), "h.N.attn" and "h.N.mlp", all [batch, time, width], and "h.N.heads",
-    [batch, time, heads, size], before attention's projection.
-    """
-    require_checkpoint(checkpoint)
-    return replace(checkpoint, model=with_changes(checkpoint.model, changes))
 
 
 FLOATS = ("F64", "F32", "F16", "BF16")

@@ -11,11 +11,11 @@ from jaxtyping import Array
 from minillm.model.config import ModelConfig
 from minillm.model.gpt import GPT
 from minillm.model.weights import Params
-from minillm.runs.resuming import Settings
 from minillm.storage import native
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import edits
 from minillm.training.config import OUR_OPTIMIZERS, TrainConfig, as_flags
+from minillm.training.resuming import Settings
 
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target

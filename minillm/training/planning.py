@@ -12,8 +12,6 @@ from minillm.evaluation.perplexity import SlidingWindow
 from minillm.model.config import ModelConfig
 from minillm.model.counts import count_parameters
 from minillm.model.weights import Params, abstract_model, params_of, require_model_class
-from minillm.runs.events import tensorboardx
-from minillm.runs.resuming import Settings
 from minillm.storage import native
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import hardware
@@ -33,8 +31,10 @@ from minillm.training.config import (
     with_defaults,
 )
 from minillm.training.data import Data, choose_context, make_tokenizer, unspaced
+from minillm.training.events import tensorboardx
 from minillm.training.plan import OwnCode, Plan, Recipe
 from minillm.training.request import Request
+from minillm.training.resuming import Settings
 
 
 def prepare(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Recipe, Data]:

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from minillm.model.weights import construct, params_of
-from minillm.runs.resuming import Saved
 from minillm.system import devices, edits, hardware
 from minillm.system.fingerprint import digest, fingerprint
 from minillm.training import probe
@@ -20,6 +19,7 @@ from minillm.training.compiled import CompiledStep, Shape
 from minillm.training.data import Batch, Data, dropout_rng
 from minillm.training.optimizer import make_optimizer
 from minillm.training.plan import OwnCode, Plan, TrainState
+from minillm.training.resuming import Saved
 
 PARTS = {
     "step": "its step traces to another program",

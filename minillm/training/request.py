@@ -12,9 +12,7 @@ import numpy as np
 from minillm.errors import UsageError, require
 from minillm.model.config import ModelConfig
 from minillm.model.weights import Params, params_of, without_heads
-from minillm.runs import resuming
-from minillm.runs.resuming import Saved, Settings
-from minillm.storage import native, runs, sources
+from minillm.storage import loading, native, runs
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.system import hardware
 from minillm.system.fingerprint import digest
@@ -22,9 +20,10 @@ from minillm.system.progress import log
 from minillm.text.corpus import Corpus
 from minillm.text.hold_out import HOLD_OUT
 from minillm.text.tokenizer import Tokenizer
-from minillm.training import minutes
+from minillm.training import minutes, resuming
 from minillm.training.config import TrainConfig, fill, model_config, vocab_size, with_defaults
 from minillm.training.plan import OwnCode
+from minillm.training.resuming import Saved, Settings
 from minillm.training.texts import Sides, Texts
 
 # These flags decide a run's result as they stand. Any other belongs to the model, is known by content, or is free.
@@ -50,8 +49,8 @@ class Request:
             return None
         if isinstance(base, str | os.PathLike):
             try:
-                model_class = sources.class_for(base, self.own.model)
-                base = sources.read_checkpoint(base, model_class, self.asked.allow_changed_code)
+                model_class = loading.class_for(base, self.own.model)
+                base = loading.read_checkpoint(base, model_class, self.asked.allow_changed_code)
             except UsageError as error:
                 if not (self.out and runs.saved_steps(self.out)):
                     raise
@@ -151,7 +150,7 @@ class Request:
 def _given_tokenizer(name: Any) -> Tokenizer | None:
     """One that is read from files."""
     try:
-        return None if name is None or vocab_size(name) else sources.load_tokenizer(name)
+        return None if name is None or vocab_size(name) else loading.load_tokenizer(name)
     except UsageError as error:
         raise UsageError(f"--tokenizer takes bytes, gpt2, bpe:SIZE, a tokenizer.json or a model. {error}") from None
 

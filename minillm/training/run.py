@@ -19,15 +19,15 @@ from minillm.evaluation.perplexity import Evaluation
 from minillm.model import source
 from minillm.model.counts import count_parameters
 from minillm.model.weights import Params, assemble, named_arrays
-from minillm.runs import resuming
-from minillm.runs.folder import RunFolder
 from minillm.storage import behaviour, compatibility, runs
 from minillm.storage.checkpoint import Checkpoint, misfit
-from minillm.storage.sources import on_device
+from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
+from minillm.training import resuming
 from minillm.training.compiled import by_name, on_host
 from minillm.training.data import Batch, coverage
+from minillm.training.folder import RunFolder
 from minillm.training.objectives import OUR_METRICS, Drafts, Report
 from minillm.training.plan import Metrics, OnValidation, TrainState
 from minillm.training.probe import with_noise

@@ -10,7 +10,7 @@ from helpers import PROSE, SMALL, flags, random_checkpoint, random_model, read_r
 
 from minillm import GPT, Checkpoint, TrainConfig, UsageError, compare, perplexity, save, train
 from minillm.evaluation import noise
-from minillm.evaluation.noise import Figure, difference
+from minillm.evaluation.noise import Estimate, difference
 from minillm.storage import runs
 from minillm.text.tokenizer import train_bpe
 
@@ -53,7 +53,7 @@ def test_equal_models_differ_by_more_than_the_noise_about_one_time_in_20(seeds, 
     def group(hardness):
         fit = hardness + rng.normal(0, 0.2, 30)
         sums = [sizes * (fit + rng.normal(0, 0.05 * (seeds > 1))) for _ in range(seeds)]
-        return [Figure(x.sum() / sizes.sum(), np.array([x, sizes])) for x in sums]
+        return [Estimate(x.sum() / sizes.sum(), np.array([x, sizes])) for x in sums]
 
     found = [difference(group(hardness), group(hardness)) for hardness in rng.normal(5, 2, (600, 30))]
     assert {x.noise for x in found} == {measured}
@@ -95,8 +95,8 @@ def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, pro
 
 def test_runs_that_share_a_seed_are_paired():
     luck, gains = [2.0, 2.05, 1.97], [-0.0036, 0.0089, 0.0086]
-    best, other = ([Figure(x, None, seed) for seed, x in enumerate(values)] for values in (luck, np.add(luck, gains)))
-    found = difference(other[::-1], [*best, Figure(9.0, None, 7)])
+    best, other = ([Estimate(x, None, seed) for seed, x in enumerate(values)] for values in (luck, np.add(luck, gains)))
+    found = difference(other[::-1], [*best, Estimate(9.0, None, 7)])
     assert (found.value, found.high - found.value) == pytest.approx((0.0046, 0.0177), abs=1e-4)
     unpaired = difference([x._replace(seed=x.seed + 3) for x in other], best)
     assert unpaired.high - unpaired.value > 0.08
@@ -137,7 +137,7 @@ def test_variants_with_equal_settings_are_no_seeds_of_each_other(prose, tmp_path
 @pytest.mark.parametrize("x", ["steps", "tokens", "flops", "seconds"])
 def test_curves_are_drawn_against_any_axis(cli, trained, prose, tmp_path, monkeypatch, x):
     drawn, out = [], tmp_path / "a.svg"
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure.axes[-1]))
+    monkeypatch.setattr("matplotlib.figure.Estimate.savefig", lambda figure, *_, **__: drawn.append(figure.axes[-1]))
     cli("plot", "runs", trained, "--x", x, "--out", out)
     (short := tmp_path / "short.txt").write_text(PROSE[:100], "utf-8")
     result = cli("compare", trained, "--checkpoints", "--data", short, "--x", x, "--out", out, "--json").json

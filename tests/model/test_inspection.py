@@ -30,7 +30,7 @@ from minillm.model.layers import KVCache
 from minillm.model.rearranged import transposed, untranspose
 from minillm.model.source import is_stock
 from minillm.model.weights import assemble, params_of
-from minillm.storage.sources import on_device
+from minillm.storage.loading import on_device
 from minillm.system import hardware
 from minillm.system.progress import quoted
 

@@ -23,7 +23,7 @@ from minillm import (
 )
 from minillm.model.arithmetic import matmul
 from minillm.model.int8 import Int8Matrix
-from minillm.storage.sources import on_device
+from minillm.storage.loading import on_device
 
 
 @given(st.integers(0, 99), st.booleans())

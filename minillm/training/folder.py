@@ -14,13 +14,13 @@ import jax
 from minillm.errors import UsageError, require
 from minillm.model import source
 from minillm.model.weights import Params
-from minillm.runs.events import Events
-from minillm.runs.resuming import Settings, steps_before_decay
 from minillm.storage import native, runs
 from minillm.storage.behaviour import Predictions
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
 from minillm.system.progress import log
+from minillm.training.events import Events
+from minillm.training.resuming import Settings, steps_before_decay
 
 
 class RunFolder:

@@ -19,7 +19,7 @@ from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from benchmarks.steps import plan_for
 from minillm.cli import runtime
-from minillm.model.future import Drafter
+from minillm.model.heads import Drafter
 from minillm.model.weights import assemble, params_of
 from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING
 from minillm.training.data import Batch

@@ -11,7 +11,7 @@ from flax import nnx
 
 import minillm
 from benchmarks.common import Study, table
-from minillm.model.future import Head, LookAhead
+from minillm.model.heads import Head, LookAhead
 from minillm.model.layers import Embedding
 
 ANSWER, BATCH = 4, 48

@@ -1,4 +1,4 @@
-"""Speculative decoding: the future encoder's heads draft the next tokens, and one forward pass checks them all.
+"""Speculative decoding: look-ahead heads draft the next tokens, and one forward pass checks them all.
 
 Every token that is kept is the one that ordinary decoding would choose there. A right guess only means that the logits
 for the token after it are already at hand. The next pass overwrites what a wrong one left in the KV cache.
@@ -12,8 +12,8 @@ from minillm.decoding.penalties import History, Lengths, continuations
 from minillm.decoding.rules import Rules
 from minillm.decoding.sampling import choose
 from minillm.decoding.state import State, at_times
-from minillm.model.future import draft_logits
 from minillm.model.gpt import GPT
+from minillm.model.heads import draft_logits
 from minillm.model.rearranged import with_quick_heads
 
 LOOKUP = 3  # once this many tokens in a row have come again, what followed them then is the best guess

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from minillm.errors import require
-from minillm.model.future import LookAhead, Trunk
+from minillm.model.heads import LookAhead, Trunk
 from minillm.model.layers import Activations
 from minillm.system import hardware
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from minillm.model import future, source
+from minillm.model import heads, source
 from minillm.model.auxiliary import AuxLoss, with_aux_losses
 from minillm.model.gpt import GPT
 from minillm.model.int8 import Int8Matrix
@@ -106,7 +106,7 @@ def with_quick_heads(model: GPT) -> tuple[GPT, Any]:
     """
     table = model.output_matrix
     if hardware.platform() != "cpu" or model.config.width < 256 or model.config.plain:
-        return model, table[: future.DRAFT_VOCABULARY]
+        return model, table[: heads.DRAFT_VOCABULARY]
     copy = jax.tree.map(lambda x: x, model)
     for head in copy.future.heads:
         for linear in head.c_fc, head.c_proj:
@@ -116,7 +116,7 @@ def with_quick_heads(model: GPT) -> tuple[GPT, Any]:
 
 
 def _rounded_table(table: Any) -> Int8Matrix:
-    return jax.device_put(replace(Int8Matrix.of(table[: future.DRAFT_VOCABULARY], is_table=True), table=None))
+    return jax.device_put(replace(Int8Matrix.of(table[: heads.DRAFT_VOCABULARY], is_table=True), table=None))
 
 
 def _rounded_weight(weight: Any) -> Int8Matrix:

@@ -17,8 +17,9 @@ from minillm.evaluation.noise import stderr_of_ratio
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
 from minillm.model.arithmetic import is_likeliest
 from minillm.model.auxiliary import with_aux_losses
-from minillm.model.future import FutureEncoder, Planner
+from minillm.model.future import FutureEncoder
 from minillm.model.gpt import GPT
+from minillm.model.heads import Planner
 from minillm.model.layers import Activations, cross_entropy
 from minillm.model.rearranged import rematerialize
 from minillm.model.tiling import in_chunks

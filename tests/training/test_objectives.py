@@ -9,7 +9,7 @@ from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stor
 
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
 from minillm.decoding import speculative
-from minillm.model import future as encoder
+from minillm.model import heads
 from minillm.model.rearranged import with_quick_heads
 from minillm.model.weights import assemble, params_of
 
@@ -54,7 +54,7 @@ def test_heads_learn_the_models_predictions_and_not_the_texts(cli, prose, tmp_pa
 
 
 def test_a_loop_is_copied_even_from_outside_the_draft_vocabulary(monkeypatch):
-    monkeypatch.setattr(encoder, "DRAFT_VOCABULARY", 1)
+    monkeypatch.setattr(heads, "DRAFT_VOCABULARY", 1)
     model = random_checkpoint(layers=1, future=DRAFTER, context=128, scale=0.1)
     plain, fast = (generate(model, "ab", strategy=Greedy(), speculative=on)[0] for on in (False, True))
     looping = plain.tokens[-2 * speculative.LOOKUP :]
@@ -102,10 +102,10 @@ def test_a_wide_models_rounded_heads_guess_as_the_exact_ones_do():
         jax.numpy.eye(256)[None, :9],
     )
 
-    def draft(model):
+    def draft(model, table):
         ahead = model.future.look_ahead(model, 0, hidden, jax.numpy.arange(9)[None], [hidden] * 2)
-        return model.future.draft_logits(model, ahead)
+        return heads.draft_logits(ahead, table, model.config)
 
-    exact, rounded = (jax.jit(draft)(x) for x in (model, with_quick_heads(model)))
-    assert np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max() and not hasattr(model.future, "table")
+    exact, rounded = jax.jit(draft)(model, model.output_matrix), jax.jit(draft)(*with_quick_heads(model))
+    assert np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max()
     assert jax.default_backend() != "cpu" or np.abs(rounded - exact).max() > 1e-5

@@ -44,7 +44,8 @@ def answered_at_once() -> Iterator[None]:
     """A thread acknowledges the first Ctrl-C, and leaves on the second. Saved files are whole at every moment."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = _interrupt_again
-    listener, bell = socket.socketpair()  # Windows rings only sockets
+    # Python writes a byte to `bell` as soon as a signal comes. On Windows that must be a socket, and not a pipe.
+    listener, bell = socket.socketpair()
     bell.setblocking(False)
     previous = signal.set_wakeup_fd(bell.fileno())
     threading.Thread(target=_listen, args=[listener], daemon=True).start()

@@ -16,7 +16,7 @@ from minillm.model.int8 import Int8Matrix
 from minillm.model.layers import Linear
 from minillm.model.source import is_stock
 from minillm.model.weights import MATRICES, assemble, params_of, require_model_class, require_rebuildable, roles_of
-from minillm.storage import behaviour, compatibility, huggingface, llama_cpp, native, runs
+from minillm.storage import behaviour, best, compatibility, huggingface, llama_cpp, native, runs
 from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
 from minillm.storage.migrate import Header
@@ -123,7 +123,7 @@ def locate(source: Place, weights: bool = True) -> Path | None:
     if runs.is_checkpoint(path):
         return path
     if runs.saved_steps(path) or (path / runs.MARKER).exists():
-        return runs.best_checkpoint(path, weights)
+        return best.best_checkpoint(path, weights)
     return None
 
 

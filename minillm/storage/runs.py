@@ -1,11 +1,7 @@
-"""All that is known of a run's folder: its names, which checkpoints are whole, and which is best.
-
-docs/checkpoints.md specifies it.
-"""
+"""How a run lies on disk: its files' names, and how to read and check them. docs/checkpoints.md specifies it."""
 
 import contextlib
 import json
-import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +10,6 @@ from typing import Any
 from minillm.errors import UsageError, require
 from minillm.storage import migrate
 from minillm.system import disk
-from minillm.system.progress import log
 
 FORMAT = 5
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
@@ -130,42 +125,9 @@ def opens(folder: Path, weights: bool = True) -> bool:
     return False
 
 
-def best_surviving(run: Path, up_to: int, weights: bool = True) -> tuple[int, float | None] | None:
-    """The step and validation loss of the best checkpoint that opens, or the newest if none was validated."""
-    rows = read_metrics(run) if (run / METRICS).is_file() else []
-    losses = {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
-    ranked = sorted(saved_steps(run), key=lambda step: losses.get(step, math.inf))
-    whole = (step for step in ranked if step <= up_to and opens(step_folder(run, step), weights))
-    return next(((step, losses.get(step)) for step in whole), None)
-
-
 def earlier_runs(run: Path) -> list[Path]:
     """The shorter runs that were set aside when this one was made longer."""
     return sorted(filter(read_marker, run.glob(f"{EARLIER}-*")))
-
-
-def best_checkpoint(run: Path, weights: bool = True) -> Path:
-    """The best that a run ever validated, at any length. Without `weights`, those are not read to check them."""
-    parts = [part for part in (run, *earlier_runs(run)) if saved_steps(part)]
-    require(parts, f"{run} has no checkpoint yet. Train on.")
-    found = [best for part in parts if (best := _best_of(part, weights))]
-    require(found, f"{run} holds only damaged checkpoints. Restore one, or train again.")
-    return min(found, key=lambda best: math.inf if best[1] is None else best[1])[0]
-
-
-def _best_of(run: Path, weights: bool) -> tuple[Path, float | None] | None:
-    latest = saved_steps(run)[0]
-    training: dict[str, Any] = {}
-    with contextlib.suppress(DamagedError):
-        training = read_header(step_folder(run, latest))["training"] or {}
-    best = step_folder(run, training.get("best_step") or latest)  # before the first validation, the latest stands in
-    if training and opens(best, weights):
-        return best, training["best_loss"]
-    if not (found := best_surviving(run, latest, weights)):
-        return None
-    if not opens(best, weights):
-        log.warning(f"{best} is damaged or missing. The best that survives is step {found[0]}.")
-    return step_folder(run, found[0]), found[1]
 
 
 def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:

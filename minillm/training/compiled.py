@@ -135,7 +135,7 @@ class CompiledStep:
             remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
             sizes = devices.shortfall(needed, free)
             require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
-            # All but the state and the gradient shrinks with the micro-batch, so skip the counts that cannot be enough.
+            # Only the activations get smaller with more micro-batches. Skip the counts that would leave too many.
             likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)
             counts = [n for n in counts[1:] if n >= likely or needed == math.inf] or counts[-1:]
         if counts[0] > first:

@@ -14,7 +14,7 @@ import jax
 from minillm.errors import UsageError, require
 from minillm.model import source
 from minillm.model.weights import Params
-from minillm.storage import native, runs
+from minillm.storage import best, native, runs
 from minillm.storage.behaviour import Predictions
 from minillm.storage.checkpoint import Checkpoint
 from minillm.system import disk
@@ -90,7 +90,7 @@ class RunFolder:
         self._rewind_metrics(step)
         before_decay = runs.step_folder(path, step, runs.BEFORE_DECAY)
         if 0 < step == steps_before_decay(settings) < settings["steps"] and not before_decay.exists():
-            with disk.new_folder(before_decay) as folder:  # a kill came between the two checkpoints of that step
+            with disk.new_folder(before_decay) as folder:  # that step is saved twice, and a kill came in between
                 shutil.copytree(runs.step_folder(path, step), folder, dirs_exist_ok=True)
         if tensorboard:
             self.write_events()
@@ -137,12 +137,13 @@ class RunFolder:
         folder = runs.step_folder(self.path, checkpoint.step, kind)
         native.write_checkpoint(checkpoint, folder, predictions, opt_state, training)
 
-        steps, keep, kept = runs.saved_steps(self.path, kind), training["keep"], {checkpoint.step}
+        steps, keep = runs.saved_steps(self.path, kind), training["keep"]
+        kept: set[int | None] = {checkpoint.step}
         if kind == runs.STEP:
             kept |= {*steps[: None if keep == "all" else keep or 2], training["best_step"]}
-            for previous in kept.intersection(steps[1:2]):  # falling back to it makes its best the best again
-                with contextlib.suppress(runs.DamagedError):
-                    kept.add(runs.read_header(runs.step_folder(self.path, previous))["training"]["best_step"])
+            # If this checkpoint is ever damaged, the run resumes from the one before, and needs what was best then.
+            if steps[1:] and steps[1] in kept:
+                kept.add(best.recorded_in(runs.step_folder(self.path, steps[1])).step)
         for step in steps:
             folder = runs.step_folder(self.path, step, kind)
             if step not in kept:

@@ -154,14 +154,3 @@ def _passing_over_damage() -> Iterator[None]:
         yield
     except runs.DamagedError as error:
         log.warning(f"{error.file} is damaged; falling back to the checkpoint before it.")
-
-
-def surviving_best(saved: Saved, announce: bool) -> tuple[int | None, float | None]:
-    """The best step and its loss, as of a checkpoint."""
-    best = saved.training["best_step"]
-    if not best or runs.opens(lost := runs.step_folder(saved.run, best)):
-        return best, saved.training["best_loss"]
-    found = runs.best_surviving(saved.run, saved.step) or (None, None)
-    if announce:
-        log.warning(f"{lost} is damaged or missing. The best that survives is step {found[0] or saved.step}.")
-    return found

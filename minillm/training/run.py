@@ -19,7 +19,7 @@ from minillm.evaluation.perplexity import Evaluation
 from minillm.model import source
 from minillm.model.counts import count_parameters
 from minillm.model.weights import Params, assemble, named_arrays
-from minillm.storage import behaviour, compatibility, runs
+from minillm.storage import behaviour, best, compatibility, runs
 from minillm.storage.checkpoint import Checkpoint, misfit
 from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
@@ -93,8 +93,7 @@ class Run:
         self.stored_result: TrainResult | None = None  # of a run that has finished
         self.step = self.resumed_from = self.saved_step = 0
         self.tokens = self.flops = 0
-        self.best_step: int | None = None
-        self.best_loss: float | None = None
+        self.best = best.Best()
         self.keep, self.chosen = self.plan.keep, self.plan.chosen
         self.is_longer = False  # than the run that it goes on from
         self.arrays: Params = self.data.init  # what the state begins from
@@ -122,10 +121,10 @@ class Run:
 
         latest = resuming.latest(path) or saved
         self.arrays, self.tokens = params | opt_state, saved.header["tokens_trained"] or 0
-        self.keep = plan.keep or latest.training["keep"]  # forgetting the flag loses nothing
+        self.keep = plan.keep or latest.training["keep"]  # so that leaving --keep out deletes no checkpoint
         self.chosen = saved.training["chosen"]
         self.is_longer = latest.settings["steps"] < plan.steps
-        self.best_step, self.best_loss = resuming.surviving_best(saved, announce=not self.is_longer)
+        self.best = best.surviving(saved.folder, saved.step, announce=not self.is_longer)
         self.seconds = runs.progress_along(path, "seconds").get(self.step, 0.0)
         recorded = runs.progress_along(path, "flops") if (path / runs.METRICS).is_file() else {}
         self.flops = int(recorded.get(self.step, 0)) or self.step * self._flops_of(self.data.batch(1))
@@ -180,13 +179,9 @@ class Run:
         return TrainResult(**stored | self._standing())
 
     def restore(self) -> TrainState:
-        """The state to go on from. What cannot fit in memory is refused before anything is written."""
+        """The state to go on from, on the devices. From here on the run writes to its folder."""
         plan, data = self.plan, self.data
-        length = data.batch(self.step + 1).loss_weights.shape[1]
-        self.step_fn.begin_compiling(length, self.step_fn.counts(length)[0])
-        self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
-        self.step_fn.flops(length)
-        self.step_fn.compile(length)
+        self._compile()  # first, so that what cannot fit in memory is refused before anything is written
         self.folder.begin(self.step, plan.settings, self.chosen, self.is_longer, plan.tensorboard)
         state = self.step_fn.make_state(self.arrays, self.step)
         self.arrays.clear()
@@ -197,11 +192,23 @@ class Run:
             f"Its {plan.steps:,} steps read {coverage(data.epochs(plan.steps))}, "
             f"which has {len(data.batches.store):,} tokens."
         )
-        if self.step < plan.last_step and threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:  # they become a request, which is granted between two steps
-                self.signals.callback(signal.signal, number, signal.signal(number, lambda *_: self.stop.set()))
+        self._save_before_stopping()
         self.began, self.mark = (self.tokens, self.seconds), self._clock()
         return state
+
+    def _compile(self) -> None:
+        length = self.data.batch(self.step + 1).loss_weights.shape[1]
+        self.step_fn.begin_compiling(length, self.step_fn.counts(length)[0])
+        self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
+        self.step_fn.flops(length)
+        self.step_fn.compile(length)
+
+    def _save_before_stopping(self) -> None:
+        """Ctrl-C and SIGTERM now only set a flag, which the loop looks at between two steps."""
+        if self.step < self.plan.last_step and threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                previous = signal.signal(number, lambda *_: self.stop.set())
+                self.signals.callback(signal.signal, number, previous)
 
     def _clock(self) -> float:
         return time.perf_counter() - self.step_fn.compile_seconds
@@ -248,12 +255,11 @@ class Run:
         self._require_finite(loss, "The validation loss is")
         right = "" if exact is None else f", and {exact:.1%} of the answers are right"
         log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}{right}.")
-        if self.best_loss is None or loss < self.best_loss:
-            self.best_step, self.best_loss, self.rising = self.step, loss, False
-        elif loss > self.best_loss + validation.noise and not self.rising:
-            self.rising = True
+        self.best, was_rising = self.best.after(self.step, loss), self.rising
+        self.rising = self.best.step != self.step and (was_rising or loss > (self.best.loss or 0) + validation.noise)
+        if self.rising and not was_rising:
             log.warning(
-                f"Validation loss has turned upward from {self.best_loss:.4f} at step {self.best_step}, which stays "
+                f"Validation loss has turned upward from {self.best.loss:.4f} at step {self.best.step}, which stays "
                 "the best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
             )
         measured = {"val_loss": loss} if exact is None else {"val_loss": loss, "val_exact": exact}
@@ -280,7 +286,7 @@ class Run:
     def _checkpoints_due(self) -> list[str]:
         plan, step = self.plan, self.step
         regular = step % (plan.save_every or plan.validation_interval) == 0
-        due = [runs.STEP] if regular or self.stopping or step in (plan.last_step, self.best_step) else []
+        due = [runs.STEP] if regular or self.stopping or step in (plan.last_step, self.best.step) else []
         return due + [runs.BEFORE_DECAY] * (step == resuming.steps_before_decay(plan.settings) < plan.steps)
 
     def should_save(self) -> bool:
@@ -302,8 +308,8 @@ class Run:
             "older_batches": self.data.batches.store.doubles_start,
             "order": self.data.batches.seed,
             "keep": self.keep,
-            "best_step": self.best_step,
-            "best_loss": self.best_loss,
+            "best_step": self.best.step,
+            "best_loss": self.best.loss,
             "program": self.code,
         }
         for kind in self._checkpoints_due():
@@ -319,9 +325,9 @@ class Run:
             raise KeyboardInterrupt
 
     def _standing(self) -> dict[str, Any]:
-        path, best_step = self.folder.path, self.best_step or self.step
+        path, best_step = self.folder.path, self.best.step or self.step
         if self.folder.writer and runs.earlier_runs(path):
-            best_step = runs.read_header(runs.best_checkpoint(path, weights=False))["step"]
+            best_step = runs.read_header(best.best_checkpoint(path, weights=False))["step"]
         pair = next(self.data.sides.val.documents()) if self.data.val_store.has_pairs else None
         return dict(
             example=pair and {"prompt": pair.prompt, "completion": "".join(pair.blocks)},

@@ -1,0 +1,59 @@
+"""Which of a run's checkpoints is best: of those that still open, the one with the lowest validation loss."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from minillm.errors import require
+from minillm.storage import runs
+from minillm.system.progress import log
+
+
+class Best(NamedTuple):
+    """Both are None until a run's first validation."""
+
+    step: int | None = None
+    loss: float | None = None
+
+    def after(self, step: int, loss: float) -> "Best":
+        return Best(step, loss) if self.loss is None or loss < self.loss else self
+
+
+def recorded_in(checkpoint: Path) -> Best:
+    """Each checkpoint names the best up to itself."""
+    with contextlib.suppress(runs.DamagedError):
+        if training := runs.read_header(checkpoint)["training"]:
+            return Best(training["best_step"], training["best_loss"])
+    return Best()
+
+
+def surviving(checkpoint: Path, step: int, weights: bool = True, announce: bool = True) -> Best:
+    """As of the checkpoint of this step. If the one that it names is lost, the best of the others takes its place."""
+    run, best = checkpoint.parent, recorded_in(checkpoint)
+    named = runs.step_folder(run, best.step) if best.step else checkpoint
+    if runs.opens(named, weights):
+        return best
+    rows = runs.read_metrics(run) if (run / runs.METRICS).is_file() else []
+    losses = {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
+    ranked = sorted((x for x in runs.saved_steps(run) if x <= step), key=lambda x: losses.get(x, math.inf))
+    found = next((Best(x, losses.get(x)) for x in ranked if runs.opens(runs.step_folder(run, x), weights)), Best())
+    if announce and found.step:
+        log.warning(f"{named} is damaged or missing. The best that survives is step {found.step}.")
+    return found
+
+
+def best_checkpoint(run: Path, weights: bool = True) -> Path:
+    """The best that a run ever validated, at any length. Without `weights`, those are not read to check them."""
+    parts = [part for part in (run, *runs.earlier_runs(run)) if runs.saved_steps(part)]
+    require(parts, f"{run} has no checkpoint yet. Train on.")
+    found = {}
+    for part in parts:
+        latest = runs.step_folder(part, step := runs.saved_steps(part)[0])
+        best = surviving(latest, step, weights)
+        if best.step:
+            found[runs.step_folder(part, best.step)] = math.inf if best.loss is None else best.loss
+        elif runs.opens(latest, weights):  # before the first validation, the latest stands in
+            found[latest] = math.inf
+    require(found, f"{run} holds only damaged checkpoints. Restore one, or train again.")
+    return min(found, key=found.__getitem__)

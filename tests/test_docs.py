@@ -2,9 +2,12 @@ import dataclasses
 import inspect
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from helpers import read_rows
 
 import minillm
 from minillm.cli.parser import parse
@@ -32,7 +35,7 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
             assert re.search(rf"(def|class) {name[1]}\b", file.read_text("utf-8")), label
     for words in commands(page):
         if words[:1] == ["minillm"]:
-            assert parse(words[1:]).command == words[1]
+            assert parse(words[1 : -2 if ">" in words else None]).command == words[1]
 
 
 @pytest.mark.parametrize("name", minillm.__all__)
@@ -73,3 +76,22 @@ def test_the_guide_and_the_python_example_run(cli, tmp_path, monkeypatch):
     assert names["logits"].shape[-1] == 1024 and names["completion"].text
     exec(blocks(ROOT / "docs/experiments.md", "python")[0], {})
     assert any('"z":' in file.read_text() for file in Path("checkpoints").glob("*/metrics.jsonl"))
+
+
+@pytest.mark.slow
+def test_the_page_on_samples_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/samples.md"
+    for program, *words in commands(page):
+        words, target = (words[:-2], words[-1]) if ">" in words else (words, None)
+        if program == "python":
+            out = subprocess.check_output([sys.executable, *words], text=True)
+        else:
+            out = cli(*words, *(["--steps", 20] if "--minutes" in words else [])).out
+        assert out
+        if target:
+            Path(target).write_text(out, "utf-8")
+    assert len(Path("new-names.txt").read_text("utf-8").splitlines()) >= 1000
+    exec(blocks(page, "python")[0], {})
+    [metrics] = Path("checkpoints").glob("names-*/metrics.jsonl")
+    assert read_rows(metrics)[-1]["known"] > 0.5

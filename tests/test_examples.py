@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import BYTES, PROSE, random_model
+from helpers import BYTES, random_model
 from mypy import api
 
 import minillm
-from minillm import Beam, Checkpoint, Greedy, generate, load, perplexity, save
+from minillm import Checkpoint, save
 from minillm.model.weights import assemble, params_of
 
 ROOT = Path(__file__).parent.parent
@@ -32,16 +32,6 @@ def test_training_by_hand_learns(example, prose):
     assert example("train_by_hand.py", prose, 100)["result"].loss < 1
 
 
-def test_decoding_by_hand_gives_generates_tokens(example, trained):
-    names = example("decode_by_hand.py", trained, "the mat. ")
-    for name, strategy in ("greedy", Greedy()), ("beam", Beam(width=3)):
-        [expected] = generate(load(trained), "the mat. ", strategy=strategy, max_new_tokens=12)
-        assert names["results"][name] == expected.tokens
-    logprobs = names["np"].log([0.5, 0.25, 0.13, 0.12])
-    for name, value in ("top_p", 0.76), ("top_k", 3):
-        assert {names[name](logprobs, value) for _ in range(99)} == {0, 1, 2}
-
-
 @pytest.mark.slow
 def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, capsys):
     names = example("own_block.py", prose, tmp_path, 5)
@@ -50,12 +40,6 @@ def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, cap
     assert "The lead of" in verdict and "the seeds' noise" in verdict
     scored = minillm.compare(list(names["classes"]), prose, model=list(names["classes"].values()))
     assert [len(group.models) for group in scored.groups] == [3, 3] and scored.groups[1].difference.noise == "both"
-
-
-def test_perplexity_by_hand_is_the_evaluators(example, trained, tmp_path):
-    (tmp_path / "a.txt").write_text(PROSE[:150], "utf-8")
-    loss = example("perplexity_by_hand.py", trained, tmp_path / "a.txt")["loss"]
-    assert loss == pytest.approx(perplexity(load(trained), PROSE[:150]).loss, rel=1e-5)
 
 
 def test_the_search_for_induction_heads_finds_a_planted_one(example, tmp_path):

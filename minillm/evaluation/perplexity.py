@@ -2,7 +2,7 @@
 
 A model reads only so many tokens at once, so a window slides along each document. Each scored token is a target in
 exactly one window, and the rest of that window is its context.
-examples/perplexity_by_hand.py does the same with no batching.
+`evaluate` in examples/one_file.py does the same with no batching.
 """
 
 import math

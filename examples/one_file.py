@@ -21,7 +21,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-END_OF_TEXT = 256  # the one token that is no byte. It also stands before a text.
+END_OF_TEXT = 256  # the one token that is no byte. `evaluate` puts it first, to predict the first byte from.
 VOCABULARY = 257
 BATCH_SIZE, STEPS, LEARNING_RATE = 16, 600, 0.01
 
@@ -36,7 +36,8 @@ class Config:
     positions: str = "rope"  # or "sinusoidal"
 
 
-# The model. Unless noted, an array is [batch, time, width].
+# The model. Unless noted, an array is [batch, time, width]. The short names are those of GPT-2's own weights.
+# In Flax, `parameter[...]` is the array inside a parameter.
 
 
 class GPT(nnx.Module):
@@ -101,7 +102,7 @@ class MLP(nnx.Module):
 
 
 class FutureEncoder(nnx.Module):
-    """A GPT predicts from its last layer alone. This mixes all layers, and runs more blocks on the mix."""
+    """A GPT predicts from its last layer alone. This mixes all layers, and runs more blocks. It sees no later token."""
 
     def __init__(self, config: Config, rngs: nnx.Rngs):
         self.query = Linear(config.width, config.layers + 1, rngs, std=0.0)
@@ -183,7 +184,7 @@ def train(model: GPT, tokens: np.ndarray, steps: int) -> GPT:
 
     # Muon for the matrices, and Adam for the rest. optax.adamw serves too, in several times the steps.
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.contrib.muon(learning_rate, consistent_rms=0.2))
-    weights, structure = jax.tree.flatten(model)
+    weights, structure = jax.tree.flatten(model)  # a list of arrays, and how to make a model of them again
 
     @jax.jit
     def train_step(weights: Any, opt_state: Any, rows: Array) -> tuple:
@@ -259,7 +260,7 @@ def generate(model: GPT, prompt: Array, count: int, strategy: Callable, key: Arr
 
 
 def beam_search(model: GPT, prompt: list[int], count: int, width: int = 4) -> list[int]:
-    """Keep the `width` likeliest texts, each a token longer in every round. Training shows no end, so none ends."""
+    """In each round, add every byte to every text, and keep the `width` likeliest texts."""
     beams = [(0.0, prompt)]  # each one's total log-probability, and its tokens
     for left in range(count, 0, -1):
         grown = []

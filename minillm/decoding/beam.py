@@ -1,7 +1,8 @@
 """Beam search, by transformers' rules: grow every hypothesis, retire those that end, and keep the best of the rest.
 
-Each prompt has `width` live hypotheses, scored by their total log-probability. That falls with every token, so a
-finished one is ranked by total / new tokens^length_penalty. The whole search is one compiled loop.
+A hypothesis is a text that may yet win. Each prompt has `width` live ones (the beam's width, not the model's), scored
+by their total log-probability. That falls with every token, so a finished one is ranked by
+total / new tokens^length_penalty. The whole search is one compiled loop.
 """
 
 import functools
@@ -38,36 +39,37 @@ class Search(NamedTuple):
     finished: Hypotheses
     done: Bool[Array, "batch"]
     new_tokens: Array
-    tree: Tree  # the KV cache of the live hypotheses
+    tree: Tree  # the live hypotheses' KV cache, in which a beginning that they share is stored once
 
 
 def beam_search(model: GPT, rules: Rules, state: State, texts: list[Text], beam: Beam) -> State:
     """Extend each row of `state` by its best finished hypothesis."""
-    limit, penalty = np.array([text.limit for text in texts], np.int32), np.float32(beam.length_penalty)
-    return search(model, rules, state, limit, penalty, beam.width, padded(limit.max(), 32), StopTexts.of(texts[0]))
+    limit, length_penalty = np.array([text.limit for text in texts], np.int32), np.float32(beam.length_penalty)
+    room = padded(limit.max(), 32)  # new tokens that the cache holds; it is rounded up, so that few sizes are compiled
+    return search(model, rules, state, limit, length_penalty, beam.width, room, StopTexts.of(texts[0]))
 
 
 @functools.partial(jax.jit, static_argnames=("width", "room", "stops"))
 def search(
-    model: GPT, rules: Rules, state: State, limit: Array, penalty: Array, width: int, room: int, stops: StopTexts
+    model: GPT, rules: Rules, state: State, limit: Array, length_penalty: Array, width: int, room: int, stops: StopTexts
 ) -> State:
     def step(now: Search) -> Search:
         new_tokens = now.new_tokens + 1
-        logits, tree = now.tree.feed(model, now.live.tokens, now.live.length)
+        logits, tree = now.tree.feed(model, now.live.tokens, now.live.length)  # the model, on each one's last token
         grown, parents, token = grow(rules, now.live, jax.nn.log_softmax(logits))
 
         # A hypothesis that ends, or reaches the limit, is finished if it is among the `width` best candidates.
         ends = rules.is_end(token) | stops.found(grown.tokens, grown.length, new_tokens)
         is_last = new_tokens == limit
         retires = (ends | is_last[:, None]) & (jnp.arange(token.shape[1]) < width) & ~now.done[:, None]
-        ranks = grown.score / new_tokens**penalty
-        finished = retire(now.finished, grown._replace(score=jnp.where(retires, ranks, -jnp.inf)))
+        final_score = grown.score / new_tokens**length_penalty
+        finished = retire(now.finished, grown._replace(score=jnp.where(retires, final_score, -jnp.inf)))
 
         score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, grown.score), width)
         live = grown.take(kept)._replace(score=score)
         # Stop once the best live hypothesis, if it ended here, would not beat the worst of `width` finished ones.
-        is_hopeless = score[:, 0] / new_tokens**penalty <= finished.score[:, -1]
-        tree = tree.follow(jnp.take_along_axis(parents, kept, axis=1))
+        is_hopeless = score[:, 0] / new_tokens**length_penalty <= finished.score[:, -1]
+        tree = tree.follow(jnp.take_along_axis(parents, kept, axis=1))  # each inherits its parent's part of the cache
         return Search(live, finished, now.done | is_hopeless | is_last, new_tokens, tree)
 
     tokens, logprobs, length = (jnp.repeat(x[:, None], width, 1) for x in (state.tokens, state.logprobs, state.length))

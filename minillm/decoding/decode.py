@@ -3,6 +3,9 @@
 Attention keeps the keys and values of earlier tokens in a KV cache, so a step computes only the newest. The steps run
 in a compiled loop, which pauses now and then so that the host can turn tokens into text. A `Text` is one prompt and
 its answer on the host, and a `State` is a batch of them on the device.
+
+Read `transposed(model, rows)` and `untranspose(model)` as the model. For a small batch a CPU is faster if the matrices
+lie transposed in memory: the first stores them so, and the second gives them their shapes back inside compiled code.
 """
 
 import functools
@@ -69,11 +72,12 @@ def decode(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_ev
     """Extend the texts until each has met an end token, a stop text or its limit. Yields at each pause."""
     model, context = checkpoint.model, checkpoint.model.config.context
     rules = Rules.of(checkpoint, options, [text.number for text in texts])
-    cached = can_cache(model, texts, tree=bool(options.beams))  # true of the stock model, and tried on any other
+    # A model that someone has changed may give other results from a KV cache. Each step then reads the whole text.
+    cached = can_cache(model, texts, tree=bool(options.beams))
     take_step, drafts = Partial(step), 0
     if options.speculative:  # a step that guesses several tokens ahead, and gives the same text
         model, take_step, drafts = speculative.prepare(model)
-    if cached:  # the same weights, laid out in memory as so few rows read them fastest
+    if cached:
         model = transposed(model, len(texts) * (options.beams or 1 + drafts))
 
     state = None
@@ -83,7 +87,7 @@ def decode(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_ev
                 state = prefill(checkpoint.model, State.of(texts, context, drafts), cached)
             if isinstance(options.strategy, Beam):
                 state = beam_search(model, rules, state, texts, options.strategy)
-            else:
+            else:  # `going_on` makes the unfinished rows active, for at most `pause_every` more tokens
                 state = run(take_step, model, rules, state.going_on(texts, context, pause_every))
             state.hand_over(texts)  # which decodes the new tokens, and looks for stop texts
         yield

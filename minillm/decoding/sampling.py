@@ -22,7 +22,7 @@ def choose(rules: Rules, logits: Scores, history: History, length: Lengths) -> I
 
 
 def filtered(scores: Scores, filters: Filters) -> Scores:
-    """The log-probabilities to draw from. A filter that was not asked for has a value that keeps every token."""
+    """The log-probabilities to draw from. If not asked for, top-k and top-p are inf and min-p is 0: they keep all."""
     logprobs = with_temperature(scores, filters.temperature)
     needs_sorting = jnp.isfinite(filters.top_k) | jnp.isfinite(filters.top_p)
     logprobs = jax.lax.cond(needs_sorting, lambda: likeliest(logprobs, filters, filters.shortlists), lambda: logprobs)
@@ -55,7 +55,8 @@ def likeliest(logprobs: Scores, filters: Filters, shortlists: tuple[int, ...]) -
     """Sort the tokens, apply top-k and then top-p, and put them back in their places.
 
     Sorting GPT-2's vocabulary takes half as long as the model, so a shortlist of the likeliest is tried first.
-    `shortlists` are the lengths to try. There are none under --plain, or once this file has been edited.
+    `shortlists` are the lengths to try. There are none under --plain. Nor are there once you edit this file, which
+    system/edits.py notices, since your filter may need tokens that a shortlist lacks.
     """
     batch, vocab = logprobs.shape
     count = min((vocab, *shortlists))

@@ -1,13 +1,13 @@
 """The future encoder: mix every layer's hidden state, run more blocks on the mix, and add that to the final state.
 
-An ordinary GPT predicts from its last layer alone. With h_l a token's hidden state after layer l, of L:
+An ordinary GPT predicts from its last layer alone. With h_0 a token's embedding and h_l its state after block l, of L:
 
-    a        = softmax(query(h_L))                    each token's own weight on each layer
+    a        = softmax(query(standardize(h_L)))       each token's own weight on each layer
     mix      = Σ a_l · gain_l ⊙ standardize(h_l)
     features = ln_f(h_L) + fc_out(LN(blocks(mix)))    the LM head reads these, as it would ln_f(h_L)
 
-Despite its name, it sees no later token. The name is from the heads that can guess further ahead from its result, which
-are in heads.py. docs/future.md has what reading all layers was found to give: little.
+Despite its name, it sees no later token. The name is from the extra prediction heads in heads.py, which guess further
+ahead from its result. docs/future.md has what reading all layers was found to give: little.
 """
 
 from dataclasses import replace
@@ -35,7 +35,7 @@ class FutureEncoder(nnx.Module):
     def __call__(
         self, trunk: Activations, filled: list[KVCache], positions: Positions, caches: list | None, rng: DropoutRng
     ) -> tuple[Activations, list[KVCache]]:
-        """Each block has a KV cache. `filled` are the trunk's new ones, and those of these blocks come after them."""
+        """`caches` has each block's KV cache, the trunk's first. `filled` has those that are already updated."""
         x, weights = self.mix(trunk.hidden_states)
         x = x.astype(trunk.hidden_states[-1].dtype)
         for index, block in enumerate(self.h):

@@ -50,9 +50,11 @@ def train(args: Namespace) -> None:
     result = context.run(minillm.train, config, progress=True)
     if jax.process_index() == 0:
         header = runs.read_header(runs.step_folder(Path(result.run), result.step))
-        present(
-            args, result, lambda _: views.training(result, header, None if several_hosts else _sample(result, header))
-        )
+        samples = None
+        if not (several_hosts or args.json):
+            with contextlib.suppress(minillm.UsageError, minillm.RunError):  # one device may not hold the model
+                samples = _sample(result, header)
+        present(args, result, lambda _: views.training(result, header, samples))
 
 
 def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Completion] | None":

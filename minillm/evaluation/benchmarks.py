@@ -175,9 +175,11 @@ def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> boo
     """A pair has no layout. One that lacks either part is left out, as in training."""
     if not layout:
         return any(row.fields[name] is None for name in form_of(row, reading) if name)
-    names = [*layout.fields, *(["continuation", "choices"] if layout is OWN else [])]
+    if layout is OWN:
+        endings = [row.fields[name] for name in ("continuation", "choices") if name in row.fields]
+        return bool(endings) and all(ending is None for ending in endings)
     enough = all if layout.name == "BLiMP" else any  # a sentence is not compared with nothing
-    return row.fields.keys() >= set(layout.fields) and not enough(map(row.fields.get, names))
+    return row.fields.keys() >= set(layout.fields) and not enough(map(row.fields.get, layout.fields))
 
 
 def columns(reading: ReadOptions) -> tuple[str, ...]:
@@ -210,9 +212,11 @@ def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
         return
     for row in read_rows(path, reading, columns(reading)):
         is_empty = not any(row.fields.values())  # as a total is, or the header again
-        cells = {name: cell or "" for name, cell in row.fields.items()}  # a task's text may be empty
+        cells = {
+            name: cell or "" for name, cell in row.fields.items() if name != "continuation"
+        }  # a task's text may be empty
         lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
-        yield row if is_empty or is_pair(row, reading) else row._replace(fields=cells | lists)
+        yield row if is_empty or is_pair(row, reading) else row._replace(fields=row.fields | cells | lists)
 
 
 def _unfolded(cell: str) -> Any:

@@ -32,12 +32,12 @@ from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.text.files import ReadOptions
 from minillm.text.rows import Record, python_rows
-from minillm.text.splits import SCORED, find_scored, split_of_row
+from minillm.text.splits import SCORED, Found, find_scored, find_taught, split_of_row
 from minillm.text.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
 Rows = Callable[[], Iterator[Record]]  # each call reads them anew
-TAUGHT = "train", "validation", "test"  # shots come from the first of these splits that there is
+TAUGHT = "train", "validation"  # shots are rows of the first of these splits that there is
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,9 @@ def together(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[lis
 def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], np.ndarray]:
     """Ours, which loses nothing where the two meet inside a word."""
     before = context.rstrip()
-    return tokenizer.encode_prompt(before), tokenizer.encode_array(context[len(before) :] + continuation, before)
+    after = tokenizer.encode_array(context[len(before) :] + continuation, before)
+    is_started = not before and after[:1].tolist() == [tokenizer.start] and len(after) > 1
+    return tokenizer.encode_prompt(before), after[1:] if is_started else after
 
 
 def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, encode: Encode) -> Span:
@@ -97,7 +99,8 @@ def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, e
         before, after = encode(checkpoint.tokenizer, context, continuation)
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from None
-    require(continuation or len(after), f"{place}: the continuation is empty, so there is nothing to score.")
+    has_an_end = encode is Tokenizer.encode_pair
+    require(continuation or has_an_end, f"{place}: the continuation is empty, so there is nothing to score.")
     require(len(after), f"{place}: the continuation merges into the context's last token. Part them between words.")
     require(
         len(after) <= room, f"{place}: a continuation has {len(after):,} tokens, and the model's context is {room:,}."
@@ -191,13 +194,13 @@ def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) ->
     return layout is not OWN or "continuation" in row.fields or "choices" in row.fields
 
 
-def _files(data: Examples, reading: ReadOptions, name: str, order: Sequence[str]) -> dict[Path, Rows]:
-    """Of the first split in `order` that there is. `name` is what messages call rows that come from no file."""
+def _files(data: Examples, reading: ReadOptions, name: str, find: Callable[..., Found]) -> dict[Path, Rows]:
+    """`find` chooses among a folder's splits. `name` is what messages call rows that come from no file."""
     refuse_a_table(data, 'Give a list of rows, such as table.to_dict("records").')
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not all(isinstance(item, str | os.PathLike) for item in given):
         return {Path(name): python_rows(given, Path(name), columns(reading)).__iter__}
-    found = find_scored(as_paths(given), reading, order)
+    found = find(as_paths(given), reading)
     return {file: partial(task_rows, file, reading) for file in chain(*found.values())}
 
 
@@ -306,11 +309,11 @@ def evaluate_task(
     total, by_file, unscored = _Tally(), defaultdict[str, _Tally](_Tally), 0
     with reporting(progress) as report:
         ask = partial(_questions, reading=reading, tokenizer=checkpoint.tokenizer)
-        files = [ask(rows, SCORED) for rows in _files(data, reading, "rows", SCORED).values()]
+        files = [ask(rows, SCORED) for rows in _files(data, reading, "rows", find_scored).values()]
         if shots_from is None:
             taught = [_shots(shots, file()) for file in files]
         else:
-            teachers = [ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", TAUGHT).values()]
+            teachers = [ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", find_taught).values()]
             taught = [_shots(shots, chain(*(file() for file in teachers)))] * len(files)
 
         def examples() -> Iterator[_Example]:

@@ -48,8 +48,9 @@ class Batches:
 
     @property
     def per_epoch(self) -> int:
-        """Sequences in one pass over the data."""
-        return sum(map(self._sequences_in, self.texts))
+        """Sequences in one pass over the data that is trained on."""
+        weighted = zip(self.texts, self.weights or [1], strict=True)
+        return sum(self._sequences_in(text) for text, weight in weighted if weight)
 
     def _sequences_in(self, text: Text) -> int:
         return max(1, len(text.documents) if self.store.has_loss_mask else len(text.tokens) // self.context - 1)

@@ -58,7 +58,7 @@ class CorpusStats:
     has_loss_mask: bool  # pairs and chats do
     chats: bool
     are_samples: bool  # whether all are rows or lines of text, each with a beginning and an end of its own
-    splits: set[str | None]  # that its rows say they belong to
+    splits: dict[str, set[str | None]]  # that each source's rows say they belong to
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
 
     @property
@@ -118,7 +118,8 @@ class Corpus:
     def from_texts(cls, texts: str | Iterable[str], name: str = "the text") -> "Corpus":
         """A document for each string, exactly as it is. Several count as rows. They are held in memory."""
         listed = as_strings(texts)
-        return cls(name, {name: lambda: (Document([text], name, {} if listed[1:] else None) for text in listed)})
+        fields: dict | None = {} if len(listed) > 1 else None
+        return cls(name, {name: lambda: (Document([text], name, fields) for text in listed)})
 
     @classmethod
     def embedded(cls) -> "Corpus":
@@ -131,13 +132,14 @@ class Corpus:
     @cached_property
     def stats(self) -> CorpusStats:
         """One pass over the text, which also finds any mistake in the files before slower work begins."""
-        digest, characters, counts, kinds, splits = hashlib.sha256(), 0, dict.fromkeys(self.sources, 0), {}, set()
+        digest, characters, counts, kinds = hashlib.sha256(), 0, dict.fromkeys(self.sources, 0), {}
+        splits: dict[str, set[str | None]] = {name: set() for name in self.sources}
         all_rows = True
         for name, documents in self.sources.items():
             for document in documents():
                 all_rows &= document.fields is not None
                 counts[name] += 1
-                splits.add(document.split)
+                splits[name].add(document.split)
                 kinds[document.kind] = document.source
                 if len(kinds) > 1:
                     found = ", and ".join(f"{source} is {kind}" for kind, source in sorted(kinds.items()))
@@ -164,20 +166,20 @@ class Corpus:
         require(same, f"The text of {self.name} changed while it was being read. Run the command again.")
 
     def rows_of(self, *splits: str | None) -> "Corpus":
-        """Those whose `split` field names one of these. None stands for a document that names no split."""
-
-        def chosen(documents: Documents) -> Iterator[Document]:
-            return (row if row.split in splits else row._replace(blocks=()) for row in documents())
-
-        return Corpus(self.name, {name: partial(chosen, each) for name, each in self.rows.items()}, self.files)
+        """Those whose `split` field names one of these, of the sources that have any. None stands for no split."""
+        names = [name for name, own in self.stats.splits.items() if own.intersection(splits)]
+        return Corpus(self.name, {name: partial(_of_splits, self.rows[name], splits) for name in names}, self.files)
 
     def scored(self, order: Sequence[str] = SCORED) -> "Corpus":
-        """Of rows that name their splits, the first in `order` that there is."""
-        split = next((split for split in order if split in self.stats.splits), None)
-        if split is None or self.stats.splits == {split}:
-            return self
-        log.info(f"Using the rows of {self.name} whose split is {split}.")
-        return self.rows_of(split)
+        """Of a source whose rows name their splits, the first in `order` that it has."""
+        sources = dict(self.rows)
+        for name, own in self.stats.splits.items():
+            if len(own) > 1 and (split := next(filter(own.__contains__, order), None)):
+                log.info(f"Using the rows of {name} whose split is {split}.")
+                sources[name] = partial(_of_splits, sources[name], [split])
+            elif len(own) > 1:
+                require("test" not in own, f"{name} has no validation split. Give --val-data the rows to use.")
+        return self if sources == self.rows else Corpus(self.name, sources, self.files)
 
     def sample(self) -> Iterator[str]:
         """The same share of every piece, about BPE_SAMPLE characters in all."""
@@ -188,6 +190,10 @@ class Corpus:
                 if owed >= min(len(text), 1000):  # short rows are taken whole, now and then
                     yield (taken := text[: math.ceil(owed)])
                     owed -= len(taken)
+
+
+def _of_splits(rows: Documents, splits: Sequence[str | None]) -> Iterator[Document]:
+    return (row if row.split in splits else row._replace(blocks=()) for row in rows())
 
 
 def _with_text(rows: Documents) -> Iterator[Document]:

@@ -144,6 +144,14 @@ def find_scored(sources: Sequence[str], reading: ReadOptions, order: Sequence[st
     return _only(found, chosen.union(*filter(splits.keys().isdisjoint, found.values())))
 
 
+def find_taught(sources: Sequence[str], reading: ReadOptions) -> Found:
+    """The files that shots come from: those that `train` would train on, or else the validation split."""
+    found, splits = _find(sources, reading)
+    held_out = {file for file, mark in splits.items() if mark.split != "train"}
+    _tell("Taking no shots from the held-out splits", held_out if len(held_out) < sum(map(len, found.values())) else ())
+    return _only(found, set().union(*found.values()) - held_out) or _only(found, _choose(splits, "validation"))
+
+
 def find_splits(data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found, Found]:
     """The files to train on, to validate on and to test on. A file of no split is trained on."""
     found, splits = _find(data, reading)

@@ -5,7 +5,7 @@ import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_u
 from minillm.system import hardware
 from minillm.system.fingerprint import digest
 from minillm.system.progress import log
-from minillm.text.corpus import Corpus
 from minillm.text.hold_out import HOLD_OUT
 from minillm.text.tokenizer import Tokenizer
 from minillm.training import minutes, resuming
@@ -131,7 +130,7 @@ class Request:
             init=earlier.settings["init"] if earlier and self._lacks_its_base else self.init,
             data=sides.train.stats.digest,
             val_data=sides.val.stats.digest,
-            weights=_shares(self.asked, sides.train),
+            weights=_shares(self.asked, sides),
             dtype=self.model(self.filled(chosen), earlier).dtype,
         )
 
@@ -167,11 +166,15 @@ def _name_of(function: object) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
-def _shares(config: TrainConfig, text: Corpus) -> list[float] | None:
+def _shares(config: TrainConfig, sides: Sides) -> list[float] | None:
     """Of the sources that have training text."""
     if not config.weights:
         return None
-    names: Any = config.data
+    text, names = sides.train, cast(Any, config.data)
+    is_one_text = sides.tail and len(text.sources) < len(config.weights)
+    require(
+        not is_one_text, "That model held out the end of all its sources together. With --weights, give --val-data."
+    )
     weights = dict.fromkeys(text.sources, 0.0)
     for name, weight in zip(names if isinstance(names, tuple) else names.origin[0], config.weights, strict=True):
         if weight:

@@ -35,16 +35,17 @@ class Texts:
     def __init__(self, config: TrainConfig):
         reading = ReadOptions(config.text_field, config.prompt_field, config.encoding, config.lines)
         text, val, tests = _open_data(config.data, reading)
-        self.name, self.order = _name_for_a_folder(config.data), [*text.sources, *val.sources]
+        self.name, self.order = _name_for_a_folder(config.data), list(text.sources | val.sources)
         given = config.val_data and _open_val_data(config.val_data, reading)
         require_options_apply(reading, [*text.files, *(given or val).files])
 
-        if text.stats.splits - {None, "train"}:
+        if (splits := set().union(*text.stats.splits.values())) - {None, "train"}:
             log.info(f"Not training on the rows of {text.name} whose split is validation or test.")
-            require(text.stats.splits & {None, "train"}, f"{text.name} holds only rows of held-out splits.")
+            require(splits & {None, "train"}, f"{text.name} holds only rows of held-out splits.")
             tests.append(text.rows_of("test"))
-            if "validation" in text.stats.splits:
-                val = Corpus(text.name, text.rows_of("validation").sources | val.sources)
+            parts = val.sources, text.rows_of("validation").sources
+            names = [name for name in self.order if any(name in part for part in parts)]
+            val = Corpus(text.name, {name: joined([x[name] for x in parts if name in x]) for name in names})
             text = text.rows_of(None, "train")
         self.text, self.units = _without(text, [*tests, val] if not given else tests)
         self.val, self.is_given = given or val, bool(given)

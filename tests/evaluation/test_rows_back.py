@@ -122,6 +122,10 @@ def test_every_row_of_a_task_comes_back_and_a_shot_is_never_scored(cli, model, t
     evaluate_task(random_checkpoint(), folder, shots=2, shots_from=folder, on_example=found.append)
     evaluate_task(random_checkpoint(), test, shots=2, shots_from=train, on_example=expected.append)
     assert found == expected and all(example.logprobs for example in found)
+    train.rename(folder / "examples.jsonl")
+    assert evaluate_task(random_checkpoint(), folder, shots=2, shots_from=folder).examples == 6
+    (tmp_path / "own.csv").write_text("context,continuation\na,\nb,c\n")
+    assert evaluate_task(random_checkpoint(), tmp_path / "own.csv").examples == 1
 
 
 @pytest.mark.parametrize("job", ["eval", "task"])
@@ -165,6 +169,8 @@ def test_unknown_tokens_win_no_tie_and_give_no_bits_per_byte(tmp_path):
 
 def test_a_start_token_that_begins_a_text_is_not_doubled():
     assert perplexity(random_checkpoint(), "<|endoftext|>a b") == perplexity(random_checkpoint(), "a b")
+    marked, plain = score(random_checkpoint(), [("", "<|endoftext|>a b"), ("", "a b")])
+    assert marked == plain
 
 
 @pytest.mark.parametrize("wrong", [pd.DataFrame({"text": ["a b"]}), {"text": ["a b"]}], ids=["frame", "dict"])

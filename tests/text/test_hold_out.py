@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from helpers import BYTES, SMALL, documents, flags
+from helpers import BYTES, SMALL, documents, flags, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -150,6 +150,7 @@ def test_each_source_gives_its_share_of_the_sequences(weights, size, pairs):
         counts.update(chr(row[1]) for row in rows)
     for letter, weight in zip("abc", weights, strict=True):
         assert counts[letter] == pytest.approx(20 * size * weight / sum(weights), abs=1)
+    assert (batches.per_epoch < Batches(store, 8, size, 0, [1, 1, 1]).per_epoch) == (0 in weights)
         assert batches.epochs_of_sources(20)[letter] == counts[letter] / (5 if pairs else 7)
 
 
@@ -176,3 +177,19 @@ def test_overfitting_is_a_rise_beyond_the_noise(prose, tmp_path, monkeypatch, ca
     monkeypatch.setattr(Objective, "validate", lambda *_: Validation(next(losses), 0.1))
     train(TrainConfig(data=prose, out=tmp_path / "run", **SMALL, eval_every=10))
     assert ("overfitting" in caplog.text) == warns
+
+
+def test_one_sources_split_field_says_nothing_of_another_source(tmp_path):
+    def rows(name, *splits):
+        return write_rows(tmp_path / name, [{"text": f"{name} {n}", "split": splits[n % 2]} for n in range(100)])
+
+    marked, mine, tested = (
+        rows("a.jsonl", "train", "dev"),
+        rows("b.jsonl", None, None),
+        rows("c.jsonl", "train", "test"),
+    )
+    assert list(Corpus.from_files([marked, mine, tested]).scored().stats.documents.values()) == [50, 100, 50]
+    sides = Texts(TrainConfig(data=[marked, mine])).split(None, None)
+    assert list(sides.val.stats.documents.values()) == [50, pytest.approx(10, abs=2)]
+    with pytest.raises(UsageError, match="c.jsonl has no validation split"):
+        Texts(TrainConfig(data=mine, val_data=tested))

@@ -80,7 +80,7 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
 )
 def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, length, given):
     counts = {"": int(10**text) // length + 1}
-    corpus = SimpleNamespace(stats=CorpusStats(int(10**text), counts, length == 9, False, True, set(), ""))
+    corpus = SimpleNamespace(stats=CorpusStats(int(10**text), counts, length == 9, False, True, {}, ""))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(minutes, "_work_per_second", lambda: 10**work / 45)
         asked = TrainConfig(minutes=1, **given)

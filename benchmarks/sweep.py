@@ -12,11 +12,13 @@ from benchmarks.common import Study, command, table
 from minillm import TrainConfig
 from minillm.system import hardware
 from minillm.training.config import as_flags, vocab_size
-from minillm.training.minutes import work_of_a_step
+from minillm.training.minutes import QUICK_EMBEDDING, work_of_a_step
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
 LITTLE = SMALL | dict(tokenizer="bpe:1024", learning_rate=0.016, weight_decay=2.5, dropout=0.1)
+TIED = MIDDLE | dict(width=96, learning_rate=0.012)
+LARGE = TIED | QUICK_EMBEDDING
 # The text, the work, the centre, and the moves from it.
 SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
@@ -28,7 +30,11 @@ SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
                                                     {"tokenizer": "bpe:1024"}, {"tokenizer": "bpe:4096"}]),
     ("100KB", 2e12, LITTLE, [{}, {"dropout": 0.2}, {"weight_decay": 1.0}, {"layers": 1}]),
     ("1MB", 4e12, MIDDLE, [{}, {"weight_decay": 0.5}]),
-    ("all", 1.6e13, MIDDLE | {"width": 96, "learning_rate": 0.012}, [{}, {"width": 128, "learning_rate": 0.01}]),
+    ("all", 1.6e13, TIED, [{}, {"width": 128, "learning_rate": 0.01}]),
+    ("all", 1.6e13, LARGE, [{}, {"tokenizer": "bpe:2048"}, {"tokenizer": "bpe:8192"}, {"context": 32, "batch_size": 64},
+                            {"context": 128, "batch_size": 16}]),
+    ("1MB", 1.6e13, TIED, [{"weight_decay": 1.0, "dropout": 0.15}, {"weight_decay": 2.0}]),
+    ("1MB", 1.6e13, LARGE, [{"weight_decay": 1.0, "dropout": 0.15}, {"weight_decay": 2.5}]),
 ]  # fmt: skip
 
 

@@ -23,6 +23,8 @@ MOST_EPOCHS = 20  # past these, more steps only memorise
 FEWEST_FOR_A_RULE = 2000  # steps, since a model may find the rule behind its pairs long after it has memorised them
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
+# Freed from the LM head, the embedding can begin larger and learn faster. Positions that are added to it would drown.
+QUICK_EMBEDDING = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
@@ -43,6 +45,7 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
     context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
     batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
     tokens = 4e12 * scale / work_of_a_step(layers, width, vocabulary, context, batch_size) * batch_size * context
+    epochs = (3 if vocabulary > 257 else 1) * tokens / characters
     return {
         "tokenizer": f"bpe:{vocabulary}",
         "layers": layers,
@@ -50,7 +53,9 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
         "context": max(1, min(context, characters // 64)),
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
-        **_regularisation(epochs=(3 if vocabulary > 257 else 1) * tokens / characters),
+        "weight_decay": round(min(2.0, max(0.1, epochs / 2)), 1),
+        "dropout": 0.15 if epochs > 6 else 0.0,
+        **(QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else {}),
     }
 
 
@@ -61,12 +66,14 @@ def rule_for_short_documents(work: float, stats: CorpusStats, given: TrainConfig
     length = stats.characters / sum(stats.documents.values()) + 1 if stats.has_loss_mask else given.context or 64
     batch_size = given.batch_size or _power_of_two(1400 * max(1, scale) ** 0.33 / length, 8, 4096)
     tokens = 16e12 * scale / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size * length
+    epochs = 0 if stats.has_loss_mask else tokens / stats.characters  # pairs may have a rule, which takes many passes
     return {
         "layers": layers,
         **_fitting_heads(width, given, size=16),
         "batch_size": batch_size,
         "learning_rate": float(f"{0.005 * (64 / width) ** 0.5:.2g}"),
-        **_regularisation(epochs=0 if stats.has_loss_mask else tokens / stats.characters),
+        "weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1),
+        "dropout": 0.15 if epochs > 6 else 0.0,
     }
 
 
@@ -77,10 +84,6 @@ def _scale(work: float, characters: int) -> float:
 def _shape(scale: float, given: TrainConfig, shapes: list[tuple[int, int]]) -> tuple[int, int]:
     layers, width = min(shapes, key=lambda shape: abs(math.log(12 * shape[0] * shape[1] ** 2 / (1e5 * scale**0.5))))
     return given.layers or layers, given.width or width
-
-
-def _regularisation(epochs: float) -> dict[str, float]:
-    return {"weight_decay": round(min(1.0, max(0.1, epochs / 8)), 1), "dropout": 0.15 if epochs > 6 else 0.0}
 
 
 def _power_of_two(value: float, low: int, high: int) -> int:
@@ -163,27 +166,28 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     lengths, times = [data.batches.at(step)[1].shape[1] for step in range(32)], list[float]()
     for length in dict.fromkeys(lengths):  # all are compiled now, so that none is once the steps have been counted
         step_fn.begin_compiling(length, step_fn.counts(length)[0])
-    step_fn.flops(lengths[0])
+    step_fn.flops(lengths[0])  # this, the state and the first validation are made while the compiler works
+    state = step_fn.make_state(data.init)
+    first_validation = seconds(lambda: step_fn.objective.validate(state, data))
     for length in dict.fromkeys(lengths):
         step_fn.compile(length)
-    state = step_fn.make_state(data.init)
 
     def take_a_step() -> object:
         nonlocal state
         state, metrics = step_fn(state, data.batch(len(times) + 1), dropout_rng(plan, 1), 1e-6)
         return metrics
 
-    seconds(take_a_step)  # the first of each is slower
-    first_validation, one_validation = (seconds(lambda: step_fn.objective.validate(state, data)) for _ in range(2))
+    seconds(take_a_step)  # the first is slower
+    one_validation = seconds(lambda: step_fn.objective.validate(state, data))
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
 
     each, left = sum(times) / len(times), _left(plan.deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
-    final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation  # it may compile too
+    final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
     saving = (validations + 1) * step_fn.state_bytes / 2e8
-    starting = 2 * each + 3
-    fitting = int((left - validations * one_validation - final - saving - starting) / each)
+    the_rest = 2 * each + 3  # opening the folder, and the report's sample
+    fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
     epochs = TUNING_EPOCHS if plan.config.init else MOST_EPOCHS

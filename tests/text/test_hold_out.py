@@ -150,8 +150,8 @@ def test_each_source_gives_its_share_of_the_sequences(weights, size, pairs):
         counts.update(chr(row[1]) for row in rows)
     for letter, weight in zip("abc", weights, strict=True):
         assert counts[letter] == pytest.approx(20 * size * weight / sum(weights), abs=1)
-    assert (batches.per_epoch < Batches(store, 8, size, 0, [1, 1, 1]).per_epoch) == (0 in weights)
         assert batches.epochs_of_sources(20)[letter] == counts[letter] / (5 if pairs else 7)
+    assert (batches.per_epoch < Batches(store, 8, size, 0, [1, 1, 1]).per_epoch) == (0 in weights)
 
 
 def test_training_and_scoring_give_a_row_for_each_source(cli, tmp_path):

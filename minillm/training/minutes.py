@@ -1,6 +1,7 @@
 """`--minutes`: the settings that make the most of a time, on this machine and with this much text."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -182,7 +183,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
 
-    each, left = sum(times) / len(times), _left(plan.deadline)
+    each, left = statistics.median(times), _left(plan.deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
     saving = (validations + 1) * step_fn.state_bytes / 2e8

@@ -66,7 +66,7 @@ def rule_for_short_documents(work: float, stats: CorpusStats, given: TrainConfig
     layers, width = _shape(scale, given, SHAPES[1:])
     length = stats.characters / sum(stats.documents.values()) + 1 if stats.has_loss_mask else given.context or 64
     batch_size = given.batch_size or _power_of_two(1400 * max(1, scale) ** 0.33 / length, 8, 4096)
-    tokens = 16e12 * scale / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size * length
+    tokens = work / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size * length
     epochs = 0 if stats.has_loss_mask else tokens / stats.characters  # pairs may have a rule, which takes many passes
     return {
         "layers": layers,

@@ -36,6 +36,7 @@ def test_documents_add_up_to_the_total_and_give_its_standard_error(cli, trained,
     assert result["loss_stderr"] == pytest.approx(math.sqrt(variance) / tokens.sum())
 
 
+@pytest.mark.slow
 def test_the_interval_of_one_long_text_covers_the_truth_about_95_times_in_100():
     """The text keeps to a subject for a while, so its tokens are far from independent."""
     checkpoint, rng, results = random_checkpoint(layers=1), np.random.default_rng(0), []
@@ -137,7 +138,7 @@ def test_variants_with_equal_settings_are_no_seeds_of_each_other(prose, tmp_path
 @pytest.mark.parametrize("x", ["steps", "tokens", "flops", "seconds"])
 def test_curves_are_drawn_against_any_axis(cli, trained, prose, tmp_path, monkeypatch, x):
     drawn, out = [], tmp_path / "a.svg"
-    monkeypatch.setattr("matplotlib.figure.Estimate.savefig", lambda figure, *_, **__: drawn.append(figure.axes[-1]))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: drawn.append(figure.axes[-1]))
     cli("plot", "runs", trained, "--x", x, "--out", out)
     (short := tmp_path / "short.txt").write_text(PROSE[:100], "utf-8")
     result = cli("compare", trained, "--checkpoints", "--data", short, "--x", x, "--out", out, "--json").json

@@ -128,6 +128,7 @@ def test_every_row_of_a_task_comes_back_and_a_shot_is_never_scored(cli, model, t
     assert evaluate_task(random_checkpoint(), tmp_path / "own.csv").examples == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["eval", "task"])
 def test_memory_does_not_grow_with_the_rows(cli, model, tmp_path, monkeypatch, job):
     monkeypatch.setattr(spans, "TOKENS_IN_HAND", 64 * 32)

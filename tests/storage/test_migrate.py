@@ -123,6 +123,7 @@ def test_a_finished_run_is_reported_and_trains_longer_with_the_tail_that_it_held
     assert train(replace(config, steps=20)).validation.loss == pytest.approx(expected["loss_at_20"], 1e-4)
 
 
+@pytest.mark.slow
 def test_format_4_resumes_under_other_random_numbers_and_not_under_other_code(enter, monkeypatch):
     enter("format-4")
     expected = expected_of("format-4")["its own tail"]

@@ -61,6 +61,7 @@ def scratch(model, **settings):
     return step_for(model, **settings).compile(model.config.context).memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_fsdp_takes_no_more_scratch_than_copies_do():
     code = "from helpers import *; from test_memory import *\n"
     code += "model = random_model(layers=1, width=32, context=128, vocab_size=2001)\n"
@@ -113,6 +114,7 @@ def test_only_our_own_small_model_is_cut_to_fit_the_cache():
     assert (count(), count(model_class=Own), count(plain=True), count(width=512)) == (8, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_gradients_cross_between_devices_once_whatever_the_micro_batches():
     code = "from helpers import *\n"
     code += "print(step_for(random_model(layers=1), batch_size=16, accumulate=4).compile(32).as_text())"

@@ -66,6 +66,7 @@ def test_a_longer_run_that_does_better_is_the_one_that_opens(config):
     assert train(replace(config, steps=40)).best_step == load(config.out).step == 40
 
 
+@pytest.mark.slow
 def test_tensorboard_on_a_finished_run_writes_its_events(config):
     train(config)
     train(replace(config, tensorboard=True))

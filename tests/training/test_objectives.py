@@ -42,6 +42,7 @@ def test_trained_heads_guess_well_and_change_no_token(runs, options):
     assert [c.tokens for c in fast] == [c.tokens for c in plain] and min(c.tokens_per_pass for c in fast) > 2
 
 
+@pytest.mark.slow
 def test_heads_learn_the_models_predictions_and_not_the_texts(cli, prose, tmp_path):
     """A random model never predicts the text, so heads that learned the text would never agree with it."""
     save(random_checkpoint(layers=1, **LLAMA), tmp_path / "base")
@@ -68,6 +69,7 @@ def test_ordinary_tuning_leaves_stale_heads_behind_and_a_predicting_encoder_is_r
         train(TrainConfig(data=prose, init=trained, drafts_only=True, out=tmp_path / "b"))
 
 
+@pytest.mark.slow
 def test_heads_on_an_ordinary_trunk_draft_and_leave_a_model_that_exports(cli, prose, tmp_path):
     settings = SMALL | dict(width=32, steps=200, dropout=0.0, learning_rate=0.01, lookahead=3)
     assert "Guessed right" in cli("train", *flags(data=prose, out=tmp_path / "run", **settings)).out

@@ -87,6 +87,7 @@ def test_an_edit_of_how_the_weights_begin_is_noticed(config, monkeypatch):
         train(config)
 
 
+@pytest.mark.slow
 def test_any_optimizer_resumes_bit_for_bit_and_another_is_refused(config, tmp_path):
     def odd(rate, b1=0.9):  # its state has a random key, bfloat16, counts, and a rate of its own
         lion = optax.inject_hyperparams(optax.lion, static_args="mu_dtype")(rate, b1=b1, mu_dtype=jnp.bfloat16)
@@ -137,6 +138,7 @@ def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, mon
     assert train(config).resumed_from == 2
 
 
+@pytest.mark.slow
 def test_a_device_that_rounds_a_users_products_is_not_taken_for_other_code(config):
     rounds = [False]
 

@@ -133,6 +133,7 @@ def test_signals_save_a_kill_loses_nothing_and_a_second_trainer_is_refused(cli, 
     assert not list(run.glob(".step*"))
 
 
+@pytest.mark.slow
 def test_without_out_a_run_is_found_by_its_settings_whatever_its_folder_is_called(prose, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = TrainConfig(data=prose, **SMALL)

@@ -1,7 +1,6 @@
 """`--minutes`: the settings that make the most of a time, on this machine and with this much text."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -54,8 +53,8 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
         "context": max(1, min(context, characters // 64)),
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
-        "weight_decay": round(min(2.0, max(0.1, epochs / 2)), 1),
-        "dropout": 0.15 if epochs > 6 else 0.0,
+        "weight_decay": round(min(1.5, max(0.1, epochs / 4)), 1),
+        "dropout": 0.15 if epochs > 9 else 0.0,
         **(QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else {}),
     }
 
@@ -183,7 +182,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
 
-    each, left = statistics.median(times), _left(plan.deadline)
+    each, left = sum(times) / len(times), _left(plan.deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
     saving = (validations + 1) * step_fn.state_bytes / 2e8

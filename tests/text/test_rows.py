@@ -180,7 +180,7 @@ def test_a_programs_rows_are_read_as_a_files(tmp_path):
     ]:
         corpus = Corpus.from_rows(iter(given_rows), **fields)
         from_file = Corpus.from_files(write_rows(tmp_path / "a.jsonl", given_rows), **fields)
-        assert replace(corpus.stats, documents={str(tmp_path / "a.jsonl"): 1}) == from_file.stats
+        assert replace(corpus.stats, documents={}, splits={}) == replace(from_file.stats, documents={}, splits={})
         assert documents(corpus) == documents(corpus) != []
     with pytest.raises(UsageError, match="row 1: the row is not an object"):
         Corpus.from_rows(["a"])

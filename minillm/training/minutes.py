@@ -45,7 +45,6 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
     context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
     batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
     tokens = 4e12 * scale / work_of_a_step(layers, width, vocabulary, context, batch_size) * batch_size * context
-    epochs = (3 if vocabulary > 257 else 1) * tokens / characters
     return {
         "tokenizer": f"bpe:{vocabulary}",
         "layers": layers,
@@ -53,10 +52,16 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
         "context": max(1, min(context, characters // 64)),
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
-        "weight_decay": round(min(1.5, max(0.1, epochs / 4)), 1),
-        "dropout": 0.15 if epochs > 9 else 0.0,
-        **(QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else {}),
+        **_for_passes((3 if vocabulary > 257 else 1) * tokens / characters, given),
     }
+
+
+def _for_passes(epochs: float, given: TrainConfig) -> dict[str, Any]:
+    """The more often a text is read, the more the model must be kept from memorising it."""
+    if epochs > 9:
+        return {"weight_decay": 1.0, "dropout": 0.15}
+    settings = {"weight_decay": round(min(1.5, max(0.1, epochs / 4)), 1), "dropout": 0.0}
+    return settings | QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else settings
 
 
 def rule_for_short_documents(work: float, stats: CorpusStats, given: TrainConfig) -> dict[str, Any]:

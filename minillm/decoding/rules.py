@@ -14,7 +14,7 @@ from minillm.storage.checkpoint import Checkpoint
 from minillm.system import edits
 
 STATIC = {"static": True}  # such a field, and whether a field is None, shape the compiled code
-SHORTLISTS = 512, 8192
+SHORTLISTS = 256, 2048, 8192
 
 
 @jax.tree_util.register_dataclass

@@ -130,7 +130,7 @@ def evaluate(args: Namespace) -> None:
 
 def task(args: Namespace) -> None:
     with _rows_file(args, "per_example") as write:
-        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS])
+        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS]) | {"every_row": True}
         result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
     present(args, result, views.task)
 

@@ -207,7 +207,7 @@ def _measure(
         if run_task:
             examples: list[ExampleScore] = []
             task = run_task(checkpoint, on_example=examples.append)
-            correct = np.array([example.correct for example in examples if example.logprobs], float)
+            correct = np.array([example.correct for example in examples], float)
         if corpus:
             with TokenStore.temporary(corpus, tokenizer, progress, ends) as store:
                 breakdown = Breakdown(corpus, store)

@@ -294,11 +294,13 @@ def evaluate_task(
     prompt_field: str | None = None,
     encoding: str | None = None,
     on_example: Callable[[ExampleScore], object] | None = None,
+    every_row: bool = False,
     progress: Reporter | bool = quiet,
 ) -> TaskResult:
     """`data` is rows, or the files that hold them. `limit` scores only the first so many.
 
     Before each question stand `shots` solved ones: the first of its subject in `shots_from`, or in its own file.
+    `on_example` gets each row that is scored or, with `every_row`, each that came in.
     """
     require_checkpoint(checkpoint)
     check_range("limit", limit, 1, 10**12)
@@ -334,7 +336,7 @@ def evaluate_task(
                 by_file[str(example.row.path)].add(result)
             else:
                 unscored += 1
-            if on_example:
+            if on_example and (example.question or every_row):
                 on_example(result)
         require(total.count, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
         if unscored:

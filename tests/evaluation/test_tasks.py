@@ -103,7 +103,7 @@ def test_a_bad_row_is_refused_by_its_line_before_any_scoring(tmp_path, row, mess
 def examples(checkpoint, data, **options):
     found = []
     evaluate_task(checkpoint, data, on_example=found.append, **options)
-    return [example for example in found if example.logprobs]
+    return found
 
 
 def test_an_answer_is_a_number_or_a_letter():

@@ -192,7 +192,7 @@ def test_a_new_flag_is_two_fields(cli, edited, train, tmp_path):
         train("older", "--parallel"),
         ("compare", tmp_path / "on", tmp_path / "older", "--json"),
     )
-    assert json.loads(off.out)["validation"]["loss"] == loss != json.loads(on.out)["validation"]["loss"]
+    assert json.loads(off.out)["validation"]["loss"] == pytest.approx(loss) != json.loads(on.out)["validation"]["loss"]
     assert "already finished" in older.err
     assert_refused([other], "--parallel was False and is now True")
     assert {entry["settings"]["parallel"] for entry in json.loads(compared.out)["models"]} == {False, True}

@@ -94,7 +94,7 @@ def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm
     print(f"It read {coverage(result.epochs)}, at {result.tokens_per_second:,.0f} tokens/s.")
     if len(result.source_epochs) > 1:
         for source, epochs in result.source_epochs.items():
-            print(f"Of {printable(source)} it read {coverage(epochs)}.")
+            print(f"It read {printable(coverage(epochs, source))}.")
     print(f"\nValidation of step {result.step:,}, on all the held-out text")
     evaluation(result.validation, "float32")
     if result.val_exact is not None:

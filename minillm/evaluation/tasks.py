@@ -165,14 +165,16 @@ class _Example(NamedTuple):
         if answer is None:
             return replace(result, correct=scores[0].greedy)
         with np.errstate(divide="ignore"):  # a benchmark's choice may be empty
-            chosen, normalized = (_winner(np.divide(result.logprobs, by)) for by in (1, question.lengths))
+            chosen, normalized = (_winner(np.array(result.logprobs), by) for by in (1, question.lengths))
         return replace(result, correct=chosen == answer, correct_normalized=normalized == answer, chosen=chosen)
 
 
-def _winner(values: np.ndarray) -> int | None:
-    """None if another is as high, but for rounding."""
+def _winner(logprobs: np.ndarray, lengths: Any) -> int | None:
+    """None in a tie. If the model cannot tell a choice from another, its length does not make it the winner."""
+    values = logprobs / lengths
     best = int(values.argmax())
-    return best if np.isclose(values, values[best], rtol=1e-6, atol=0).sum() == 1 else None
+    is_tied = any(np.isclose(x, x[best], rtol=1e-6, atol=0).sum() > 1 for x in (logprobs, values))
+    return None if is_tied else best
 
 
 def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) -> bool:

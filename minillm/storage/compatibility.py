@@ -33,6 +33,10 @@ def explained(cause: str, folder: Path | None) -> str:
     if folder and (unknown := native.unknown_fields(runs.read_header(folder))):
         cause += f", and ModelConfig lacks its {', '.join(unknown)}"
     kept = folder and folder.parent / runs.SOURCE
+    if kept and {file.name: file.read_bytes() for file in kept.glob("*.py")} == source.AS_IMPORTED:
+        return (
+            f"{cause}. The model's files are as they were, so look at your class, patch, loss, optimizer or train.py."
+        )
     command = ["diff", "-u", str(kept)] if kept and kept.is_dir() else ["git", "diff"]
     return f"{cause}. See any edit with `{shlex.join([*command, str(source.FOLDER)])}`."
 

@@ -148,7 +148,10 @@ def find_taught(sources: Sequence[str], reading: ReadOptions) -> Found:
     """The files that shots come from: those that `train` would train on, or else the validation split."""
     found, splits = _find(sources, reading)
     held_out = {file for file, mark in splits.items() if mark.split != "train"}
-    _tell("Taking no shots from the held-out splits", held_out if len(held_out) < sum(map(len, found.values())) else ())
+    _tell(
+        "The shots do not come from the held-out splits",
+        held_out if len(held_out) < sum(map(len, found.values())) else (),
+    )
     return _only(found, set().union(*found.values()) - held_out) or _only(found, _choose(splits, "validation"))
 
 

@@ -161,7 +161,7 @@ def choose_context(
     return context, window
 
 
-def coverage(epochs: float) -> str:
+def coverage(epochs: float, text: str = "the text") -> str:
     if epochs >= 0.995:
-        return f"the text {epochs:,.1f} times"
-    return f"{epochs:.0%} of the text" if epochs >= 0.02 else f"{100 * epochs:.2g}% of the text"
+        return f"{text} {epochs:,.1f} times"
+    return f"{epochs:.0%} of {text}" if epochs >= 0.02 else f"{100 * epochs:.2g}% of {text}"

@@ -220,7 +220,9 @@ def test_a_benchmark_gets_the_figures_of_the_harnesss_own_task(both, name, shots
     from lm_eval.tasks._yaml_loader import load_yaml
 
     file = write_rows(tmp_path / "rows.jsonl", ROWS[name])
-    solved = write_rows(tmp_path / "solved.jsonl", ROWS[name][::-1])
+    asking = "ctx_a", "question", "goal", "sentence"  # a row that is a shot would not be scored, so these differ
+    others = [row | {key: "So " + row[key] for key in asking if key in row} for row in ROWS[name][::-1]]
+    solved = write_rows(tmp_path / "solved.jsonl", others)
     folder = Path(lm_eval.__file__).parent / "tasks"
     paths = dict(winogrande="winogrande/default", blimp_passive_1="blimp/passive_1")
     paths["mmlu_college_biology"] = f"mmlu/default/{name}"

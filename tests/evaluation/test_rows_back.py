@@ -157,8 +157,9 @@ def test_a_suffix_that_would_merge_is_scored():
 
 def test_unknown_tokens_win_no_tie_and_give_no_bits_per_byte(tmp_path):
     checkpoint, examples = of_words(), []
-    rows = [{"sentence_good": "the otter", "sentence_bad": "the heron"}]
-    assert evaluate_task(checkpoint, rows, on_example=examples.append).accuracy == 0 and examples[0].chosen is None
+    rows = [{"sentence_good": "the otters", "sentence_bad": "the heron"}]
+    result = evaluate_task(checkpoint, rows, on_example=examples.append)
+    assert result.accuracy == result.accuracy_normalized == 0 and examples[0].chosen is None
     documents = []
     assert perplexity(checkpoint, ["the cat", "the otter"], on_document=documents.append).bits_per_byte is None
     assert [document.bits_per_byte is None for document in documents] == [False, True]

@@ -41,6 +41,7 @@ from minillm import (
 )
 from minillm.model import tiling
 from minillm.storage import runs
+from minillm.training.texts import Texts
 
 
 class OddMLP(nnx.Module):
@@ -97,7 +98,8 @@ def test_an_own_model_and_loss_train_resume_score_and_decode(cli, prose, tmp_pat
     assert (
         checkpoint.model.h[0].mlp.order.tolist() == [6, 5, 4, 3, 2, 1, 0] and checkpoint.model.h[0].mlp.scale[...] != 1
     )
-    assert whole.validation.loss == pytest.approx(minillm.perplexity(checkpoint, PROSE[-(len(PROSE) // 10) :]).loss)
+    held_out = Texts(minillm.TrainConfig(data=prose)).split(None, None).val
+    assert whole.validation.loss == pytest.approx(minillm.perplexity(checkpoint, held_out).loss)
     assert_decodes_and_scores_as_it_computes(checkpoint)
     for command in ("generate",), ("params",), ("export", "--out", tmp_path / "c"):
         assert "holds a OddGPT" in cli(command[0], tmp_path / "a", *command[1:], status=2).err

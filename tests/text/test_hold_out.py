@@ -162,7 +162,7 @@ def test_training_and_scoring_give_a_row_for_each_source(cli, tmp_path):
     big, small = result["source_epochs"].values()
     assert small / big == pytest.approx(3, rel=0.15)
     report = cli(*command, 6, 2).out
-    assert f"Of {files[1]} it read {small:.0%} of the text" in report and "Total" in report
+    assert f"It read {small:.0%} of {files[1]}" in report and "Total" in report
     assert "--weights was" in cli(*command, 1, 1, status=2).err and "one for each" in cli(*command, 1, status=2).err
 
     rows = cli("eval", tmp_path / "run", "--data", *files, "--json").json["sources"]

@@ -130,8 +130,11 @@ def evaluate(args: Namespace) -> None:
 
 def task(args: Namespace) -> None:
     with _rows_file(args, "per_example") as write:
-        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS]) | {"every_row": True}
-        result = minillm.evaluate_task(_scoring_checkpoint(args), args.data, on_example=write, progress=True, **options)
+        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS])
+        checkpoint = _scoring_checkpoint(args)
+        result = minillm.evaluate_task(
+            checkpoint, args.data, on_example=write, every_row=True, progress=True, **options
+        )
     present(args, result, views.task)
 
 

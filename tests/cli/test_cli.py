@@ -145,6 +145,7 @@ def test_bfloat16_for_one_prompt_on_a_cpu_gets_a_note(cli, trained):
     assert ["faster in float32" in note for note in notes] == [hardware.platform() == "cpu", False]
 
 
+@pytest.mark.slow
 def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_a_log_axis(
     cli, trained, prose, tmp_path
 ):

@@ -157,6 +157,7 @@ def test_padding_rows_of_the_vocabulary_are_never_emitted():
     assert 0 < max(result.tokens) < 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

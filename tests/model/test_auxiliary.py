@@ -30,6 +30,7 @@ def sowing(name, value):
 SQUARES = sowing("size", lambda x: jnp.square(x).mean())
 
 
+@pytest.mark.slow
 def test_it_is_summed_over_modules_and_weighs_the_same_however_a_batch_is_split():
     model = random_model(model_class=SQUARES)
     whole, moments = first_step(model, ROWS)

@@ -167,6 +167,7 @@ def test_a_cpu_decodes_a_wide_model_from_transposed_matrices_unless_plain():
     assert (ours.tokens, ours.logprob) == (expected.tokens, pytest.approx(expected.logprob, rel=2e-2))
 
 
+@pytest.mark.slow
 def test_remat_changes_no_gradient():
     model, tokens = random_model(**LLAMA, layers=1, future=FUTURE), jnp.arange(18).reshape(2, 9)
     plain, recomputed = (first_step(model, np.array(tokens), remat=on)[1] for on in (False, True))

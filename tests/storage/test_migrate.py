@@ -77,6 +77,7 @@ def test_a_format_1_model_still_knows_its_text():
     assert loss == pytest.approx(LEARNED["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_format_1_run_with_an_encoder_opens_and_resumes(cli, enter):
     enter("format-1")
     expected, checkpoint = expected_of("format-1"), load("run")

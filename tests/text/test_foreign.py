@@ -66,6 +66,7 @@ def test_a_token_that_spans_a_line_break_is_not_cut(monkeypatch):
         assert store.tokens(0, len(store)).tolist() == family("llama 3").encode(PROSE).ids
 
 
+@pytest.mark.slow
 def test_a_models_own_start_and_end_tokens_are_honoured_and_kept(cli, folder, prose, tmp_path):
     edit_json(folder / "tokenizer_config.json", add_bos_token=True, add_prefix_space=True, bos_token="<s>")
     assert not load_tokenizer(folder).starts_prompts  # as in transformers, tokenizer.json decides where there is one

@@ -49,6 +49,7 @@ def test_eval_counts_only_completions_and_their_ends(tmp_path):
     assert (result.tokens, result.bytes, result.loss) == (7, 5, pytest.approx(-np.mean(logprobs), abs=1e-5))
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_answer_and_stop_and_resumes_exactly(cli, tmp_path):
     answers = {"cat?": " meow", "dog?": " woof woof", "a cow?": " moo"}
     data = write_rows(tmp_path / "a.jsonl", [{"question": q, "answer": a} for q, a in answers.items()] * 10)

@@ -184,7 +184,7 @@ def test_a_programs_rows_are_read_as_a_files(tmp_path):
         assert documents(corpus) == documents(corpus) != []
     with pytest.raises(UsageError, match="row 1: the row is not an object"):
         Corpus.from_rows(["a"])
-    with pytest.raises(UsageError, match="use from_rows"):
+    with pytest.raises(UsageError, match="use Corpus.from_rows"):
         Corpus.from_texts([{"text": "a"}])
     assert documents(Corpus.from_texts("ab")) == documents(Corpus.from_texts(iter(["ab"]))) == ["ab"]
 

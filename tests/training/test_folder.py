@@ -25,6 +25,7 @@ def config(prose, tmp_path):
     return TrainConfig(data=prose, out=tmp_path / "run", **SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pause_at", "resumed_from"), [(None, 8), (13, 8), (5, 5)])
 def test_a_run_made_longer_equals_one_that_was_that_long(config, tmp_path, pause_at, resumed_from):
     config = replace(config, warm_up=0.0)  # the one part of the schedule that depends on the length
@@ -41,6 +42,7 @@ def test_a_run_made_longer_equals_one_that_was_that_long(config, tmp_path, pause
         train(config)
 
 
+@pytest.mark.slow
 def test_training_longer_loses_neither_the_best_model_nor_the_last(tmp_path):
     def interrupt(progress):
         if progress.metrics.get("step") == 10:

@@ -38,6 +38,7 @@ def command(prose, out, time):
     return "train", *flags(data=prose, out=out, minutes=time, **given), "--json"
 
 
+@pytest.mark.slow
 def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli, clock, prose, tmp_path, monkeypatch):
     whole = cli(*command(prose, tmp_path / "a", 1))
     steps = whole.json["step"]

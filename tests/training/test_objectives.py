@@ -84,6 +84,7 @@ def test_heads_on_an_ordinary_trunk_draft_and_leave_a_model_that_exports(cli, pr
     assert fast.tokens == plain.tokens and fast.tokens_per_pass > 2
 
 
+@pytest.mark.slow
 def test_a_drafter_is_validated_on_answers_alone(tmp_path):
     """With attention silenced, what a head makes of an answer does not depend on the question."""
     base = random_checkpoint(layers=1, context=64)

@@ -121,6 +121,7 @@ def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
     assert result.json["validation"]["window"] == 152 and "where `eval` would use 8,192" in result.err
 
 
+@pytest.mark.slow
 def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "q" * n, "completion": "a" * 70} for n in (3, 9, 12, 20)])
     command = "train", *flags(data=data, preset="micro", tokenizer="bytes", steps=1), "--json", "--out"
@@ -138,6 +139,7 @@ def test_tuning_takes_three_passes_and_at_most_200_steps(tmp_path, rows, steps):
     assert train(config).steps == steps
 
 
+@pytest.mark.slow
 def test_a_tuned_model_is_validated_only_on_what_its_base_held_out(config, prose, tmp_path):
     base = train(replace(config, hold_out=100, steps=1))
     tuning = TrainConfig(data=prose, init=base.run, out=tmp_path / "tuned", steps=1, batch_size=8)

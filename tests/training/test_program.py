@@ -43,6 +43,7 @@ def z_loss(logits, targets, weight):
     return losses + weight * z**2, {"z": z, "right": logits.argmax(-1) == targets}
 
 
+@pytest.mark.slow
 def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config, heard = replace(config, out=None, optimizer="adamw", tensorboard=True), []
@@ -202,6 +203,7 @@ def test_names_seeds_rounding_and_the_kind_of_random_numbers_are_no_change(confi
         assert record_of(other, loss=second) == usual
 
 
+@pytest.mark.slow
 def test_changed_code_resumes_only_on_purpose_and_is_then_no_seed_of_either(config, tmp_path):
     config = replace(config, steps=4)
     first, second = (functools.partial(optax.adam, eps=eps) for eps in (1e-8, 1e-6))

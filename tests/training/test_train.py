@@ -116,6 +116,7 @@ def test_the_rate_warms_up_and_decays_but_is_never_zero(steps):
     assert steps < 1000 or max(rates[0], rates[-1]) < 0.05
 
 
+@pytest.mark.slow
 def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose, caplog):
     save(base := random_checkpoint(positions="learned", layers=1), tmp_path / "base")
     config = TrainConfig(data=prose, init=tmp_path / "base", out=tmp_path / "run", context=16, steps=np.int64(30))

@@ -131,9 +131,9 @@ def evaluate(args: Namespace) -> None:
 def task(args: Namespace) -> None:
     with _rows_file(args, "per_example") as write:
         options = given(args, [*TASK_FLAGS, *PAIR_FLAGS])
-        checkpoint = _scoring_checkpoint(args)
+        checkpoint, on_example = _scoring_checkpoint(args), write if args.per_example else None
         result = minillm.evaluate_task(
-            checkpoint, args.data, on_example=write, every_row=True, progress=True, **options
+            checkpoint, args.data, on_example=on_example, every_row=True, progress=True, **options
         )
     present(args, result, views.task)
 

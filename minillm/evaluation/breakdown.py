@@ -118,7 +118,8 @@ class Breakdown:
         block = np.minimum(ends * blocks // max(1, self.document.bytes), blocks - 1)
         self.nats -= np.bincount(block, logprobs, blocks)
         self.targets += np.bincount(block, minlength=blocks)
-        self.unknown += ids.tolist().count(self.store.tokenizer.unknown)
+        if self.store.tokenizer.unknown is not None:
+            self.unknown += int((ids == self.store.tokenizer.unknown).sum())
         if self.on_token or self.word_scores:
             positions = (places - self.document.body).tolist()
             for position, token, logprob in zip(positions, ids.tolist(), logprobs.tolist(), strict=True):

@@ -157,7 +157,7 @@ class _Example(NamedTuple):
 
     def judge(self, number: int, coming: Iterator[Score]) -> ExampleScore:
         row, question = self.row, self.question
-        result = ExampleScore(number, f"{row.path}:{row.number}", row.fields.get("id"), fields=dict(row.given()))
+        result = ExampleScore(number, f"{row.path}:{row.number}", row.fields.get("id"))
         if not question:
             return result
         scores, answer = list(islice(coming, len(question.pairs))), question.answer
@@ -339,7 +339,7 @@ def evaluate_task(
             else:
                 unscored += 1
             if on_example and (example.question or every_row):
-                on_example(result)
+                on_example(replace(result, fields=dict(example.row.given())))
         require(total.count, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
         if unscored:
             log.info(f"{unscored:,} rows are not scored, since they are shots, hold no text or are of another split.")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from minillm.errors import UsageError, require
-from minillm.text.documents import FORMS, document_of, form_of, wanted_fields
+from minillm.text.documents import FORMS, document_of, form_of, lacks_a_part, wanted_fields
 from minillm.text.files import SHEETS, ReadOptions, format_of, holds_rows
 from minillm.text.rows import Record, read_rows, text_of
 from minillm.text.sheets import find_table, read_table
@@ -174,7 +174,7 @@ def is_pair(row: Record, reading: ReadOptions) -> bool:
 def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> bool:
     """A pair has no layout. One that lacks either part is left out, as in training."""
     if not layout:
-        return any(row.fields[name] is None for name in form_of(row, reading) if name)
+        return lacks_a_part(row, form_of(row, reading))
     if layout is OWN:
         endings = [row.fields[name] for name in ("continuation", "choices") if name in row.fields]
         return bool(endings) and all(ending is None for ending in endings)
@@ -212,9 +212,8 @@ def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
         return
     for row in read_rows(path, reading, columns(reading)):
         is_empty = not any(row.fields.values())  # as a total is, or the header again
-        cells = {
-            name: cell or "" for name, cell in row.fields.items() if name != "continuation"
-        }  # a task's text may be empty
+        # A task's text may be empty. A row without its continuation has nothing to score, so that stays None.
+        cells = {name: cell or "" for name, cell in row.fields.items() if name != "continuation"}
         lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
         yield row if is_empty or is_pair(row, reading) else row._replace(fields=row.fields | cells | lists)
 

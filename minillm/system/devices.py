@@ -121,9 +121,12 @@ def memory_needed(compile: Callable[[], jax.stages.Compiled]) -> float:
 def memory_free(arguments: Any = None) -> float:
     """What a program may take with these `arguments`, beside other arrays. Every process must call this together."""
     own, device = set(map(id, jax.tree.leaves(arguments))), jax.local_devices()[0]
-    others = (x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set)
-    in_use = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in others)
-    return from_first_host(max(0, 0.9 * hardware.memory_per_device() - in_use))
+    others = [x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set]
+    return from_first_host(max(0, 0.9 * hardware.memory_per_device() - bytes_per_device(others)))
+
+
+def bytes_per_device(placed: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(placed))
 
 
 def shortfall(needed: float, free: float) -> str:

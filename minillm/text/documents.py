@@ -95,6 +95,10 @@ def form_of(row: Record, reading: ReadOptions) -> Form:
     return filled[0]
 
 
+def lacks_a_part(row: Record, form: Form) -> bool:
+    return any(row.fields[name] is None for name in form if name)
+
+
 def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
     """Less the files of rows that have no known field. Alone, or as a split, reading such a file will explain."""
     beside_code, skipped = any(map(is_code, files)), set()
@@ -151,7 +155,7 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
         skipped = 0
         for row in rows():
             form = form_of(row, reading)
-            if any(row.fields[name] is None for name in form if name):
+            if lacks_a_part(row, form):
                 skipped += 1
                 yield Document((), f"{row.path}:{row.number}", row.fields, given=row.given)
             else:

@@ -64,8 +64,8 @@ class CompiledStep:
         self.shapes = TrainState(params, frozen, opt_state, Shape((), "int32"))
         self.shardings = devices.state_sharding(self.shapes, plan.shard)
         self.placed = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
-        self.state_bytes = _bytes_per_device(self.placed[:3])
-        self.fixed_bytes = self.state_bytes + _bytes_per_device(self.placed.params)  # with the gradient
+        self.state_bytes = devices.bytes_per_device(self.placed[:3])
+        self.fixed_bytes = self.state_bytes + devices.bytes_per_device(self.placed.params)  # with the gradient
         self._check()
         self.fitted: dict[int, jax.stages.Compiled] = {}  # by the length of a sequence
         self.compile_seconds = 0.0
@@ -200,10 +200,6 @@ class CompiledStep:
             params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step)
         )
         return self.latest
-
-
-def _bytes_per_device(placed: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(placed))
 
 
 def require_room(needed: int) -> None:

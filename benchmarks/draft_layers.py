@@ -19,10 +19,10 @@ from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from benchmarks.steps import plan_for
 from minillm.cli import runtime
-from minillm.model.heads import Drafter
-from minillm.model.weights import assemble, params_of
+from minillm.core.heads import Drafter
+from minillm.experiments.model_class import assemble, params_of
 from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING
-from minillm.training.data import Batch
+from minillm.training.dataset import Batch
 from minillm.training.objectives import Distillation, guesses
 from minillm.training.train import learning_rate, next_token_loss
 

@@ -11,7 +11,7 @@ from typing import Any
 import minillm
 from benchmarks import engines, novels
 from benchmarks.common import Study, command, table
-from minillm.model.weights import assemble, params_of
+from minillm.experiments.model_class import assemble, params_of
 
 PROMPT, NEW = 32, 64  # tokens
 GREEDY = {"strategy": minillm.Greedy()}

@@ -159,12 +159,12 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
         from benchmarks.steps import plan_for
         from minillm import Corpus, ModelConfig
+        from minillm.data.batches import Batches
+        from minillm.data.store import TokenStore
         from minillm.system import hardware
         from minillm.system.progress import quiet
-        from minillm.text.batches import Batches
-        from minillm.text.store import TokenStore
-        from minillm.text.tokenizer import Tokenizer
-        from minillm.training.data import Data, dropout_rng
+        from minillm.tokenization.tokenizer import Tokenizer
+        from minillm.training.dataset import Data, dropout_rng
         from minillm.training.train import compile_step
 
         config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
@@ -234,7 +234,7 @@ def write_random_gpt2(folder: str) -> None:
     import jax
 
     import minillm
-    from minillm.text.tokenizer import Tokenizer
+    from minillm.tokenization.tokenizer import Tokenizer
 
     config = minillm.ModelConfig(vocab_size=50257, context=1024, layers=12, heads=12, width=768, positions="learned")
     tokenizer = Tokenizer.from_merged(pair.to_bytes(2) for pair in range(2**16 - 50_000, 2**16))

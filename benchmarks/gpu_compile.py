@@ -20,12 +20,12 @@ from benchmarks.steps import plan_for
 from benchmarks.traffic import kernels
 from minillm import GPT, ModelConfig, Sample, TrainConfig, UsageError
 from minillm.cli.parser import MODEL_FLAGS, Parser, add_settings, given
-from minillm.decoding import decode
-from minillm.decoding.rules import Filters, Rules
-from minillm.decoding.state import State
+from minillm.core.decode import State
 from minillm.errors import check_range, flag, require
 from minillm.evaluation import spans
-from minillm.model.weights import MATRICES, abstract_model, assemble, params_of, roles_of
+from minillm.experiments.model_class import MATRICES, abstract_model, assemble, params_of, roles_of
+from minillm.generation import generate
+from minillm.generation.rules import Filters, Rules
 from minillm.system import devices, hardware
 from minillm.training.train import compile_step
 
@@ -97,11 +97,11 @@ def scoring(config: ModelConfig, rows: int) -> list[jax.stages.Compiled]:
 def decoding(config: ModelConfig, rows: int, sample: Sample | None) -> tuple[jax.stages.Compiled, int]:
     """The loop with a full KV cache, and the bytes of that and of the weights."""
     model, tokens, each = as_loaded(config), np.zeros((rows, config.context), np.int32), np.zeros(rows, np.int32)
-    caches = decode.keys_and_values.eval_shape(model, tokens[:, :32], config.context)
+    caches = generate.keys_and_values.eval_shape(model, tokens[:, :32], config.context)
     state = State(tokens, np.float32(tokens), each, each, each, tokens[:, :0], each, caches)
     rules = Rules(sample and Filters.of(sample), np.uint32(0), each, None, 0, (0,), config.vocab_size)
-    step = jax.tree_util.Partial(decode.step)
-    return decode.run.lower(step, model, *shaped((rules, state))).compile(), size((model, caches))
+    step = jax.tree_util.Partial(generate.step)
+    return generate.run.lower(step, model, *shaped((rules, state))).compile(), size((model, caches))
 
 
 def measure(args: Any) -> tuple[dict[str, Any], str]:

@@ -11,8 +11,8 @@ from flax import nnx
 
 import minillm
 from benchmarks.common import Study, table
-from minillm.model.heads import Head, LookAhead
-from minillm.model.layers import Embedding
+from minillm.core.heads import Head, LookAhead
+from minillm.core.layers import Embedding
 
 ANSWER, BATCH = 4, 48
 

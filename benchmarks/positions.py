@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 import minillm
 from benchmarks.common import Study, spread, table
 from minillm.cli import runtime
-from minillm.model.config import POSITIONS
+from minillm.core.config import POSITIONS
 
 CONTEXT = 64
 WINDOWS = CONTEXT, 2 * CONTEXT, 4 * CONTEXT

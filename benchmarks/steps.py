@@ -8,9 +8,9 @@ import numpy as np
 from minillm import ModelConfig, TrainConfig
 from minillm.system import devices, hardware
 from minillm.training.config import model_config, with_defaults
-from minillm.training.data import Batch
+from minillm.training.dataset import Batch
+from minillm.training.make_plan import make_recipe
 from minillm.training.plan import OwnCode, Plan
-from minillm.training.planning import make_recipe
 
 
 def plan_for(model: ModelConfig | None = None, own: OwnCode | None = None, **settings: Any) -> Plan:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from minillm.decoding.decode import decode
-from minillm.decoding.options import Beam, Greedy, Options, Sample, Strategy
-from minillm.decoding.texts import from_tokens
 from minillm.errors import UsageError, import_extra, require
 from minillm.evaluation.spans import Span, score_spans
 from minillm.evaluation.tasks import score_pairs, together
+from minillm.generation.generate import decode
+from minillm.generation.options import Beam, Greedy, Options, Sample, Strategy
+from minillm.generation.texts import from_tokens
 from minillm.storage.loading import load
-from minillm.text.chat import Template, Turn, encode_apart
+from minillm.tokenization.chat_template import Template, Turn, encode_apart
 
 try:
     import_extra("lm_eval", "harness", "lm-evaluation-harness needs")

@@ -18,11 +18,11 @@ from minillm import (
     FutureConfig,
     ModelConfig,
 )
-from minillm.model.weights import abstract_model, assemble, params_of
+from minillm.convert.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
+from minillm.experiments.model_class import abstract_model, assemble, params_of
 from minillm.storage import runs
-from minillm.storage.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
-from minillm.text.foreign import ForeignTokenizer
-from minillm.text.tokenizer import Tokenizer, train_bpe
+from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
 PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
@@ -123,7 +123,7 @@ def step_for(model, loss=None, **settings):
 def first_step(model, rows, loss_weights=None, **settings):
     """The metrics of a real step on these rows of tokens, and the optimizer's state after it."""
     from benchmarks.steps import batch_of
-    from minillm.training.data import dropout_rng
+    from minillm.training.dataset import dropout_rng
 
     step_fn, batch = step_for(model, batch_size=len(rows), **settings), batch_of(rows)
     batch = batch if loss_weights is None else batch._replace(loss_weights=np.float32(loss_weights))

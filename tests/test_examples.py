@@ -12,7 +12,7 @@ from mypy import api
 
 import minillm
 from minillm import Checkpoint, save
-from minillm.model.weights import assemble, params_of
+from minillm.experiments.model_class import assemble, params_of
 
 ROOT = Path(__file__).parent.parent
 

@@ -4,13 +4,13 @@ import contextlib
 import signal
 import sys
 
+from minillm.checkpoint import Checkpoint
 from minillm.cli import views
-from minillm.decoding.chat import begin_answer
-from minillm.decoding.options import Options
 from minillm.errors import UsageError
-from minillm.storage.checkpoint import Checkpoint
+from minillm.generation.chat import begin_answer
+from minillm.generation.options import Options
 from minillm.system.progress import log
-from minillm.text.chat import Template, Turn
+from minillm.tokenization.chat_template import Template, Turn
 
 
 def answer(checkpoint: Checkpoint, turns: list[Turn], options: Options, stoppable: bool = False) -> list[Turn]:

@@ -14,13 +14,13 @@ import jax
 import minillm
 from minillm.cli import runtime, tables, views
 from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
+from minillm.data.documents import file_documents
+from minillm.data.files import ReadOptions, holds_rows
 from minillm.errors import flag, require
 from minillm.storage import runs
 from minillm.storage.loading import read_checkpoint, read_config
 from minillm.system import hardware, progress
 from minillm.system.progress import log
-from minillm.text.documents import file_documents
-from minillm.text.files import ReadOptions, holds_rows
 from minillm.training.config import TrainConfig, model_config, vocab_size, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -176,7 +176,7 @@ def _print_completions(results: Iterable["minillm.Completion"]) -> None:
 
 def chat(args: Namespace) -> None:
     from minillm.cli.chat import answer, converse
-    from minillm.decoding.options import Options
+    from minillm.generation.options import Options
 
     prompts = args.prompt or []
     require(len(prompts) < 2, "chat answers one --prompt. For several turns, pipe them in, one a line.")

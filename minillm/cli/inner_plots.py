@@ -5,9 +5,9 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from minillm.checkpoint import Checkpoint
+from minillm.core.gpt import GPT
 from minillm.errors import check_range, require
-from minillm.model.gpt import GPT
-from minillm.storage.checkpoint import Checkpoint
 from minillm.system.progress import quoted
 
 MOST_TOKENS, MOST_HEADS = 64, 32

@@ -14,12 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from minillm.checkpoint import Checkpoint
 from minillm.cli import inner_plots
-from minillm.decoding.prediction import entropy, next_logits, softmax, visible_tokens
+from minillm.core.layers import rope, sinusoids
 from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
-from minillm.model.layers import rope, sinusoids
-from minillm.storage.checkpoint import Checkpoint
+from minillm.generation.predict import entropy, next_logits, softmax, visible_tokens
 from minillm.storage.loading import load, load_tokenizer
 from minillm.storage.runs import check_output, progress_along, read_metrics, read_result, saved_steps
 from minillm.system import disk

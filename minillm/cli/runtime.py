@@ -18,11 +18,11 @@ import jax
 from jax._src.clusters import ClusterEnv
 
 from minillm.cli.parser import given
+from minillm.data.files import with_lf
+from minillm.data.store import cache_folder
 from minillm.errors import UsageError, check_range, require
 from minillm.system import hardware
 from minillm.system.progress import log
-from minillm.text.files import with_lf
-from minillm.text.store import cache_folder
 
 MOST_CPU_DEVICES = 8
 ROOM_FOR_COPIES = 2 * 10**9  # bytes, since each CPU device holds its own weights

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from minillm.data.files import COLUMNAR, COMPRESSED
+from minillm.data.rows import plain
 from minillm.errors import require
 from minillm.system import disk
-from minillm.text.files import COLUMNAR, COMPRESSED
-from minillm.text.rows import plain
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 

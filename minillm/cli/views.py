@@ -86,7 +86,7 @@ def task(result: "minillm.TaskResult") -> None:
 
 def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm.Completion] | None") -> None:
     """`header` is that of the run's last checkpoint."""
-    from minillm.training.data import coverage
+    from minillm.training.dataset import coverage
 
     run, steps, model = printable(shlex.quote(result.run)), result.steps, header["model"]
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")

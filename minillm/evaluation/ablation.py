@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from minillm.model.intervention import Change, with_changes
-from minillm.storage.checkpoint import Checkpoint, require_checkpoint
+from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.experiments.intervention import Change, with_changes
 
 
 def intervene(checkpoint: Checkpoint, changes: Mapping[str, Change]) -> Checkpoint:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import regex
 
+from minillm.data.documents import FORMS, document_of, form_of, lacks_a_part, wanted_fields
+from minillm.data.files import SHEETS, ReadOptions, format_of, holds_rows
+from minillm.data.rows import Record, read_rows, text_of
+from minillm.data.tables import find_table, read_table
+from minillm.data.turns import PREAMBLE
 from minillm.errors import UsageError, require
-from minillm.text.documents import FORMS, document_of, form_of, lacks_a_part, wanted_fields
-from minillm.text.files import SHEETS, ReadOptions, format_of, holds_rows
-from minillm.text.rows import Record, read_rows, text_of
-from minillm.text.sheets import find_table, read_table
-from minillm.text.turns import PREAMBLE
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 # Scripts that are written without spaces, and the full-width punctuation of those.

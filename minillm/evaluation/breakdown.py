@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from minillm.data.corpus import Corpus, joined
+from minillm.data.documents import Document
+from minillm.data.store import DocumentIndex, TokenStore
 from minillm.errors import require
 from minillm.evaluation import noise
 from minillm.evaluation.words import OnWord, Words, words_of
 from minillm.system.progress import log
-from minillm.text.corpus import Corpus, joined
-from minillm.text.documents import Document
-from minillm.text.store import DocumentIndex, TokenStore
 
 LONGEST_WORD = 50  # bytes, in the mean
 

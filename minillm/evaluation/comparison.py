@@ -11,20 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from minillm.core.gpt import GPT
+from minillm.core.parameters import count_parameters
+from minillm.data.corpus import Corpus
+from minillm.data.files import ReadOptions
+from minillm.data.store import TokenStore
 from minillm.errors import flag, require
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import Difference, Estimate, difference
 from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
-from minillm.model.counts import count_parameters
-from minillm.model.gpt import GPT
-from minillm.model.weights import require_model_class
-from minillm.storage import loading, migrate, native, runs
+from minillm.experiments.model_class import require_model_class
+from minillm.legacy import migrate
+from minillm.storage import loading, native, runs
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, quiet, reporting
-from minillm.text.corpus import Corpus
-from minillm.text.files import ReadOptions
-from minillm.text.store import TokenStore
 
 NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
 NOISES["both"] = "both the text's noise and the seeds'"

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.core.config import MAX_CONTEXT, ModelConfig
+from minillm.core.gpt import GPT
+from minillm.data.corpus import Corpus
+from minillm.data.store import TokenStore
 from minillm.errors import check_range, require
 from minillm.evaluation.breakdown import Breakdown, OnDocument, OnToken, SourceScore, exp_per
 from minillm.evaluation.spans import Span, score_spans
 from minillm.evaluation.words import OnWord
-from minillm.model.config import MAX_CONTEXT, ModelConfig
-from minillm.model.gpt import GPT
-from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system import devices
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
-from minillm.text.corpus import Corpus
-from minillm.text.store import TokenStore
 
 
 def evaluate(

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from minillm.core.config import ModelConfig
+from minillm.core.gpt import GPT
+from minillm.core.layers import KVCache, Mask, Positions, cross_entropy
 from minillm.errors import NotFinite, require
 from minillm.evaluation.packing import PackedSequence, Span, pack
-from minillm.model.arithmetic import is_likeliest
-from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.layers import KVCache, Mask, Positions, cross_entropy
-from minillm.model.rearranged import works_from_a_cache
-from minillm.model.tiling import in_chunks
+from minillm.fast.kernels import is_likeliest
+from minillm.fast.tiling import in_chunks
+from minillm.fast.weight_layout import works_from_a_cache
 from minillm.system import devices, hardware
 from minillm.system.devices import padded
 from minillm.system.progress import log

@@ -12,6 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.data.files import ReadOptions
+from minillm.data.rows import Record, python_rows
+from minillm.data.splits import SCORED, Found, find_scored, find_taught, split_of_row
 from minillm.errors import UsageError, check_range, refuse_a_table, require
 from minillm.evaluation.benchmarks import (
     LAMBADA,
@@ -27,13 +31,9 @@ from minillm.evaluation.benchmarks import (
 )
 from minillm.evaluation.perplexity import exp_per
 from minillm.evaluation.spans import Span, score_spans
-from minillm.storage.checkpoint import Checkpoint, require_checkpoint
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
-from minillm.text.files import ReadOptions
-from minillm.text.rows import Record, python_rows
-from minillm.text.splits import SCORED, Found, find_scored, find_taught, split_of_row
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
 Rows = Callable[[], Iterator[Record]]  # each call reads them anew

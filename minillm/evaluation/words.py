@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minillm.text.corpus import cut
-from minillm.text.documents import Document
-from minillm.text.store import TokenStore
+from minillm.data.corpus import cut
+from minillm.data.documents import Document
+from minillm.data.store import TokenStore
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import jax
 
+from minillm.checkpoint import misfit
+from minillm.core.config import ModelConfig
+from minillm.core.gpt import GPT
 from minillm.errors import UsageError
-from minillm.model import source
-from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.weights import Params, abstract_model, assemble, params_of
-from minillm.storage import behaviour, native, runs
-from minillm.storage.checkpoint import misfit
+from minillm.experiments import model_outputs, source
+from minillm.experiments.model_class import Params, abstract_model, assemble, params_of
+from minillm.storage import native, runs
 from minillm.system.progress import log
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 
 def difference(
@@ -23,7 +23,7 @@ def difference(
     stored = runs.read_header(folder)["predictions"] if folder else None
     if cause := misfit(params, params_of(abstract_model(config, model_class))):
         return cause
-    if not behaviour.computes(assemble(config, params, model_class), tokenizer, stored):
+    if not model_outputs.computes(assemble(config, params, model_class), tokenizer, stored):
         return f"today's {model_class.__name__} predicts otherwise from its weights"
     return None
 

@@ -9,21 +9,30 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
+from minillm.convert import huggingface, llama_cpp
+from minillm.convert.huggingface_tokenizer import Files, read_tokenizer
+from minillm.core.config import DTYPES, ModelConfig
+from minillm.core.gpt import GPT
+from minillm.core.layers import Linear
+from minillm.data.hold_out import Seen
 from minillm.errors import UsageError, check_choice, require
-from minillm.model.config import DTYPES, ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.int8 import Int8Matrix
-from minillm.model.layers import Linear
-from minillm.model.source import is_stock
-from minillm.model.weights import MATRICES, assemble, params_of, require_model_class, require_rebuildable, roles_of
-from minillm.storage import behaviour, best, compatibility, huggingface, llama_cpp, native, runs
-from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
-from minillm.storage.huggingface_tokenizer import Files, read_tokenizer
-from minillm.storage.migrate import Header
+from minillm.experiments import model_outputs
+from minillm.experiments.model_class import (
+    MATRICES,
+    assemble,
+    params_of,
+    require_model_class,
+    require_rebuildable,
+    roles_of,
+)
+from minillm.experiments.source import is_stock
+from minillm.fast.int8 import Int8Matrix
+from minillm.legacy.migrate import Header
+from minillm.storage import best, compatibility, native, runs
 from minillm.system.disk import Place
 from minillm.system.hub import fetch
-from minillm.text.hold_out import Seen
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 
 def load(
@@ -154,7 +163,7 @@ def save(checkpoint: Checkpoint, path: Place) -> None:
     require_rebuildable(checkpoint.model)
     runs.check_output("The folder", Path(path).expanduser())
     native.write_checkpoint(
-        checkpoint, Path(path).expanduser(), behaviour.record(checkpoint.model, checkpoint.tokenizer)
+        checkpoint, Path(path).expanduser(), model_outputs.record(checkpoint.model, checkpoint.tokenizer)
     )
 
 

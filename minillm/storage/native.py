@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from minillm.model.config import FutureConfig, ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.weights import Params, params_of
+from minillm.checkpoint import Checkpoint, read_arrays, write_arrays
+from minillm.core.config import FutureConfig, ModelConfig
+from minillm.core.gpt import GPT
+from minillm.data.hold_out import Seen
+from minillm.experiments.model_class import Params, params_of
+from minillm.experiments.model_outputs import Predictions
+from minillm.legacy.migrate import Header
 from minillm.storage import runs
-from minillm.storage.behaviour import Predictions
-from minillm.storage.checkpoint import Checkpoint, read_arrays, write_arrays
-from minillm.storage.migrate import Header
 from minillm.system import disk
-from minillm.text.foreign import ForeignTokenizer
-from minillm.text.hold_out import Seen
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 
 def class_name(model_class: type[GPT]) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minillm.errors import UsageError, require
-from minillm.storage import migrate
+from minillm.legacy import migrate
 from minillm.system import disk
 
 FORMAT = 5

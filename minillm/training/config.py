@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from minillm.errors import UsageError, check_choice, check_range, flag, require
-from minillm.model.config import (
+from minillm.core.config import (
     BLOCKS,
     DTYPES,
     FUTURE_INPUTS,
@@ -17,11 +16,12 @@ from minillm.model.config import (
     FutureConfig,
     ModelConfig,
 )
+from minillm.errors import UsageError, check_choice, check_range, flag, require
 from minillm.system.disk import Paths, Place, as_paths
 
 if TYPE_CHECKING:  # for real, these would slow `minillm --help`
-    from minillm.storage.checkpoint import Checkpoint
-    from minillm.text.corpus import Corpus
+    from minillm.checkpoint import Checkpoint
+    from minillm.data.corpus import Corpus
 
 T = TypeVar("T")
 

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from minillm.model.config import ModelConfig
+from minillm.core.config import ModelConfig
+from minillm.data.corpus import Corpus, CorpusStats
 from minillm.system import devices, hardware
 from minillm.system.progress import log
-from minillm.text.corpus import Corpus, CorpusStats
-from minillm.text.tokenizer import Tokenizer
-from minillm.training.compiled import CompiledStep
+from minillm.tokenization.tokenizer import Tokenizer
+from minillm.training.compiled_step import CompiledStep
 from minillm.training.config import DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, vocab_size
-from minillm.training.data import Data, dropout_rng
+from minillm.training.dataset import Data, dropout_rng
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
 MOST_EPOCHS = 20  # past these, more steps only memorise

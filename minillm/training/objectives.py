@@ -11,23 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from minillm.core.future import FutureEncoder
+from minillm.core.gpt import GPT
+from minillm.core.heads import Planner
+from minillm.core.layers import Activations, cross_entropy
+from minillm.data.store import TokenStore
 from minillm.errors import NotFinite, require
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import stderr_of_ratio
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
-from minillm.model.arithmetic import is_likeliest
-from minillm.model.auxiliary import with_aux_losses
-from minillm.model.future import FutureEncoder
-from minillm.model.gpt import GPT
-from minillm.model.heads import Planner
-from minillm.model.layers import Activations, cross_entropy
-from minillm.model.rearranged import rematerialize
-from minillm.model.tiling import in_chunks
-from minillm.model.weights import Params, assemble
+from minillm.experiments.aux_loss import with_aux_losses
+from minillm.experiments.model_class import Params, assemble
+from minillm.fast.kernels import is_likeliest
+from minillm.fast.tiling import in_chunks
+from minillm.fast.weight_layout import rematerialize
 from minillm.system import devices
 from minillm.system.progress import Reporter
-from minillm.text.store import TokenStore
-from minillm.training.data import Batch, Data
+from minillm.training.dataset import Batch, Data
 from minillm.training.plan import Metrics, Recipe, TrainState
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Float
 
 from minillm.errors import UsageError
-from minillm.model.weights import MATRICES, Params, abstract_model, roles_of
+from minillm.experiments.model_class import MATRICES, Params, abstract_model, roles_of
 from minillm.system import devices
 from minillm.training.plan import Recipe
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import optax
 from jaxtyping import Array
 
-from minillm.model.config import ModelConfig
-from minillm.model.gpt import GPT
-from minillm.model.weights import Params
+from minillm.checkpoint import Checkpoint
+from minillm.core.config import ModelConfig
+from minillm.core.gpt import GPT
+from minillm.experiments.model_class import Params
 from minillm.storage import native
-from minillm.storage.checkpoint import Checkpoint
 from minillm.system import edits
 from minillm.training.config import OUR_OPTIMIZERS, TrainConfig, as_flags
-from minillm.training.resuming import Settings
+from minillm.training.find_run import Settings
 
 Metrics = dict[str, Array]
 Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets, a loss for each target

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm.model.weights import Params, named_arrays
-from minillm.storage.behaviour import made_up_text
-from minillm.storage.migrate import differing_figures
+from minillm.experiments.model_class import Params, named_arrays
+from minillm.experiments.model_outputs import made_up_text
+from minillm.legacy.migrate import differing_figures
 from minillm.system import devices
-from minillm.training.compiled import CompiledStep, by_name, on_host
-from minillm.training.data import Batch, Data
+from minillm.training.compiled_step import CompiledStep, by_name, on_host
+from minillm.training.dataset import Batch, Data
 from minillm.training.plan import Plan
 
 LR = 0.1

@@ -9,21 +9,21 @@ from typing import Any, cast
 
 import numpy as np
 
+from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
+from minillm.core.config import ModelConfig
+from minillm.data.hold_out import HOLD_OUT
 from minillm.errors import UsageError, require
-from minillm.model.config import ModelConfig
-from minillm.model.weights import Params, params_of, without_heads
+from minillm.experiments.fingerprint import digest
+from minillm.experiments.model_class import Params, params_of, without_heads
 from minillm.storage import loading, native, runs
-from minillm.storage.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.system import hardware
-from minillm.system.fingerprint import digest
 from minillm.system.progress import log
-from minillm.text.hold_out import HOLD_OUT
-from minillm.text.tokenizer import Tokenizer
-from minillm.training import minutes, resuming
+from minillm.tokenization.tokenizer import Tokenizer
+from minillm.training import find_run, minutes
 from minillm.training.config import TrainConfig, fill, model_config, vocab_size, with_defaults
+from minillm.training.find_run import Saved, Settings
 from minillm.training.plan import OwnCode
-from minillm.training.resuming import Saved, Settings
-from minillm.training.texts import Sides, Texts
+from minillm.training.validation_split import Sides, Texts
 
 # These flags decide a run's result as they stand. Any other belongs to the model, is known by content, or is free.
 DECIDING = ["steps", "batch_size", "learning_rate", "warm_up", "decay", "weight_decay", "clip", "freeze_trunk", "seed"]
@@ -65,7 +65,7 @@ class Request:
 
     def earlier_run(self) -> Saved | None:
         """The run in --out must be this command's. Without --out, it is any under checkpoints/ that is."""
-        for saved in resuming.stored_runs(self.out):
+        for saved in find_run.stored_runs(self.out):
             try:
                 timed = saved.training["chosen"].get("minutes")
                 before = f"--minutes {timed:g}" if timed else "no --minutes"
@@ -74,13 +74,13 @@ class Request:
                 chosen = self.recalled(saved)
                 model = native.model_settings(native.stored_config(self.model(self.filled(chosen), saved)))
                 if not self.out:  # before the text is split as that run split it
-                    resuming.require_same_run(saved, model | self._settings(chosen), may_be_longer=False)
-                resuming.require_same_run(saved, model | self.deciding(chosen, saved))
+                    find_run.require_same_run(saved, model | self._settings(chosen), may_be_longer=False)
+                find_run.require_same_run(saved, model | self.deciding(chosen, saved))
                 return saved
             except UsageError as error:
                 # Other text means another folder, so an unfinished run would be started again in silence.
                 is_ours = saved.run.name.startswith(f"{self.texts.name}-") and not runs.read_result(saved.run)
-                if self.out or (is_ours and isinstance(error, resuming.ReadOtherwise)):
+                if self.out or (is_ours and isinstance(error, find_run.ReadOtherwise)):
                     raise
         return None
 

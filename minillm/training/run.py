@@ -14,24 +14,24 @@ from typing import Any
 import jax
 import numpy as np
 
+from minillm.checkpoint import Checkpoint, misfit
+from minillm.core.parameters import count_parameters
 from minillm.errors import RunError, require
 from minillm.evaluation.perplexity import Evaluation
-from minillm.model import source
-from minillm.model.counts import count_parameters
-from minillm.model.weights import Params, assemble, named_arrays
-from minillm.storage import behaviour, best, compatibility, runs
-from minillm.storage.checkpoint import Checkpoint, misfit
+from minillm.experiments import model_outputs, source
+from minillm.experiments.model_class import Params, assemble, named_arrays
+from minillm.storage import best, compatibility, runs
 from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.training import resuming
-from minillm.training.compiled import by_name, on_host
-from minillm.training.data import Batch, coverage
-from minillm.training.folder import RunFolder
+from minillm.training import find_run
+from minillm.training.compiled_step import by_name, on_host
+from minillm.training.dataset import Batch, coverage
 from minillm.training.objectives import OUR_METRICS, Drafts, Report
 from minillm.training.plan import Metrics, OnValidation, TrainState
 from minillm.training.probe import with_noise
-from minillm.training.program import Program
+from minillm.training.run_folder import RunFolder
+from minillm.training.run_identity import Program
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,10 @@ class Run:
     def open(cls, program: Program, on_validation: OnValidation | None, progress: Reporter) -> Iterator["Run"]:
         """In --out, or else the first folder that holds a run of these settings and this code, or else a new one."""
         plan, out = program.plan, program.plan.config.out
-        paths = [Path(out).expanduser()] if out else resuming.default_folders(plan.settings, plan.name)
+        paths = [Path(out).expanduser()] if out else find_run.default_folders(plan.settings, plan.name)
         if plan.config.allow_changed_code and not out:  # a run of this very code comes first
             paths = sorted(
-                paths, key=lambda path: not (saved := resuming.latest(path)) or bool(program.difference(saved))
+                paths, key=lambda path: not (saved := find_run.latest(path)) or bool(program.difference(saved))
             )
         for path in paths:
             with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
@@ -105,7 +105,7 @@ class Run:
     def _resume(self) -> str | None:
         """From the folder's checkpoint, if any. Returns why not, if that is of other code."""
         plan, path = self.plan, self.folder.path
-        saved, params, opt_state = resuming.read_latest(path, plan.settings)
+        saved, params, opt_state = find_run.read_latest(path, plan.settings)
         if saved:
             self.step = self.resumed_from = self.saved_step = saved.step
         # This also holds the writer back until every process has read the folder.
@@ -115,11 +115,11 @@ class Run:
         if not saved:
             self._require_causal()
             return None
-        resuming.require_same_tokens(saved, self.data.batches)
+        find_run.require_same_tokens(saved, self.data.batches)
         if cause := self._other_code(saved, params, opt_state):
             return cause
 
-        latest = resuming.latest(path) or saved
+        latest = find_run.latest(path) or saved
         self.arrays, self.tokens = params | opt_state, saved.header["tokens_trained"] or 0
         self.keep = plan.keep or latest.training["keep"]  # so that leaving --keep out deletes no checkpoint
         self.chosen = saved.training["chosen"]
@@ -132,7 +132,7 @@ class Run:
             self.stored_result = self._report_again(stored)
         return None
 
-    def _other_code(self, saved: resuming.Saved, params: Params, opt_state: Params) -> str | None:
+    def _other_code(self, saved: find_run.Saved, params: Params, opt_state: Params) -> str | None:
         """--allow-changed-code carries an unfinished run on. With --init, it needs --out to say which."""
         plan, step_fn, before = self.plan, self.step_fn, saved.training["program"] or {}
         self.earlier_code = before.get("earlier", [])
@@ -162,7 +162,7 @@ class Run:
             params, shardings = on_host(step_fn.random_params(step_fn.roles, 0)), by_name(step_fn.shardings)
             params = {name: devices.place(x, shardings[name]) for name, x in with_noise(params, step_fn).items()}
             require(
-                behaviour.is_causal(assemble(plan.model, params, plan.own.model), plan.context),
+                model_outputs.is_causal(assemble(plan.model, params, plan.own.model), plan.context),
                 f"{plan.own.model.__name__} is not causal: a later token changes an earlier one's logits. It could "
                 "copy the answer, so its loss would mean nothing. Check the mask, and all else that mixes positions.",
             )
@@ -287,7 +287,7 @@ class Run:
         plan, step = self.plan, self.step
         regular = step % (plan.save_every or plan.validation_interval) == 0
         due = [runs.STEP] if regular or self.stopping or step in (plan.last_step, self.best.step) else []
-        return due + [runs.BEFORE_DECAY] * (step == resuming.steps_before_decay(plan.settings) < plan.steps)
+        return due + [runs.BEFORE_DECAY] * (step == find_run.steps_before_decay(plan.settings) < plan.steps)
 
     def should_save(self) -> bool:
         return bool(self._checkpoints_due())
@@ -299,7 +299,7 @@ class Run:
         model = assemble(plan.model, arrays, plan.own.model)
         tokenizer = self.data.batches.store.tokenizer
         checkpoint = Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
-        predictions = behaviour.record(self.step_fn.objective.trained_model(state), tokenizer)
+        predictions = model_outputs.record(self.step_fn.objective.trained_model(state), tokenizer)
         opt_state = {name: arrays[name] for name in named_arrays(state.opt_state)}
         training = {
             "settings": plan.deciding,

@@ -15,7 +15,7 @@ import minillm
 from minillm.cli import plots
 from minillm.cli.parser import parse
 from minillm.system import hardware
-from minillm.text.tokenizer import train_bpe
+from minillm.tokenization.tokenizer import train_bpe
 
 HOSTILE = "[red]$\\x^$ :smile: \x1b[2J<é"
 

@@ -12,7 +12,7 @@ from minillm import GPT, Checkpoint, TrainConfig, UsageError, compare, perplexit
 from minillm.evaluation import noise
 from minillm.evaluation.noise import Estimate, difference
 from minillm.storage import runs
-from minillm.text.tokenizer import train_bpe
+from minillm.tokenization.tokenizer import train_bpe
 
 
 def test_documents_add_up_to_the_total_and_give_its_standard_error(cli, trained, tmp_path):

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 
 import minillm
 from minillm import Checkpoint, Corpus, UsageError, evaluate_task, perplexity, score
+from minillm.data import corpus, files, store
 from minillm.evaluation import spans
-from minillm.text import corpus, files, store
-from minillm.text.foreign import ForeignTokenizer
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 TABLE = [
     {"Item": 1, "source": "a book", "note": "=1+1", "Sentence": "the cat sat."},

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minillm import Checkpoint, UsageError, compare, evaluate_task, load, save, score
 from minillm.evaluation import packing
 from minillm.evaluation.tasks import score_pairs, together
-from minillm.text.tokenizer import Tokenizer
+from minillm.tokenization.tokenizer import Tokenizer
 
 ROWS = [
     {"id": "a", "context": "the cat sat on the", "continuation": "mat"},

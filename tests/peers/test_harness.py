@@ -9,7 +9,7 @@ import pytest
 from helpers import LLAMA, PROSE, SENTENCES, foreign, random_model, write_rows
 
 from minillm import Checkpoint, evaluate_task, export, load
-from minillm.text.tokenizer import train_bpe
+from minillm.tokenization.tokenizer import train_bpe
 
 pytestmark = pytest.mark.compare
 ROWS = [

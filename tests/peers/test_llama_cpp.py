@@ -7,7 +7,7 @@ import pytest
 from helpers import LLAMA, PROSE, foreign, random_model
 
 from minillm import Checkpoint, Greedy, export, generate, load
-from minillm.text.tokenizer import Tokenizer, train_bpe
+from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 
 pytestmark = [pytest.mark.compare, pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")]
 PROMPT = "In 1492, 你好, the cat's naïve café was"

@@ -25,10 +25,10 @@ from minillm import (
     load_tokenizer,
     perplexity,
 )
-from minillm.decoding.rules import Filters
-from minillm.decoding.sampling import filtered
-from minillm.model.weights import params_of
-from minillm.text.tokenizer import Tokenizer, train_bpe
+from minillm.core.sampling import filtered
+from minillm.experiments.model_class import params_of
+from minillm.generation.rules import Filters
+from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 
 pytestmark = pytest.mark.compare
 KNOWN = json.loads((Path(__file__).parents[1] / "fixtures" / "gpt2-completions.json").read_text())

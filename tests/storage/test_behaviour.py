@@ -7,9 +7,9 @@ import pytest
 from helpers import BYTES, FUTURE, LLAMA, forward, random_checkpoint, random_model
 
 from minillm import GPT, Attention, Checkpoint, FutureConfig, UsageError, count_parameters, export, load, save
-from minillm.model import layers
-from minillm.model.weights import params_of
-from minillm.storage import behaviour, stock
+from minillm.core import layers
+from minillm.experiments import model_outputs, stock
+from minillm.experiments.model_class import params_of
 
 SHAPES = [
     dict(positions="learned", future=FUTURE),
@@ -26,7 +26,7 @@ def test_the_judge_computes_what_the_model_does(shape):
 
 
 def test_unedited_code_opens_a_model_without_running_it(tmp_path, monkeypatch):
-    monkeypatch.delattr(behaviour, "predictions")
+    monkeypatch.delattr(model_outputs, "predictions")
     save(random_checkpoint(), tmp_path / "a")
     export(load(tmp_path / "a"), tmp_path / "b")
     assert count_parameters(load(tmp_path / "b")) == count_parameters(random_model())
@@ -77,5 +77,7 @@ def test_on_a_tpu_the_check_runs_on_the_host(monkeypatch):
     asked, model = [], random_model(layers=1)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: asked.append(backend) or jax.devices())
-    assert behaviour.predictions(model, 8) == pytest.approx(behaviour.predictions(model, 8, as_stock=True), abs=1e-4)
+    assert model_outputs.predictions(model, 8) == pytest.approx(
+        model_outputs.predictions(model, 8, as_stock=True), abs=1e-4
+    )
     assert "cpu" in asked and "pow" not in str(jax.make_jaxpr(layers.rope)(jnp.ones((2, 4)), jnp.arange(2)))

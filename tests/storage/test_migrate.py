@@ -13,9 +13,9 @@ import pytest
 import safetensors.numpy
 
 from minillm import Corpus, Greedy, ModelConfig, TrainConfig, UsageError, generate, load, perplexity, train
-from minillm.model.weights import params_of
+from minillm.experiments.model_class import params_of
 from minillm.storage import native, runs
-from minillm.training.compiled import by_name
+from minillm.training.compiled_step import by_name
 from minillm.training.run import Run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -144,6 +144,6 @@ def test_an_older_run_whose_files_now_read_otherwise_is_refused_with_a_way_on(en
     if what == "text":
         Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text().replace(" ", "  "))
     else:
-        monkeypatch.setattr("minillm.text.store.TokenStore.mask", lambda _, begins, n: np.ones((len(begins), n), bool))
+        monkeypatch.setattr("minillm.data.store.TokenStore.mask", lambda _, begins, n: np.ones((len(begins), n), bool))
     with pytest.raises(UsageError, match="earlier release.*--init checkpoints.pairs-42300c"):
         train(TrainConfig(**expected["settings"], out=expected["run"] if out else None))

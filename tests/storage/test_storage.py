@@ -11,9 +11,9 @@ from flax import nnx
 from helpers import FUTURE, LLAMA, PROSE, edit_json, forward, random_checkpoint
 
 from minillm import Checkpoint, Greedy, UsageError, export, generate, load, save
-from minillm.model.weights import assemble, params_of
+from minillm.experiments.model_class import assemble, params_of
 from minillm.storage import runs
-from minillm.text.tokenizer import train_bpe
+from minillm.tokenization.tokenizer import train_bpe
 
 TOKENS = np.arange(32)[None]
 

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from minillm.cli import runtime
 from minillm.system import hardware
-from minillm.training import compiled
+from minillm.training import compiled_step
 
 rows_seen = set()
 
@@ -38,7 +38,7 @@ def backward(q, k, v, *rest, scale, mask_type, **_):
 
 def step(plain):
     model = random_model(layers=1, width=64, context=16, dtype="bfloat16", plain=plain)
-    compiled._PROGRAMS.clear()  # as in a new process
+    compiled_step._PROGRAMS.clear()  # as in a new process
     return first_step(model, np.random.default_rng(0).integers(257, size=(16, 17)), shard="fsdp")[0]
 
 

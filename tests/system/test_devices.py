@@ -30,14 +30,15 @@ from helpers import (
 from minillm import Attention, Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
-from minillm.decoding import beam, decode
-from minillm.decoding.decode import keys_and_values
+from minillm.core import beam
+from minillm.core.layers import KVCache
 from minillm.evaluation.spans import final_hidden_states, losses_at
-from minillm.model import tiling
-from minillm.model.layers import KVCache
+from minillm.fast import tiling
+from minillm.generation import generate
+from minillm.generation.generate import keys_and_values
 from minillm.system import devices
-from minillm.training.compiled import CompiledStep
-from minillm.training.data import Batch
+from minillm.training.compiled_step import CompiledStep
+from minillm.training.dataset import Batch
 from minillm.training.train import train_step
 
 
@@ -205,9 +206,9 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
     def empty(model, tokens, slots):
         return [KVCache(*jax.numpy.zeros((2, len(tokens), 2, slots, 8)))] * 2
 
-    monkeypatch.setattr(decode, "keys_and_values", empty)
-    monkeypatch.setattr(decode, "can_cache", lambda *_, **__: True)
-    monkeypatch.setattr(decode, "run", lower_instead(decode.run, 0, 1))
+    monkeypatch.setattr(generate, "keys_and_values", empty)
+    monkeypatch.setattr(generate, "can_cache", lambda *_, **__: True)
+    monkeypatch.setattr(generate, "run", lower_instead(generate.run, 0, 1))
     monkeypatch.setattr(beam, "search", lower_instead(beam.search, 5, 8))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
     with pytest.raises(Lowered, match="stablehlo.while") as caught:

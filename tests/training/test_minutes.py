@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import TrainConfig
-from minillm.text.corpus import CorpusStats
+from minillm.data.corpus import CorpusStats
 from minillm.training import minutes
-from minillm.training.compiled import CompiledStep
+from minillm.training.compiled_step import CompiledStep
 from minillm.training.config import TUNING_EPOCHS, fill, model_config, with_defaults
 from minillm.training.objectives import Objective
 

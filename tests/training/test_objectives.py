@@ -8,10 +8,10 @@ import pytest
 from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stored_arrays, write_rows
 
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
-from minillm.decoding import speculative
-from minillm.model import heads
-from minillm.model.rearranged import with_quick_heads
-from minillm.model.weights import assemble, params_of
+from minillm.core import heads
+from minillm.experiments.model_class import assemble, params_of
+from minillm.fast.weight_layout import with_quick_heads
+from minillm.generation import speculative
 
 DRAFTER = FutureConfig(layers=0, lookahead=4, drafts_only=True)
 

@@ -4,7 +4,7 @@ from helpers import random_model
 
 from benchmarks.steps import plan_for
 from minillm import ModelConfig
-from minillm.model.weights import params_of
+from minillm.experiments.model_class import params_of
 from minillm.training.optimizer import make_optimizer, muon_or_adamw
 
 

@@ -16,10 +16,10 @@ from helpers import (
 )
 
 from minillm import Corpus, TrainConfig, UsageError, compare, load, perplexity, save, train
-from minillm.model.weights import params_of
+from minillm.data.batches import Batches
+from minillm.experiments.model_class import params_of
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
-from minillm.text.batches import Batches
 
 
 def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):

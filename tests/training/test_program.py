@@ -21,14 +21,14 @@ from minillm import (
     load,
     train,
 )
-from minillm.model import layers
+from minillm.checkpoint import read_arrays
+from minillm.core import layers
+from minillm.data import batches
 from minillm.storage import runs
-from minillm.storage.checkpoint import read_arrays
 from minillm.system.progress import quiet
-from minillm.text import batches
-from minillm.training import data, program
+from minillm.training import dataset, run_identity
+from minillm.training.make_plan import make_plan, prepare
 from minillm.training.plan import OwnCode
-from minillm.training.planning import make_plan, prepare
 from minillm.training.train import compile_step, learning_rate
 
 
@@ -131,7 +131,7 @@ def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, mon
         (training, "learning_rate", lambda plan, step: plan.learning_rate, "schedule"),
         (batches, "_shuffle", lambda *_: (0, 0, 1), "batches"),
         (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "step"),
-        (data, "_keys", lambda *x, real=data._keys: real(*x)[::-1], "step"),
+        (dataset, "_keys", lambda *x, real=dataset._keys: real(*x)[::-1], "step"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: its {what}"):
             patch.setattr(owner, name, edit)
@@ -156,7 +156,7 @@ def test_a_device_that_rounds_a_users_products_is_not_taken_for_other_code(confi
 def record_of(config, **own):
     recipe, batches = prepare(config, OwnCode(**own), quiet)
     step_fn = compile_step(recipe)
-    return program.Program(train, learning_rate, step_fn, make_plan(recipe, step_fn, batches), batches).record
+    return run_identity.Program(train, learning_rate, step_fn, make_plan(recipe, step_fn, batches), batches).record
 
 
 def small_changes(rng):
@@ -220,10 +220,10 @@ def test_changed_code_resumes_only_on_purpose_and_is_then_no_seed_of_either(conf
 def test_after_an_upgrade_unedited_code_resumes_though_it_traces_otherwise(config, tmp_path, monkeypatch):
     own = replace(config, out=tmp_path / "own", pause_at=1), optax.adam
     train(replace(config, pause_at=1)), train(own[0], optimizer=own[1])
-    monkeypatch.setattr(program, "fingerprint", lambda _: "another")
+    monkeypatch.setattr(run_identity, "fingerprint", lambda _: "another")
     with pytest.raises(UsageError, match="other code"):
         train(config)
-    monkeypatch.setattr(program, "version", lambda _: "99")
+    monkeypatch.setattr(run_identity, "version", lambda _: "99")
     assert train(replace(config, pause_at=2)).resumed_from == 1
     with pytest.raises(UsageError, match="other code.*--allow-changed-code"):
         train(own[0], optimizer=own[1])

@@ -15,7 +15,7 @@ from helpers import SMALL, finish, flags, spawn, stored_arrays, wait_for
 from minillm import TrainConfig, load, train
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
-from minillm.training.compiled import CompiledStep
+from minillm.training.compiled_step import CompiledStep
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats bit for bit")
 

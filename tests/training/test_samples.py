@@ -27,13 +27,13 @@ from minillm import (
     save,
     train,
 )
+from minillm.convert.huggingface_tokenizer import with_words
+from minillm.data.batches import Batches
+from minillm.data.store import TokenStore
 from minillm.storage import runs
-from minillm.storage.huggingface_tokenizer import with_words
 from minillm.system.progress import quiet
-from minillm.text.batches import Batches
-from minillm.text.store import TokenStore
-from minillm.text.tokenizer import WORDS_WITH_MARKS
-from minillm.training.data import make_tokenizer
+from minillm.tokenization.tokenizer import WORDS_WITH_MARKS
+from minillm.training.dataset import make_tokenizer
 
 TOY = dict(layers=1, heads=2, width=32, batch_size=8, optimizer="adamw", learning_rate=0.02)
 NAMES = [a + b + c + "s" for a in "bdkms" for b in ("a", "el", "io") for c in ("na", "ri", "to", "vu")]

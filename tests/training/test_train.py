@@ -9,13 +9,13 @@ from helpers import FUTURE, PROSE, SMALL, first_step, next_logprobs, random_chec
 
 from benchmarks.steps import batch_of, plan_for
 from minillm import FutureConfig, TrainConfig, UsageError, load, perplexity, save, train
-from minillm.model.weights import assemble, params_of
+from minillm.experiments.model_class import assemble, params_of
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
 from minillm.system import hardware
-from minillm.training.data import Batch, dropout_rng
-from minillm.training.texts import Texts
+from minillm.training.dataset import Batch, dropout_rng
 from minillm.training.train import learning_rate
+from minillm.training.validation_split import Texts
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))
 

@@ -1,0 +1,98 @@
+"""A model with its tokenizer, and the safetensors files that hold weights."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from minillm.core.gpt import GPT
+from minillm.data.hold_out import Seen
+from minillm.errors import UsageError, require
+from minillm.experiments.model_class import Params, require_model_class
+from minillm.fast.int8 import Int8Matrix
+from minillm.tokenization.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model and the tokenizer that it reads, after `step` steps of training here."""
+
+    model: GPT
+    tokenizer: Tokenizer
+    step: int = 0
+    tokens_trained: int | None = None  # None for a model trained elsewhere
+    folder: Path | None = field(default=None, compare=False)  # where `load` found it, if it is one of ours
+    _seen: Seen = field(default=Seen(), compare=False)  # so that tuning never validates on what it was trained on
+
+    def __post_init__(self) -> None:
+        require_model_class(type(self.model))
+        ours, theirs = self.model.config.vocab_size, self.tokenizer.vocab_size
+        require(theirs <= ours, f"The tokenizer has {theirs:,} tokens, and the model only {ours:,}.")
+
+    def __repr__(self) -> str:
+        config = self.model.config
+        shape = f"{config.layers} layers × {config.width}, context {config.context:,}, {config.vocab_size:,} tokens"
+        return f"Checkpoint({type(self.model).__name__} of {shape}, step {self.step:,})"
+
+
+def require_checkpoint(given: object) -> None:
+    folder = os.fspath(given) if isinstance(given, str | os.PathLike) else getattr(given, "run", None)
+    remedy = (
+        f"Open it first: minillm.load({folder!r})." if folder else "Use load(path) or Checkpoint(model, tokenizer)."
+    )
+    require(isinstance(given, Checkpoint), f"A Checkpoint is needed, not a {type(given).__name__}. {remedy}")
+
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def _nameable(file: Path) -> bool:
+    """safetensors opens only paths that are UTF-8. Any other file goes through memory."""
+    return not any("\ud800" <= character <= "\udfff" for character in str(file))
+
+
+def require_unrounded(weights: Params) -> None:
+    rounded = any(isinstance(x, Int8Matrix) or x.dtype == "bfloat16" for x in weights.values())
+    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to tune, save or export it.")
+
+
+def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = None) -> None:
+    contiguous = {  # safetensors would scramble an array in any other order
+        name: np.asarray(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None, order="C")
+        for name, x in arrays.items()
+    }
+    try:
+        if _nameable(file):
+            safetensors.numpy.save_file(contiguous, file, metadata)
+        else:
+            file.write_bytes(safetensors.numpy.save(contiguous, metadata))
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def read_arrays(file: Path) -> Params:
+    try:
+        if not _nameable(file):
+            return safetensors.numpy.load(file.read_bytes())
+        with safetensors.safe_open(str(file), "numpy") as stored:
+            names = stored.keys()
+            for name in names:
+                kind = stored.get_slice(name).get_dtype()
+                supported = kind in FLOATS or not kind.startswith("F")
+                require(supported, f"{file} stores {name} as {kind} (float8 or less). Use a float32 or bfloat16 copy.")
+            return {name: stored.get_tensor(name) for name in names}
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"{file} is damaged ({error}). Download or save it again.") from None
+
+
+def misfit(stored: Params, wanted: Params) -> str | None:
+    """The first array whose shape differs, if any does."""
+    for name in wanted | stored:
+        before, now = (arrays[name].shape if name in arrays else "absent" for arrays in (stored, wanted))
+        if before != now:
+            return f"its weight {name} is {before}, and should now be {now}"
+    return None

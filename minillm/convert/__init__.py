@@ -1,0 +1,1 @@
+"""Import from Hugging Face, and export to transformers and llama.cpp."""

@@ -1,0 +1,207 @@
+"""What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minillm.data.files import (
+    WIKITEXT,
+    ReadOptions,
+    format_of,
+    holds_rows,
+    is_code,
+    lines_of,
+    read_blocks,
+    refuse_if_garbled,
+    with_lf,
+)
+from minillm.data.rows import BadJSON, Names, Record, read_rows, text_of
+from minillm.data.splits import split_of_row, splits_of
+from minillm.data.turns import PREAMBLE, Turn, is_learned, lists_turns, read_turns, with_preamble
+from minillm.errors import UsageError, require
+from minillm.system.hub import fetch
+from minillm.system.progress import log
+
+CHATS = "messages", "conversation", "conversations"
+ASIDES = "input", "context"  # what a prompt is about
+Form = tuple[str | None, str]  # the fields of a row's prompt, if it is a pair, and of its text
+FORMS: list[Form] = [
+    (None, "text"),
+    ("prompt", "completion"),
+    ("instruction", "output"),  # Alpaca's
+    ("instruction", "response"),  # Dolly's
+    *((None, name) for name in CHATS),
+    ("prompt", "response"),
+]
+
+
+class Document(NamedTuple):
+    blocks: Iterable[str]  # () for a row that only keeps its place, since it has no text or is of another split
+    source: str = ""  # file:line
+    fields: dict[str, Any] | None = None  # of its row; a text file has none
+    prompt: str | None = None  # of a pair, whose blocks are its completion
+    turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
+    given: Callable[[], Mapping[str, Any]] = dict  # its row, as the user has it
+    form: Form = None, "text"
+
+    def own_fields(self, with_text: bool) -> dict[str, Any]:
+        left_out = [] if with_text else [name.casefold() for name in self.form if name]
+        return {name: x for name, x in self.given().items() if str(name).strip().casefold() not in left_out}
+
+    @property
+    def kind(self) -> str:
+        return "a chat" if self.turns else "plain text" if self.prompt is None else "a pair"
+
+    @property
+    def split(self) -> str | None:
+        return split_of_row(self.fields) if self.fields else None
+
+
+Documents = Callable[[], Iterable[Document]]  # each call reads them anew
+
+
+def _forms(reading: ReadOptions) -> list[Form]:
+    if reading.text_field:
+        return [(reading.prompt_field, reading.text_field)]
+    return [(reading.prompt_field or prompt, text) for prompt, text in FORMS]
+
+
+def wanted_fields(reading: ReadOptions) -> Names:
+    return tuple(filter(None, chain(*_forms(reading), ASIDES, PREAMBLE, ["tools", "split"])))
+
+
+@cache
+def _forms_in(reading: ReadOptions, *names: str) -> list[Form]:
+    return [form for form in _forms(reading) if {None, *names}.issuperset(form)]
+
+
+def form_of(row: Record, reading: ReadOptions) -> Form:
+    """The first form whose text the row fills."""
+    forms = _forms_in(reading, *row.fields)
+    if not forms:
+        prompt, text = ["NAME", "NAME", *row.fields][-2:]
+        likely = next((name for name in row.fields if str(name).lower() in ("content", "body", "sentence")), text)
+        lacking = f"no field {reading.text_field or 'text'!r}{' with a prompt' if reading.prompt_field else ''}"
+        raise UsageError(
+            f"{row.place}: {lacking}, only {list(row.fields)}. Choose the text, as with --text-field {likely}, "
+            f"or a pair, as with --prompt-field {prompt} --text-field {text}"
+        )
+    filled = [form for form in forms if row.fields[form[1]] is not None] or forms
+    for _, name in filled[1:]:
+        both = filled[0][1] == "text" and name in CHATS and lists_turns(row.fields[name])
+        require(not both, f"{row.place} has a text and a chat. Choose --text-field text or --text-field {name}")
+    return filled[0]
+
+
+def lacks_a_part(row: Record, form: Form) -> bool:
+    return any(row.fields[name] is None for name in form if name)
+
+
+def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
+    """Less the files of rows that have no known field. Alone, or as a split, reading such a file will explain."""
+    beside_code, skipped = any(map(is_code, files)), set()
+    for file in set(filter(holds_rows, files)).difference(splits_of(files)):
+        fewest = 2 if beside_code and format_of(file) == ".json" else 1  # a lone object is a program's settings
+        try:
+            top = list(islice(read_rows(file, reading, wanted_fields(reading)), fewest))
+        except BadJSON:
+            if fewest == 1:
+                raise
+            top = []
+        if len(top) < fewest or not _forms_in(reading, *top[0].fields):
+            skipped.add(file)
+    if len(skipped) in (0, len(files)) or reading.text_field:
+        return files
+    log.info(f"Skipped {len(skipped)} files of rows or settings that hold no documents (such as {min(skipped)}).")
+    return [file for file in files if file not in skipped]
+
+
+def _prompt(row: Record, field: str, answer: str, reading: ReadOptions) -> str:
+    """With what it is about. Each part of such a prompt, or of an instruction, ends in a blank line."""
+    asides = [name for name in ASIDES if name in row.fields and name not in (field, answer)]
+    parts = [text_of(row, field), *(text_of(row, name) for name in asides if row.fields[name])]
+    gap = "\n\n" if asides or (field == "instruction" and not reading.prompt_field) else ""
+    return with_lf("".join(part + gap for part in parts))
+
+
+def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
+    prompt_field, field = form
+    origin = f"{row.path}:{row.number}", row.fields
+    if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
+        turns = [turn for name in filter(None, form) for turn in read_turns(row, name)]
+    else:
+        text = with_lf(text_of(row, field))
+        prompt = prompt_field and _prompt(row, prompt_field, field, reading)
+        if prompt is None or not pairs_are_chats:
+            return Document([text], *origin, prompt, None, row.given, form)
+        turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
+    require(not row.fields.get("tools"), f"{row.place}: 'tools' is not read. Describe them in the system turn.")
+    turns = with_preamble(row, turns)
+    answers = [turn["content"] for turn in turns if is_learned(turn)]
+    require(answers, f"{row.place}: the chat has no turn of the assistant that counts. Remove it.")
+    asked = "\n".join(turn["content"] for turn in turns if not is_learned(turn))
+    return Document(["\n".join(answers)], *origin, asked, turns, row.given, form)
+
+
+def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
+    """If any pair has a system prompt or a history, all become chats, since a pair has no place for those."""
+    has_pairs = any(form_of(row, reading)[0] for row in islice(rows(), 1))
+    pairs_are_chats = has_pairs and any(row.fields.get(name) for row in rows() for name in PREAMBLE)
+    tell_once = cache(log.info)
+
+    def documents() -> Iterator[Document]:
+        skipped = 0
+        for row in rows():
+            form = form_of(row, reading)
+            if lacks_a_part(row, form):
+                skipped += 1
+                yield Document((), f"{row.path}:{row.number}", row.fields, given=row.given)
+            else:
+                yield document_of(row, form, reading, pairs_are_chats)
+        if skipped:
+            tell_once(f"Skipped {skipped:,} rows of {row.path} that hold no text, a total or the header.")
+
+    return documents
+
+
+def file_documents(path: Path, reading: ReadOptions) -> Documents:
+    if str(path).startswith(WIKITEXT):
+        whole: Documents = cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
+    else:
+        refuse_if_garbled(path, reading)
+        if holds_rows(path):
+            return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
+        whole = partial(_text_file, path, reading)
+    return partial(_each_line, whole, path) if reading.lines else whole
+
+
+def _text_file(path: Path, reading: ReadOptions) -> list[Document]:
+    return [Document(read_blocks(path, reading), f"{path}:1")]
+
+
+def _each_line(whole: Documents, path: Path) -> Iterator[Document]:
+    [document] = whole()
+    for number, line in enumerate(lines_of(document.blocks, path), 1):
+        if (text := line.removesuffix("\n")).strip():
+            yield Document([text], f"{path}:{number}", {"text": text}, given=partial(dict, text=text))
+
+
+def suggest_lines(files: list[Path], reading: ReadOptions) -> None:
+    """Prose has blank lines or long ones. A list has neither."""
+    for file in [file for file in files[:3] if not (reading.lines or holds_rows(file) or is_code(file))]:
+        words = [len(line.split()) for line in next(read_blocks(file, reading)).strip().splitlines()[:1000]]
+        if len(words) >= 20 and words.count(0) < len(words) / 50 and sum(words) <= 5 * len(words):
+            log.info(f"{file} looks like a list, and is read as one text. To make each line a document, add --lines.")
+            return
+
+
+def _wikitext(split: str) -> list[Document]:
+    """WikiText-2 as one document, its rows joined by blank lines as in published perplexities."""
+    require(split in ("train", "validation", "test"), f"{WIKITEXT}{split}: choose :train, :validation or :test.")
+    name = f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet"
+    path = fetch("Salesforce/wikitext", name, repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")
+    assert path, name
+    rows = (row.fields["text"] for row in read_rows(path, ReadOptions(), ("text",)))
+    return [Document([with_lf("\n\n".join(rows))], WIKITEXT + split)]

@@ -1,0 +1,185 @@
+"""Files of rows: JSON Lines, JSON arrays, CSV, Parquet and Arrow. Each gives the same numbered dictionaries."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minillm.data.files import COLUMNAR, SHEETS, ReadOptions, check_length, format_of, read_blocks, read_lines
+from minillm.data.tables import find_table, is_no_data, read_table
+from minillm.errors import UsageError, import_extra, refuse_a_table, require
+
+LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
+Names = tuple[str, ...]
+
+
+class Record(NamedTuple):
+    path: Path
+    number: int
+    unit: str  # "line" or "row"
+    fields: Any  # a dictionary, with the names that matter spelled as we spell them
+    given: Callable[[], Mapping[str, Any]] = dict  # every field as the user has it, to be handed back beside a score
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+
+def read_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
+    """`wanted` names the fields that matter. They are found in any letter case, and come spelled as it spells them."""
+    kind = format_of(path)
+    if kind in COLUMNAR:
+        return _columnar_rows(path, wanted)
+    if kind in SHEETS:
+        return _sheet_rows(path, reading, wanted)
+    return _unwrapped(_json_rows(path, reading, wanted), wanted)
+
+
+def listed_rows(rows: Iterable[Any], path: Path, wanted: Names) -> Iterator[Record]:
+    return (_record(path, number, "row", row, wanted) for number, row in enumerate(rows, 1))
+
+
+def python_rows(rows: Iterable[Any], path: Path, wanted: Names) -> list[Record]:
+    refuse_a_table(rows, 'Give a list of rows, such as table.to_dict("records").')
+    return list(listed_rows(map(plain, rows), path, wanted))
+
+
+def plain(value: Any) -> Any:
+    """pandas has NaN for an empty cell, and an array for a list, at any depth."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: plain(x) for name, x in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else _or_none(value)
+
+
+def _or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+@functools.lru_cache(64)
+def _spelling(path: Path, names: Names, wanted: Names) -> list[str]:
+    """A name that is spelled exactly as wanted wins over one in another case."""
+    fields = {field.casefold(): field for field in reversed([*wanted, "id"])}
+    alike = (fields.get(str(name).strip().casefold(), name) for name in names)
+    spelled = [name if field in names else field for name, field in zip(names, alike, strict=True)]
+    for field in wanted:
+        require(spelled.count(field) < 2, f"{path}: several columns are named {field!r}. Rename all but one.")
+    return spelled
+
+
+def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> Record:
+    if not isinstance(fields, Mapping):
+        remedy = 'Write rows as {"text": "..."} or, for strings in Python, use Corpus.from_texts.'
+        raise BadJSON(f"{path}, {unit} {number}: the row is not an object. {remedy}")
+    names = _spelling(path, tuple(fields), wanted)
+    return Record(path, number, unit, dict(zip(names, map(_or_none, fields.values()), strict=True)), lambda: fields)
+
+
+def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:
+    """A file's only object stands for the rows that it lists under one key, unless it is a row itself."""
+    top = list(islice(rows, 2))
+    fields = top[0].fields if len(top) == 1 else {}
+    keys = [key for key, value in fields.items() if isinstance(value, list) and set(map(type, value)) == {dict}]
+    if len(keys) == 1 and fields.keys() & wanted <= set(keys):
+        inner = list(listed_rows(fields[keys[0]], top[0].path, wanted))
+        are_turns = any(str(name).lower() in ("role", "from") for name in inner[0].fields)
+        if keys[0] not in wanted or inner[0].fields.keys() & wanted or not are_turns:
+            top = inner
+    return chain(top, rows)
+
+
+class BadJSON(UsageError):
+    """It is not valid, or holds no rows."""
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        cause = re.sub(r"line \d+ | \(char.*", "", str(error))
+        raise BadJSON(f"{path}, line {line}: not valid JSON ({cause}). Mend it, or save it again.") from None
+
+
+def _json_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
+    """One row a line, an array of rows, or a single row over several lines."""
+    start = next(filter(str.strip, read_blocks(path, reading)), "")
+    # An array opens with a bracket, and an object over several lines leaves its first line open.
+    if not re.match(r"\s*(\[|\{(.*[^}\s])?[ \t]*\n)" if format_of(path) == ".json" else r"\s*\[\s*\{", start):
+        lines = enumerate(map(str.rstrip, read_lines(path, reading)), 1)
+        return (_record(path, number, "line", _parse(line, path, number), wanted) for number, line in lines if line)
+    text = ""
+    for block in read_blocks(path, reading):
+        text += block
+        limit = f"{path}: an array is held whole, and may have {LONGEST_ARRAY:,} characters."
+        require(len(text) <= LONGEST_ARRAY, f"{limit} Save it with one row a line, which has no limit.")
+    whole = _parse(text, path, 1)
+    return listed_rows(whole if isinstance(whole, list) else [whole], path, wanted)
+
+
+def _sheet_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
+    """An empty cell is a null, and so is every cell of a total or of a repeated header."""
+    delimiter, header_line, headings = table = find_table(path, reading, wanted)
+    names = _spelling(path, tuple(map(str.strip, headings)), wanted)
+    if names and set(names).isdisjoint(wanted):  # the rest need not be a table at all
+        yield Record(path, header_line, "line", dict.fromkeys(names, ""))
+        return
+    own_names = [f"{x} {n + 1}" if x in headings[:n] else x for n, x in enumerate(headings)]  # each only once
+    for line, cells in islice(read_table(path, reading, table, empty_too=True), 1, None):
+        cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
+        require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
+        values = [] if is_no_data(cells, headings) else [cell if cell.strip() else None for cell in cells]
+        given = functools.partial(_cells, own_names, cells)
+        yield Record(path, line, "line", dict(zip_longest(names, values[: len(names)])), given)
+
+
+def _cells(names: list[str], cells: list[str]) -> dict[str, str | None]:
+    return {name: cell or None for name, cell in zip_longest(names, cells[: len(names)])}
+
+
+def _wanted_cells(batch: Any, wanted: Names) -> Iterator[tuple[dict[str, Any], Callable]]:
+    """Another column may hold images, so it is named, but converted only on request."""
+    names = batch.schema.names
+    read = [name for name in names if name.strip().casefold() in map(str.casefold, [*wanted, "id"])]
+    for index, row in enumerate(batch.select(read).to_pylist()):
+        yield dict.fromkeys(names) | row, lambda index=index: batch.slice(index, 1).to_pylist()[0]
+
+
+def _columnar_rows(path: Path, wanted: Names) -> Iterator[Record]:
+    arrow, kind = import_extra("pyarrow", "parquet", "Parquet and Arrow files need"), format_of(path)[1:].title()
+    from pyarrow import ipc, parquet
+
+    try:
+        with path.open("rb") as stream:
+            if kind == "Parquet":
+                batches = parquet.ParquetFile(stream).iter_batches(256)
+            elif stream.peek(6).startswith(b"ARROW1"):
+                file = ipc.open_file(stream)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            else:
+                batches = ipc.open_stream(stream)
+            for number, (fields, given) in enumerate((x for batch in batches for x in _wanted_cells(batch, wanted)), 1):
+                yield _record(path, number, "row", fields, wanted)._replace(given=given)
+    except (arrow.ArrowException, OSError) as error:
+        raise UsageError(f"{path} is not a whole {kind} file ({error}). Download or write it again.") from None
+
+
+def text_of(row: Record, field: str) -> str:
+    """A field that must hold text."""
+    text = row.fields.get(field)
+    if not isinstance(text, str):
+        cause = f"field {field!r} is not a string" if field in row.fields else f"no field {field!r}"
+        raise UsageError(f"{row.place}: {cause}. Mend the row, which has {list(row.fields)}.")
+    check_length(len(text), row.place)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{row.place}: a \\u escape holds half a character. Mend or remove the row.") from None
+    return text

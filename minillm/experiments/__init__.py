@@ -1,0 +1,1 @@
+"""Support for changing the model: subclasses, auxiliary losses, interventions, and checks on changed code."""

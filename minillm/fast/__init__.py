@@ -1,0 +1,1 @@
+"""Faster implementations of the core's operations, for particular hardware."""

@@ -1,0 +1,98 @@
+"""What a model expects next: the figures behind `predict` and the pictures."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from minillm.checkpoint import Checkpoint
+from minillm.core.decode import State, can_cache, window_start
+from minillm.core.gpt import GPT
+from minillm.core.sampling import filtered
+from minillm.errors import NotFinite, as_strings, check_range, require
+from minillm.generation.generate import prefill
+from minillm.generation.options import Options, Sample, explains_strategy_keywords
+from minillm.generation.rules import Filters
+from minillm.generation.texts import begin_texts
+from minillm.system import devices
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: int
+    piece: str
+    probability: float  # the model's own
+    sampling_probability: float  # after temperature and filters; 0 if they remove it
+    kept: bool
+
+
+@dataclass(frozen=True)
+class Prediction:
+    candidates: list[Candidate]  # likeliest first
+    entropy: float  # of the model's own distribution, in nats
+    sampling_entropy: float
+    kept: int  # tokens of the whole vocabulary that survive the filters
+    lookahead: list[list[Candidate]]  # each further head's, if the likeliest tokens before it come true
+
+
+def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
+    """What `generate` would show the model."""
+    tokens = checkpoint.tokenizer.encode_prompt(prompt)
+    return tokens[window_start(len(tokens), checkpoint.model.config.context) :]
+
+
+@jax.jit
+def _logits_ahead(model: GPT, state: State) -> jax.Array:
+    seen, _ = state.feed(model)
+    logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)  # a drafter knows only some
+    if model.future:
+        for row, hidden in enumerate(model.future.guess(model, seen).future_features[1:], 1):
+            own = model.future.logits(model, hidden[0, 0])
+            logits = logits.at[row, : len(own)].set(own)
+    return logits.at[0].set(model.logits(seen.features[:, 0])[0])
+
+
+def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
+    """[lookahead, vocab]: the logits of the next token, then of each one after it."""
+    texts, model = begin_texts(checkpoint, as_strings([prompt]), Options(max_new_tokens=1)), checkpoint.model
+    with devices.explain_memory("Shorten --prompt."):
+        state = prefill(model, State.of(texts, model.config.context), can_cache(model, texts))
+        logits = np.array(_logits_ahead(model, state))[:, : checkpoint.tokenizer.vocab_size]
+    if np.isnan(logits).any():
+        raise NotFinite
+    return logits
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores.astype(np.float64) - scores.max())
+    return weights / weights.sum()
+
+
+def entropy(probabilities: np.ndarray) -> float:
+    possible = probabilities[probabilities > 0]
+    return abs(float(possible @ np.log(possible)))
+
+
+@explains_strategy_keywords
+def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
+    """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
+    check_range("top", top, 1, 2**22)
+    require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
+    logits = next_logits(checkpoint, prompt)
+    kept = np.array(jax.jit(filtered)(logits, Filters.of(strategy or Sample(), plain=True)))
+
+    def candidates(row: int) -> list[Candidate]:
+        own, sampling = softmax(logits[row]), softmax(kept[row])
+        return [
+            Candidate(i, checkpoint.tokenizer.piece(i), float(own[i]), float(sampling[i]), bool(kept[row, i] > -np.inf))
+            for i in np.argsort(-own, kind="stable")[:top].tolist()
+        ]
+
+    return Prediction(
+        candidates=candidates(0),
+        entropy=entropy(softmax(logits[0])),
+        sampling_entropy=entropy(softmax(kept[0])),
+        kept=int(np.isfinite(kept[0]).sum()),
+        lookahead=[candidates(row) for row in range(1, len(logits))],
+    )

@@ -1,0 +1,159 @@
+"""The host's side of decoding: prompts become tokens, and new tokens become text that ends where it should."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.core.config import ModelConfig
+from minillm.errors import check_range, require
+from minillm.generation.options import Options, Sample
+from minillm.system import hardware
+from minillm.system.progress import Progress, Reporter, log, reporting
+from minillm.tokenization.tokenizer import Tokenizer
+
+MOST_TEXTS = 2**20  # of one call
+MOST_ROWS = 512  # of one batch, counting each beam
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    text: str  # only what is new, and nothing of a stop text
+    tokens: list[int]  # without a closing end-of-text
+    logprob: float  # of `tokens`, under the unfiltered model
+    finish: str  # "end", "stop" or "length"
+    tokens_per_pass: float | None = None  # when speculating
+
+
+class Text:
+    """One prompt, and what has been added to it so far."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], limit: int):
+        self.tokenizer, self.prompt, self.ids, self.limit = tokenizer, prompt, ids, limit
+        self.stops = [stop.encode() for stop in stops]
+        self.number = 0  # among the texts of its call
+        self.room = limit  # new tokens that the KV cache holds at first
+        self.tokens: list[int] = []
+        self.logprob, self.passes = 0.0, 0
+        self.finish = None if limit else "length"
+        self.text = ""  # what no later token can change
+        self._held = b""  # may yet turn out to begin a stop text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.tokens)
+
+    def add(self, token: int, logprob: float) -> None:
+        """Works on bytes, since a stop text or a character may begin or end inside a token."""
+        if self.finish:
+            return
+        if token in self.tokenizer.ends:
+            self.finish = "end"
+        else:
+            self.tokens.append(token)
+            self.logprob += logprob
+            self._held += self.tokenizer.pieces[token]
+            if found := [self._held.index(stop) for stop in self.stops if stop in self._held]:
+                self.finish, self._held = "stop", self._held[: min(found)]
+            elif len(self.tokens) == self.limit:
+                self.finish = "length"
+        safe = 0
+        while safe < len(self._held) and (self.finish or not any(s.startswith(self._held[safe:]) for s in self.stops)):
+            safe += 1
+        self.text += self._decoder.decode(self._held[:safe], final=bool(self.finish))
+        self._held = self._held[safe:]
+
+    def completion(self) -> Completion:
+        rate = (len(self.tokens) + (self.finish == "end")) / self.passes if self.passes else None
+        return Completion(self.prompt, self.text, self.tokens, self.logprob, str(self.finish), rate)
+
+
+def begin_texts(checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1) -> list[Text]:
+    """One for each sample of each prompt."""
+    require_checkpoint(checkpoint)
+    check_range("samples", samples, 1, MOST_TEXTS)
+    require(len(prompts) * samples <= MOST_TEXTS, f"One call writes at most {MOST_TEXTS:,} texts. Lower --samples.")
+    draws = isinstance(options.strategy, Sample) and options.strategy.temperature
+    require(draws or samples == 1, "Greedy decoding and beams give one text for a prompt. Drop --samples, or sample.")
+    tokenizer = checkpoint.tokenizer
+    encoded = [(prompt, tokenizer.encode_prompt(prompt)) for prompt in prompts]
+    spaced = any(tokenizer.pieces[ids[-1]] == b" " for _, ids in encoded)
+    if spaced and any(piece.startswith(b" ") and piece.strip() for piece in tokenizer.pieces):
+        log.info("A prompt ends in a space. This model's words begin with their own, so it goes on better without.")
+    return from_tokens(checkpoint, [each for each in encoded for _ in range(samples)], options)
+
+
+def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], options: Options) -> list[Text]:
+    """From each prompt with its tokens."""
+    config, texts = checkpoint.model.config, []
+    require(
+        config.lookahead > 1 or not options.speculative,
+        "--speculative needs look-ahead heads. Add some with: minillm train --init MODEL --drafts-only --data TEXT",
+    )
+    for number, (prompt, ids) in enumerate(prompts):
+        limit = options.max_new_tokens
+        if limit is None:
+            limit = min(100, max(1, config.context - len(ids))) if options.beams else 100
+        require(
+            not options.beams or len(ids) + limit <= config.context,
+            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {len(ids)}. "
+            "Shorten the prompt or --max-new-tokens, or drop --beams.",
+        )
+        texts.append(Text(checkpoint.tokenizer, prompt, ids, options.stop, limit))
+        texts[-1].number = number
+    if (longest := max((text.length for text in texts), default=0)) > config.context:
+        log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
+    return texts
+
+
+def batches(
+    config: ModelConfig, texts: list[Text], options: Options, progress: Reporter | bool
+) -> Iterator[list[Text]]:
+    """As few as fit in memory. All have one size, so that they share their compiled code."""
+    if not texts:
+        return
+    length = min(config.context, 2 * max(text.length + text.limit for text in texts))
+    numbers_a_row = length * (4 * config.layers * config.width + 4 * config.mlp_dim) + 8 * config.vocab_size
+    rows = min(MOST_ROWS, hardware.memory_per_device() // 4 // (4 * numbers_a_row)) // (options.beams or 1)
+    size = math.ceil(len(texts) / math.ceil(len(texts) / max(1, rows)))
+    padding = Text(texts[0].tokenizer, "", texts[0].ids, (), limit=0)
+    with reporting(progress if len(texts) > size else False) as report:
+        for begin in range(0, len(texts), size):
+            report(Progress("Generating", begin, len(texts)))
+            yield (texts[begin : begin + size] + [padding] * size)[:size]
+        report(Progress("Generating", len(texts), len(texts)))
+
+
+def report_speculation(texts: list[Text]) -> None:
+    if rates := list(filter(None, (text.completion().tokens_per_pass for text in texts))):
+        log.info(f"Speculation made {np.mean(rates):.2f} tokens a pass.")
+
+
+@dataclass(frozen=True)
+class StopTexts:
+    """For a compiled search, which asks the host: only that has the tokens' bytes."""
+
+    pieces: tuple[bytes, ...]
+    stops: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, text: Text) -> "StopTexts":
+        return cls(text.tokenizer.pieces if text.stops else (), tuple(text.stops))
+
+    def found(self, tokens: Array, length: Array, new_tokens: Array) -> Array | bool:
+        """In each of [batch, hypotheses], among its new tokens."""
+        if not self.stops:
+            return False
+        return jax.pure_callback(self._found, jax.ShapeDtypeStruct(length.shape, bool), tokens, length, new_tokens)
+
+    def _found(self, tokens: Array, length: Array, new_tokens: Array) -> np.ndarray:
+        rows = zip(np.reshape(np.asarray(tokens), (length.size, -1)), np.asarray(length).flat, strict=True)
+        texts = (b"".join(self.pieces[token] for token in row[end - int(new_tokens) : end]) for row, end in rows)
+        return np.reshape([any(stop in text for stop in self.stops) for text in texts], length.shape)

@@ -1,0 +1,1 @@
+"""Converting text to token ids and back."""

@@ -1,0 +1,121 @@
+"""Another model's tokenizer.json, run by the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from minillm.errors import UsageError, require
+from minillm.tokenization.tokenizer import END_OF_TEXT, Tokenizer, unspell, word_ends
+
+Definition = dict[str, Any]  # the content of a tokenizer.json
+_NO_PREFIX = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
+
+
+def splitters(definition: Definition) -> list[dict[str, Any]]:
+    """The steps that cut text into words."""
+    splitter = definition.get("pre_tokenizer") or {}
+    return splitter.get("pretokenizers", [splitter])
+
+
+def _without_prefix(step: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space before a text."""
+    if isinstance(step, dict):
+        return {name: _NO_PREFIX.get(name, _without_prefix(value)) for name, value in step.items()}
+    return list(map(_without_prefix, step)) if isinstance(step, list) else step
+
+
+def _library(definition: Definition) -> tokenizers.Tokenizer:
+    model = definition["model"]
+    if "merges" in model:  # BPE drops what it cannot spell, but fails if it is told of an unknown token that it lacks
+        model = model | {"dropout": None, "unk_token": model.get("unk_token") or "no such token"}
+    return tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model}))
+
+
+class ForeignTokenizer(Tokenizer):
+    def __init__(self, definition: Definition, start: int, ends: Sequence[int], starts_prompts: bool):
+        self.definition = definition | {"truncation": None, "padding": None}
+        self.start, self.ends, self.end_of_text, self.adds_start = start, tuple(ends), ends[0], starts_prompts
+        self._library = _library(self.definition)
+        steps = {
+            name: _without_prefix(definition[name]) for name in ("normalizer", "pre_tokenizer") if name in definition
+        }
+        self._unprefixed = None if definition | steps == definition else _library(self.definition | steps)
+
+        spellings = {token: spelling for spelling, token in self._library.get_vocab().items()}
+        require(sorted(spellings) == list(range(len(spellings))), "A vocabulary's ids must have no gaps.")
+        require(all(token in spellings for token in (start, *ends)), "The start or end token is not in the vocabulary.")
+        self.added = self._library.get_added_tokens_decoder()
+        self._byte_fallback = definition["model"].get("byte_fallback")
+        self._byte_level = any(step.get("type") == "ByteLevel" for step in splitters(definition))
+        if not (self._byte_fallback or self._byte_level):
+            self.unknown = definition["model"].get("unk_id", self.vocabulary.get(definition["model"].get("unk_token")))
+        self.pieces = tuple(
+            self.added[token].content.encode() if token in self.added else self._bytes_of(spellings[token])
+            for token in range(len(spellings))
+        )
+        self.markers = {END_OF_TEXT: self.end_of_text} | {t.content: i for i, t in self.added.items() if t.special}
+        self._cutters = [token.content for token in self.added.values()]
+        self._cuts = re.compile("|".join([*map(re.escape, self._cutters), r"\Z"]))
+        self._marker = END_OF_TEXT if END_OF_TEXT in self._cutters else self.piece(self.end_of_text)
+
+    def _bytes_of(self, spelling: str) -> bytes:
+        """What a token adds in the middle of a text. Streaming, stop texts and bits per byte all work on bytes."""
+        if self._byte_level:
+            return unspell(spelling)
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        decode = self._library.decoder.decode if self._library.decoder else " ".join
+        return decode(["a", spelling, "a"])[1:].removesuffix(decode(["a", "a"])[1:]).encode()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"start": self.start, "ends": list(self.ends), "starts_prompts": self.adds_start}
+
+    @property
+    def identity(self) -> object:
+        return json.dumps([self.definition, self.settings], sort_keys=True)
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._library.get_vocab()
+
+    def _parts(self, text: str, before: str) -> list[tuple[tokenizers.Tokenizer, str, int]]:
+        """What to encode, by which library, and where in the text it begins. Before 0, its first token is left out.
+
+        A prefix space belongs at the beginning, perhaps after an added token, and not where a text carries on.
+        """
+        text, before = (part.replace(END_OF_TEXT, self._marker) for part in (text, before))
+        if added := next(filter(before.endswith, self._cutters), ""):
+            return [(self._library, added + text, -len(added))]
+        if before and self._unprefixed:
+            cut = next(self._cuts.finditer(text)).start()
+            return [(self._unprefixed, text[:cut], 0), (self._library, text[cut:], cut)]
+        return [(self._library, text, 0)]
+
+    def encode_array(self, text: str, before: str = "") -> np.ndarray:
+        ids = []
+        for library, part, place in self._parts(text, before):
+            ids += _encode(library, part)[1 if place < 0 else 0 :]
+        return np.array(ids, np.uint32)
+
+    def word_numbers(self, text: str, before: str = "") -> np.ndarray:
+        """The pieces need not spell the text, which may have been put in lower case, so the library is asked."""
+        begins = []
+        for library, part, place in self._parts(text, before):
+            offsets = library.encode(part, add_special_tokens=False).offsets
+            begins += [place + begin for begin, _ in offsets[1 if place < 0 else 0 :]]
+        return np.searchsorted(word_ends(text.replace(END_OF_TEXT, self._marker)), begins, "right")
+
+
+def _encode(library: tokenizers.Tokenizer, text: str) -> list[int]:
+    try:
+        return library.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
+    except Exception:  # the library raises nothing narrower
+        for character in sorted(set(text) - {text}):
+            _encode(library, character)
+        lacking = f"U+{ord(text[0]):04X}"
+        raise UsageError(f"This model's tokenizer cannot spell {lacking}. Remove it from the text.") from None

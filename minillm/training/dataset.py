@@ -1,0 +1,167 @@
+"""The text that a run trains and validates on, its tokenizer, and its batches."""
+
+import copy
+import functools
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from minillm.checkpoint import Checkpoint
+from minillm.convert.huggingface_tokenizer import with_words
+from minillm.core.config import ModelConfig
+from minillm.data.batches import Batches
+from minillm.data.corpus import Corpus
+from minillm.data.store import TokenStore
+from minillm.errors import require
+from minillm.evaluation.perplexity import SlidingWindow
+from minillm.experiments.model_class import Params
+from minillm.system import devices
+from minillm.system.progress import log
+from minillm.tokenization.chat_template import with_template
+from minillm.tokenization.tokenizer import WORDS, WORDS_WITH_MARKS, Tokenizer, has_marks, train_bpe
+from minillm.training.config import vocab_size
+from minillm.training.plan import Recipe
+from minillm.training.validation_split import Sides
+
+LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
+SHORT_CONTEXT = 128
+MOST_FITTED = 4096  # the longest context that a new model gets unasked, for its longest pair
+LONGEST_SAMPLE = 256  # and for its longest short sample
+
+
+class Batch(NamedTuple):
+    tokens: Int[Array, "batch time+1"]
+    loss_weights: Float[Any, "batch time"]  # how much each target counts: 0 for a prompt or padding
+
+    @classmethod
+    def shaped(cls, rows: int, time: int) -> "Batch":
+        """With shapes in place of arrays, for tracing."""
+        return cls._make(
+            [jax.ShapeDtypeStruct((rows, time + 1), "int32"), jax.ShapeDtypeStruct((rows, time), "float32")]
+        )
+
+    @property
+    def inputs(self) -> Int[Array, "batch time"]:
+        return self.tokens[:, :-1]
+
+    @property
+    def targets(self) -> Int[Array, "batch time"]:
+        return self.tokens[:, 1:]
+
+    def split(self, count: int) -> "Batch":
+        """With a first axis of micro-batches, each of which is spread over all devices."""
+        tokens, loss_weights = (x.reshape(count, -1, x.shape[1]) for x in self)
+        return Batch(devices.constrain(tokens, 1), loss_weights)
+
+
+@dataclass(frozen=True)
+class Data:
+    batches: Batches
+    sides: Sides
+    val_store: TokenStore
+    sliding: SlidingWindow  # of validation
+    init: Params  # --init's weights, until the devices have them
+
+    def batch(self, step: int) -> Batch:
+        """A function of the seed and the step alone, so resuming needs no state. The first step is 1."""
+        places, loss_weights = self.batches.at(step - 1)
+        return Batch(devices.load_rows(places, self.batches.store.at), loss_weights)
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.batches.size / self.batches.per_epoch
+
+
+def dropout_rng(plan: Recipe, step: int) -> Array:
+    """One for each row, so that splitting a batch changes nothing."""
+    return _keys(np.uint32(plan.seed), step - 1, plan.batch_size)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _keys(seed: Array, index: int, rows: int) -> Array:
+    return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
+
+
+def make_tokenizer(name: object, text: Corpus, base: Checkpoint | None, given: Tokenizer | None) -> Tokenizer:
+    """A tuned model keeps its own. A new one's is told what kind of text it is for."""
+    if base:
+        tokenizer = copy.copy(base.tokenizer)
+    else:
+        tokenizer = copy.copy(given or Tokenizer.named(str(name)) or _learn_bpe(text, vocab_size(name) or 0))
+        tokenizer.samples, tokenizer.unspaced = text.stats.are_samples, ""
+        if not text.stats.chats:
+            tokenizer.chat_template = None
+    return with_template(tokenizer) if text.stats.chats else tokenizer
+
+
+def _learn_bpe(text: Corpus, size: int) -> Tokenizer:
+    sample = list(text.sample())
+    pattern = WORDS_WITH_MARKS if has_marks(sample) else WORDS
+    tokenizer = train_bpe(sample, size, pattern)
+    if tokenizer.vocab_size < size:
+        log.info(f"The text has too few different words for bpe:{size}, so its vocabulary is {tokenizer.vocab_size}.")
+    return tokenizer if pattern == WORDS else with_words(tokenizer, pattern)
+
+
+def unspaced(store: TokenStore, is_tuned: bool) -> str:
+    """The characters that are always followed directly by more text. `task` puts no space after those.
+
+    Of pairs, only the place where prompt and completion meet counts. Prose has spaces, so none of its characters do.
+    """
+    decode = store.tokenizer.decode
+    if store.has_pairs:
+        bodies = store.extents[:: max(1, len(store.extents) // 2000), 1]
+        joins = {(decode(row[:4])[-1], decode(row[4:])[0]) for row in store.tokens(bodies - 4, 8)}
+    elif is_tuned or store.template:
+        return store.tokenizer.unspaced
+    else:
+        text = decode(store.span(0, min(len(store), 2**17)))
+        joins = set(pairwise(text)) if store.has_short_samples or " " not in text else set()
+    return "".join(sorted({a for a, b in joins if not b.isspace()} - {a for a, b in joins if b == " "}))
+
+
+def choose_context(
+    given: int | None, model: ModelConfig, is_tuned: bool, store: TokenStore, val_store: TokenStore, name: str
+) -> tuple[int, int]:
+    """The length of a training sequence, and of a window in validation. Unasked, no pair or chat is cut."""
+    is_long_llama = is_tuned and model.block == "llama" and model.context > LONG_CONTEXT
+    is_short = is_long_llama or (model.future and model.future.drafts_only)
+    context = given or min(SHORT_CONTEXT if is_short else model.context, model.context)
+    if store.has_loss_mask:
+        longest = int(max(store.lengths.max(), val_store.lengths.max() if val_store.has_loss_mask else 0))
+        fitting, most = 8 * math.ceil(longest / 8), model.context if is_tuned else MOST_FITTED
+        kind = "chats" if store.template else "pairs"
+        if not given and longest > context:
+            require(
+                longest <= most,
+                f"The longest of the {kind} has {longest:,} tokens, and at most {most:,} fit. "
+                f"Shorten it, or give --context {most} to cut what is longer.",
+            )
+            context = min(fitting, most)
+            log.info(f"The context is {context}, for the longest example. A lower --context takes less memory.")
+        if count := int((store.lengths > context).sum()):
+            log.warning(
+                f"{count:,} of {len(store.lengths):,} {kind} exceed the context of {context}. They lose the beginning "
+                f"of the prompt, and then the end of the answer. --context {fitting} fits them all."
+            )
+    elif store.has_short_samples and not (given or is_tuned):
+        context = max(context, min(LONGEST_SAMPLE, 8 * math.ceil(store.lengths.max() / 8)))
+    require(
+        store.has_loss_mask or len(store) > context,
+        f"Too little text: {name} has {len(store) - 1} tokens, fewer than the context of {context}. "
+        "Give more text, or lower --context.",
+    )
+    window = model.context if is_tuned and not is_short else context
+    if is_tuned and window != model.context:
+        log.info(f"Validation has a window of {window:,} tokens, where `eval` would use {model.context:,}.")
+    return context, window
+
+
+def coverage(epochs: float, text: str = "the text") -> str:
+    if epochs >= 0.995:
+        return f"{text} {epochs:,.1f} times"
+    return f"{epochs:.0%} of {text}" if epochs >= 0.02 else f"{100 * epochs:.2g}% of {text}"

@@ -19,12 +19,13 @@ from benchmarks import novels
 from benchmarks.common import Study, spread, table
 from benchmarks.steps import plan_for
 from minillm.cli import runtime
+from minillm.core.future import DepthMix, RepeatedLastLayer
 from minillm.core.heads import Drafter
-from minillm.experiments.model_class import assemble, params_of
-from minillm.training.config import DRAFT_LOOKAHEAD, DRAFTING
-from minillm.training.dataset import Batch
+from minillm.core.parameters import params_of
+from minillm.core.train import Batch, learning_rate
+from minillm.experiments.model_class import assemble
 from minillm.training.objectives import Distillation, guesses
-from minillm.training.train import learning_rate, next_token_loss
+from minillm.training.presets import DRAFT_LOOKAHEAD, DRAFTING
 
 ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch
 HEADS, SEEDS = DRAFT_LOOKAHEAD - 1, (1, 2, 3)
@@ -69,7 +70,7 @@ def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> m
     plan = plan_for(config, steps=len(batches), learning_rate=DRAFTING.learning_rate)
     rates = jax.numpy.array([learning_rate(plan, step + 1) for step in range(plan.steps)])
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(lambda step: rates[step], b2=0.95))
-    objective = Distillation(plan, next_token_loss)
+    objective = Distillation(plan)
 
     @functools.partial(jax.jit, donate_argnums=(1, 2))
     def step(frozen: dict, heads: dict, state: optax.OptState, trunk: minillm.Activations, targets: jax.Array) -> tuple:
@@ -78,7 +79,12 @@ def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> m
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(heads, updates), state
 
-    heads = {f"future.{name}": x for name, x in params_of(Drafter(config, nnx.Rngs(seed), mixes=True)).items()}
+    heads = {
+        f"future.{name}": x
+        for name, x in params_of(
+            Drafter(config, nnx.Rngs(seed), DepthMix if config.future.input == "all" else RepeatedLastLayer)
+        ).items()
+    }
     frozen, state = params_of(base), optimizer.init(heads)
     for index in np.random.default_rng(seed).permutation(len(batches)):
         heads, state = step(frozen, heads, state, *batches[index][:2])

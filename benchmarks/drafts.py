@@ -11,7 +11,8 @@ from typing import Any
 import minillm
 from benchmarks import engines, novels
 from benchmarks.common import Study, command, table
-from minillm.experiments.model_class import assemble, params_of
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import assemble
 
 PROMPT, NEW = 32, 64  # tokens
 GREEDY = {"strategy": minillm.Greedy()}

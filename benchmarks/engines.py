@@ -159,24 +159,25 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
     if engine == "minillm":
         from benchmarks.steps import plan_for
         from minillm import Corpus, ModelConfig
+        from minillm.core.train import dropout_rng
         from minillm.data.batches import Batches
         from minillm.data.store import TokenStore
         from minillm.system import hardware
         from minillm.system.progress import quiet
         from minillm.tokenization.tokenizer import Tokenizer
-        from minillm.training.dataset import Data, dropout_rng
-        from minillm.training.train import compile_step
+        from minillm.training.compiled_step import CompiledStep
+        from minillm.training.dataset import Data
 
         config = ModelConfig(**shape, positions="learned", dtype=hardware.fastest_dtype(shape["width"]))
         store = TokenStore.cached(Corpus.from_texts([text()]), Tokenizer.from_merged(), quiet)
         data = Data(Batches(store, config.context, batch, 0), None, store, None, {})
-        step_fn = compile_step(plan := plan_for(config, optimizer="adamw", batch_size=batch))
+        step_fn = CompiledStep(plan_for(config, optimizer="adamw", batch_size=batch))
         state = step_fn.make_state({})
 
         def steps() -> float:
             nonlocal state
             for step in range(1, STEPS + 1):
-                state, metrics = step_fn(state, data.batch(step), dropout_rng(plan, step), 1e-3)
+                state, metrics = step_fn(state, data.batch(step), dropout_rng(np.uint32(0), step - 1, batch), 1e-3)
             return float(metrics["loss"])
 
         return steps

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,16 +18,16 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from benchmarks.common import table
 from benchmarks.steps import plan_for
 from benchmarks.traffic import kernels
-from minillm import GPT, ModelConfig, Sample, TrainConfig, UsageError
+from minillm import GPT, ModelConfig, TrainConfig, UsageError
 from minillm.cli.parser import MODEL_FLAGS, Parser, add_settings, given
-from minillm.core.decode import State
+from minillm.core.decode import decode
+from minillm.core.parameters import MATRICES, params_of, roles_of
+from minillm.core.sampling import DecodingConfig
 from minillm.errors import check_range, flag, require
 from minillm.evaluation import spans
-from minillm.experiments.model_class import MATRICES, abstract_model, assemble, params_of, roles_of
-from minillm.generation import generate
-from minillm.generation.rules import Filters, Rules
+from minillm.experiments.model_class import abstract_model, assemble
 from minillm.system import devices, hardware
-from minillm.training.train import compile_step
+from minillm.training.compiled_step import CompiledStep
 
 STEP_FLAGS = ("accumulate", "optimizer", "shard", "remat", "weight_decay", "clip")
 # Compute capability, multiprocessors, GHz, memory, bytes a second, L2 cache, and each one's shared memory and threads.
@@ -94,14 +94,14 @@ def scoring(config: ModelConfig, rows: int) -> list[jax.stages.Compiled]:
     return [trunk.compile(), spans.losses_at.lower(model, shaped(trunk.out_info, 0), tokens, tokens, False).compile()]
 
 
-def decoding(config: ModelConfig, rows: int, sample: Sample | None) -> tuple[jax.stages.Compiled, int]:
+def decoding(config: ModelConfig, rows: int, top_p: float) -> tuple[jax.stages.Compiled, int]:
     """The loop with a full KV cache, and the bytes of that and of the weights."""
     model, tokens, each = as_loaded(config), np.zeros((rows, config.context), np.int32), np.zeros(rows, np.int32)
-    caches = generate.keys_and_values.eval_shape(model, tokens[:, :32], config.context)
-    state = State(tokens, np.float32(tokens), each, each, each, tokens[:, :0], each, caches)
-    rules = Rules(sample and Filters.of(sample), np.uint32(0), each, None, 0, (0,), config.vocab_size)
-    step = jax.tree_util.Partial(generate.step)
-    return generate.run.lower(step, model, *shaped((rules, state))).compile(), size((model, caches))
+    caches = decode.fill_caches.eval_shape(model, tokens[:, :32], config.context)
+    state = decode.State(tokens, np.float32(tokens), each, each, each, caches)
+    strategy = jax.tree.map(np.float32, DecodingConfig(greedy=top_p == 1, top_p=top_p, end_tokens=(0,)))
+    strategy = replace(strategy, seed=np.uint32(0), first_index=np.int32(0))
+    return decode.run_steps.lower(model, *shaped((strategy, state))).compile(), size((model, caches))
 
 
 def measure(args: Any) -> tuple[dict[str, Any], str]:
@@ -109,7 +109,8 @@ def measure(args: Any) -> tuple[dict[str, Any], str]:
     plan = plan_for(**asked.given())
     model, turns = plan.model, 1
     if args.work == "train":
-        step_fn = compile_step(plan)
+        step_fn = CompiledStep(plan)
+        step_fn.can_microbatch = plan.shard == "data" and not model.plain  # the real check needs a device to run on
         programs = [step_fn.compile(model.context)]
         more = {"state_bytes": step_fn.state_bytes, "accumulate": step_fn.accumulate}
     else:
@@ -119,9 +120,7 @@ def measure(args: Any) -> tuple[dict[str, Any], str]:
             rows = asked.batch_size or args.devices * max(1, hardware.tokens_at_once(model.width) // model.context)
             programs, more = scoring(model, rows), {"rows": rows}
         else:
-            program, needed = decoding(
-                model, asked.batch_size or 1, Sample(top_p=0.9) if args.work == "sample" else None
-            )
+            program, needed = decoding(model, asked.batch_size or 1, 0.9 if args.work == "sample" else 1)
             programs, turns, more = [program], hardware.steps_between_checks(), {"weights_and_cache_bytes": needed}
     texts = [program.as_text() for program in programs]
     found = sorted((kernel for text in texts for kernel in kernels(text)), reverse=True)

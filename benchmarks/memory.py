@@ -13,12 +13,12 @@ import jax
 from benchmarks.common import command, table
 from benchmarks.steps import plan_for
 from minillm import count_parameters
-from minillm.training.train import compile_step
+from minillm.training.compiled_step import CompiledStep
 
 
 def step(**settings: object) -> tuple[str, str]:
     """Bytes of state for each parameter, and the megabytes that XLA reserves for a step, on one device."""
-    step_fn = compile_step(plan := plan_for(**settings))
+    step_fn = CompiledStep(plan := plan_for(**settings))
     scratch = step_fn.compile(plan.context).memory_analysis().temp_size_in_bytes / 2**20
     return f"{step_fn.state_bytes / count_parameters(plan.model).total:.2f}", f"{scratch:,.0f}"
 

@@ -22,7 +22,7 @@ class HeadsAlone(minillm.GPT):
 
     def __init__(self, config, *, key):
         super().__init__(config, key=key)
-        heads, self.future = self.future.heads, LookAhead(config, nnx.Rngs(key), mixes=False)
+        heads, self.future = self.future.heads, LookAhead(config, nnx.Rngs(key), mix_class=None)
         self.future.heads = heads
 
 
@@ -37,7 +37,7 @@ class Untold(HeadsAlone):
     def __init__(self, config, *, key):
         super().__init__(config, key=key)
         rngs = nnx.Rngs(jax.random.fold_in(key, 1))
-        self.future.heads = nnx.List([UntoldHead(config, rngs, mixes=False) for _ in self.future.heads])
+        self.future.heads = nnx.List([UntoldHead(config, rngs, mix_class=None) for _ in self.future.heads])
 
 
 class TokenOrder(minillm.GPT):

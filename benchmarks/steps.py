@@ -1,4 +1,4 @@
-"""minillm's training step with no text and no run around it, for measuring and testing."""
+"""minillm's training step without any data or run folder, for measuring and testing."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,19 +6,17 @@ from typing import Any
 import numpy as np
 
 from minillm import ModelConfig, TrainConfig
+from minillm.core.train import Batch
 from minillm.system import devices, hardware
-from minillm.training.config import model_config, with_defaults
-from minillm.training.dataset import Batch
-from minillm.training.make_plan import make_recipe
 from minillm.training.plan import OwnCode, Plan
+from minillm.training.presets import model_config, with_defaults
 
 
 def plan_for(model: ModelConfig | None = None, own: OwnCode | None = None, **settings: Any) -> Plan:
-    """For these settings of TrainConfig, with the given model in place of theirs."""
+    """Return a plan for these settings of TrainConfig. A given model replaces the one that they describe."""
     config = with_defaults(TrainConfig(**settings))
     model = model or replace(model_config(config), dtype=config.dtype or hardware.fastest_dtype(config.width))
-    recipe = make_recipe(config, model=model, context=model.context, own=own or OwnCode())
-    return Plan(**vars(recipe), steps=config.steps)
+    return Plan(replace(config, context=model.context), model, own or OwnCode(), config.steps)
 
 
 def batch_of(rows: np.ndarray) -> Batch:

@@ -1,47 +1,59 @@
-"""A whole training loop in plain JAX and optax: python examples/train_by_hand.py TEXT_FILE [STEPS]"""
+"""Train, save, score and sample a small GPT with the core alone: python examples/train_by_hand.py [TEXT_FILE] [STEPS]
+
+Without a file, the text is Python's own documentation. Each byte is one token, so no tokenizer is needed.
+"""
 
 import sys
+import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import numpy as np
-import optax
 
-import minillm
+from minillm.core import checkpoint
+from minillm.core.beam import beam_search
+from minillm.core.config import Hyperparameters, ModelConfig
+from minillm.core.decode import Sequence, generate
+from minillm.core.gpt import GPT
+from minillm.core.parameters import count_parameters
+from minillm.core.perplexity import perplexity
+from minillm.core.sampling import DecodingConfig
+from minillm.core.train import Batch, train
 
-text = Path(sys.argv[1]).read_text("utf-8")
-steps = int(sys.argv[2]) if sys.argv[2:] else 300
-cut = len(text) * 9 // 10
+text = Path(sys.argv[1]).read_bytes() if sys.argv[1:] else "\n".join(topics.values()).encode()
+steps = int(sys.argv[2]) if sys.argv[2:] else 600
+tokens = np.frombuffer(text, np.uint8).astype(np.int32)
+train_tokens, val_tokens = np.split(tokens, [len(tokens) * 9 // 10])  # hold out the last tenth
 
-tokenizer = minillm.load_tokenizer("bytes")
-tokens = np.array(tokenizer.encode(text[:cut]))
-config = minillm.ModelConfig(vocab_size=tokenizer.vocab_size, context=32, layers=1, heads=2, width=32)
-model = minillm.GPT(config, key=jax.random.key(0))  # a pytree, so JAX and optax take it as it is
-
-optimizer = optax.adamw(optax.linear_schedule(0.01, 0, steps))
-state = optimizer.init(model)
-
-
-def mean_loss(model: minillm.GPT, rows: jax.Array) -> jax.Array:
-    """Each position predicts the token after it."""
-    logits = model(rows[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+config = ModelConfig(vocab_size=256, context=64, layers=2, heads=4, width=64)
+untrained = GPT(config, key=jax.random.key(0))
+print(f"{count_parameters(untrained).total:,} parameters")
 
 
-@jax.jit
-def train_step(model: minillm.GPT, state: optax.OptState, rows: jax.Array) -> tuple:
-    loss, grads = jax.value_and_grad(mean_loss)(model, rows)
-    updates, state = optimizer.update(grads, state, model)
-    return optax.apply_updates(model, updates), state, loss
+def get_batch(step: int) -> Batch:
+    """Return 16 random windows of the text. Each has one token more than the context: the last target."""
+    starts = np.random.default_rng(step).integers(len(train_tokens) - config.context, size=(16, 1))
+    windows = train_tokens[starts + np.arange(config.context + 1)]
+    return Batch(windows, loss_weights=np.ones((16, config.context), np.float32))
 
 
-random = np.random.default_rng(0)
-for step in range(steps):
-    begins = random.integers(len(tokens) - config.context, size=(16, 1))
-    model, state, loss = train_step(model, state, tokens[begins + np.arange(config.context + 1)])
-    if step % 50 == 0:
-        print(f"Step {step}: loss {loss:.3f}")
+model = untrained
+for model, metrics in train(untrained, get_batch, Hyperparameters(steps=steps)):  # noqa: B007
+    if metrics["step"] % 100 == 0:
+        print(f"Step {metrics['step']}: loss {metrics['loss']:.3f}")
 
-checkpoint = minillm.Checkpoint(model, tokenizer)  # minillm.save(checkpoint, "folder") would keep it
-result = minillm.perplexity(checkpoint, text[cut:])
-print(f"Held-out loss {result.loss:.3f}")
+with tempfile.TemporaryDirectory() as folder:  # name a folder of your own to keep the model
+    checkpoint.save(model, Path(folder, "model"))
+    model = checkpoint.load(Path(folder, "model"))
+
+val_perplexity = perplexity(model, val_tokens.tolist())
+print(f"Held-out loss {np.log(val_perplexity):.3f}, perplexity {val_perplexity:.2f} per byte")
+
+prompt = list(b"The ")
+[sampled] = generate(model, [prompt], 100, DecodingConfig(temperature=0.8, top_p=0.9, seed=0))
+print("Sampled:", bytes(prompt + sampled).decode(errors="replace"))
+
+best = Sequence(prompt, max_new_tokens=40)
+beam_search(model, [best], DecodingConfig(no_repeat_ngram=4), num_beams=4)
+print("Beam search:", bytes(prompt + best.tokens).decode(errors="replace"))

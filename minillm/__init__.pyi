@@ -2,8 +2,6 @@
 
 from .checkpoint import Checkpoint as Checkpoint
 from .core.config import FutureConfig as FutureConfig
-from .core.config import ModelConfig as ModelConfig
-from .core.gpt import GPT as GPT
 from .core.gpt import MLP as MLP
 from .core.gpt import Attention as Attention
 from .core.gpt import Block as Block
@@ -38,6 +36,8 @@ from .generation.predict import Candidate as Candidate
 from .generation.predict import Prediction as Prediction
 from .generation.predict import predict as predict
 from .generation.texts import Completion as Completion
+from .model import GPT as GPT
+from .model import ModelConfig as ModelConfig
 from .storage.loading import export as export
 from .storage.loading import load as load
 from .storage.loading import load_tokenizer as load_tokenizer

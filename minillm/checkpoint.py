@@ -4,15 +4,16 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import jax.numpy as jnp
-import numpy as np
 import safetensors.numpy
 
-from minillm.core.gpt import GPT
+from minillm.core import gpt
+from minillm.core.checkpoint import to_numpy
+from minillm.core.parameters import Params, params_of
 from minillm.data.hold_out import Seen
 from minillm.errors import UsageError, require
-from minillm.experiments.model_class import Params, require_model_class
+from minillm.experiments.model_class import assemble, require_model_class
 from minillm.fast.int8 import Int8Matrix
+from minillm.model import GPT, ModelConfig
 from minillm.tokenization.tokenizer import Tokenizer
 
 
@@ -28,6 +29,11 @@ class Checkpoint:
     _seen: Seen = field(default=Seen(), compare=False)  # so that tuning never validates on what it was trained on
 
     def __post_init__(self) -> None:
+        if (
+            type(self.model) is gpt.GPT or type(self.model.config) is not ModelConfig
+        ):  # it was built with the core alone
+            config, own = ModelConfig(**vars(self.model.config)), type(self.model)
+            object.__setattr__(self, "model", assemble(config, params_of(self.model), GPT if own is gpt.GPT else own))
         require_model_class(type(self.model))
         ours, theirs = self.model.config.vocab_size, self.tokenizer.vocab_size
         require(theirs <= ours, f"The tokenizer has {theirs:,} tokens, and the model only {ours:,}.")
@@ -60,10 +66,7 @@ def require_unrounded(weights: Params) -> None:
 
 
 def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = None) -> None:
-    contiguous = {  # safetensors would scramble an array in any other order
-        name: np.asarray(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None, order="C")
-        for name, x in arrays.items()
-    }
+    contiguous = to_numpy(arrays)
     try:
         if _nameable(file):
             safetensors.numpy.save_file(contiguous, file, metadata)

@@ -1,4 +1,4 @@
-"""The two ways a call can fail, and the checks that settings share."""
+"""The exceptions, and the argument checks that several modules share."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -7,23 +7,10 @@ from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
-
-class UsageError(ValueError):
-    """A mistake in the call or its input. The message names the cause and the remedy."""
-
-
-class RunError(RuntimeError):
-    """Work that began properly and then failed."""
-
-
-class NotFinite(RunError):
-    def __init__(self, message: str = "The model's logits are not finite numbers. Use an earlier checkpoint."):
-        super().__init__(message)
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
+from minillm.core.errors import NotFinite as NotFinite
+from minillm.core.errors import RunError as RunError
+from minillm.core.errors import UsageError as UsageError
+from minillm.core.errors import require as require
 
 
 def flag(name: str) -> str:

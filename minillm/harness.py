@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from minillm.errors import UsageError, import_extra, require
-from minillm.evaluation.spans import Span, score_spans
+from minillm.evaluation.packing import Span
+from minillm.evaluation.spans import score_spans
 from minillm.evaluation.tasks import score_pairs, together
-from minillm.generation.generate import decode
+from minillm.generation.generate import extend_texts
 from minillm.generation.options import Beam, Greedy, Options, Sample, Strategy
 from minillm.generation.texts import from_tokens
 from minillm.storage.loading import load
@@ -104,7 +105,7 @@ class MiniLLM(LM):
         # As in the harness, a prompt leaves room for its answer. Where none could, the window slides instead.
         room = max(0, self.checkpoint.model.config.context - (options.max_new_tokens or 0))
         texts = from_tokens(self.checkpoint, [(x, tokenizer.encode_prompt(x)[-room:]) for x in prompts], options)
-        list(decode(self.checkpoint, texts, options, pause_every=16))
+        list(extend_texts(self.checkpoint, texts, options, pause_every=16))
         return [text.text.removeprefix(tokenizer.prefix) for text in texts]
 
 

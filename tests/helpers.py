@@ -19,10 +19,12 @@ from minillm import (
     ModelConfig,
 )
 from minillm.convert.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
-from minillm.experiments.model_class import abstract_model, assemble, params_of
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import abstract_model, assemble
 from minillm.storage import runs
 from minillm.tokenization.foreign import ForeignTokenizer
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
+from minillm.training.compiled_step import CompiledStep
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
 PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
@@ -114,21 +116,20 @@ def step_for(model, loss=None, **settings):
     """The compiled step for a model's config and class."""
     from benchmarks.steps import plan_for
     from minillm.training.plan import OwnCode
-    from minillm.training.train import compile_step
 
     settings = dict(batch_size=8, optimizer="adamw") | settings
-    return compile_step(plan_for(model.config, OwnCode(type(model), loss), **settings))
+    return CompiledStep(plan_for(model.config, OwnCode(type(model), loss), **settings))
 
 
 def first_step(model, rows, loss_weights=None, **settings):
     """The metrics of a real step on these rows of tokens, and the optimizer's state after it."""
     from benchmarks.steps import batch_of
-    from minillm.training.dataset import dropout_rng
+    from minillm.core.train import dropout_rng
 
     step_fn, batch = step_for(model, batch_size=len(rows), **settings), batch_of(rows)
     batch = batch if loss_weights is None else batch._replace(loss_weights=np.float32(loss_weights))
     state = step_fn.make_state(jax.tree.map(np.array, params_of(model)))
-    state, metrics = step_fn(state, batch, dropout_rng(step_fn.plan, 1), 0.01)
+    state, metrics = step_fn(state, batch, dropout_rng(np.uint32(0), 0, len(rows)), 0.01)
     return jax.tree.map(float, metrics), state.opt_state
 
 

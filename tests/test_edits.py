@@ -8,14 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import SMALL, flags, random_checkpoint, write_rows
+from helpers import SMALL, flags, random_checkpoint, stored_arrays, write_rows
 
 import minillm
 from minillm.storage import runs
 
 pytestmark = pytest.mark.slow
 
-GPT, CONFIG = "model/gpt.py", "model/config.py"
+GPT, CONFIG = "core/gpt.py", "core/config.py"
 ATTENDED = "        x = x + dropout(attended, rate, fold_in(rng, 1))\n"
 BLOCKS = "nnx.List([Block(config, rngs) for _ in range(config.layers)])"
 MOE = """class MoE(nnx.Module):
@@ -49,13 +49,13 @@ EDITS = {
         (
             GPT,
             "            x, cache = block(",
-            "            x = x + (index == 1) * self.skip[0] * states[0]\n            x, cache = self.h[index](",
+            "            x = x + (index == 1) * self.skip[0] * hidden_states[0]\n            x, cache = self.h[index](",
         ),
         (GPT, "index, block in enumerate(self.h)", "index in range(config.layers)"),
     ],
     "loop": [(GPT, "enumerate(self.h)", "enumerate(list(self.h) * 3)")],
     "flag": [
-        (CONFIG, '    block: str = "gpt2"\n', '    block: str = "gpt2"\n    parallel: bool = False\n'),
+        (CONFIG, "    kv_heads: int | None", "    parallel: bool = False\n    kv_heads: int | None"),
         (
             "training/config.py",
             "    future_layers: int",
@@ -73,7 +73,16 @@ EDITS = {
         (GPT, "class GELU(", MOE),
         (GPT, "import math", "import math, minillm"),
     ],
-    "schedule": [("training/train.py", "min(1, rising, falling)", "min(1, rising, falling**0.5)")],
+    "schedule": [("core/train.py", "min(1, rising, falling)", "min(1, rising, falling**0.5)")],
+    "comment": [(GPT, "class Block(", "# A comment.\nclass Block(")],
+    "comprehension": [
+        ("core/train.py", "        batch = get_batch(step)\n", "        [batch] = [get_batch(n) for n in [step]]\n")
+    ],
+    "decoding": [
+        ("core/sampling.py", "return total_before < p", "return total_before <= 0"),
+        ("core/beam.py", "at_limit = num_new == limit", "at_limit = num_new == limit - 17"),
+        ("core/perplexity.py", "math.exp(total_loss", "2 * math.exp(total_loss"),
+    ],
 }
 # Runs each command, and then checks decoding and a packed task against the model as written.
 SCRIPT = """
@@ -159,7 +168,7 @@ def test_a_tidier_version_opens_and_exports_and_resumes_when_told_to(cli, edited
     cli(*train("run", "--pause-at", 10))
     exporting = "export", tmp_path / "run", "--out", tmp_path / "hf"
     refused, resumed, exported = edited("tidier", train("run"), train("run", "--allow-changed-code"), exporting)
-    assert_refused([refused], "another program", "--allow-changed-code")
+    assert_refused([refused], "traced training step", "--allow-changed-code")
     assert json.loads(resumed.out)["resumed_from"] == 10 and exported.status == 0
     cli("generate", tmp_path / "run", "--max-new-tokens", 1)
 
@@ -192,7 +201,7 @@ def test_a_new_flag_is_two_fields(cli, edited, train, tmp_path):
         train("older", "--parallel"),
         ("compare", tmp_path / "on", tmp_path / "older", "--json"),
     )
-    assert json.loads(off.out)["validation"]["loss"] == pytest.approx(loss) != json.loads(on.out)["validation"]["loss"]
+    assert json.loads(off.out)["validation"]["loss"] == loss != json.loads(on.out)["validation"]["loss"]
     assert "already finished" in older.err
     assert_refused([other], "--parallel was False and is now True")
     assert {entry["settings"]["parallel"] for entry in json.loads(compared.out)["models"]} == {False, True}
@@ -223,3 +232,33 @@ def test_another_schedule_is_another_run(cli, edited, train, tmp_path):
     again, opened = edited("schedule", train("run"), ("generate", tmp_path / "run", "--max-new-tokens", 1))
     assert_refused([again], "other code", "schedule")
     assert opened.status == 0
+
+
+def test_a_comment_changes_nothing(cli, edited, train, tmp_path):
+    cli(*train("before"))
+    cli(*train("paused", "--pause-at", 10))
+    after, resumed = edited("comment", train("after"), train("paused"))
+    assert json.loads(resumed.out)["resumed_from"] == 10 and "Warning" not in after.err + resumed.err
+    assert (
+        stored_arrays(tmp_path / "before", 20)
+        == stored_arrays(tmp_path / "after", 20)
+        == stored_arrays(tmp_path / "paused", 20)
+    )
+
+
+def test_a_loop_with_a_comprehension_resumes_its_own_run(edited, train):
+    edited("comprehension", train("run", "--pause-at", 10))
+    assert json.loads(edited("comprehension", train("run"))[0].out)["resumed_from"] == 10
+
+
+def test_an_edit_to_sampling_beams_or_perplexity_reaches_the_commands(cli, edited, trained, prose):
+    generate = "generate", trained, "--prompt", "the", "--json", "--max-new-tokens", 20
+    commands = (
+        (*generate, "--top-p", 0.999, "--temperature", 9),
+        (*generate, "--beams", 2),
+        ("eval", trained, "--data", prose, "--json"),
+    )
+    sampled, searched, scored = (json.loads(result.out) for result in edited("decoding", *commands))
+    assert sampled["completions"][0]["tokens"] == cli(*generate, "--greedy").json["completions"][0]["tokens"]
+    assert len(searched["completions"][0]["tokens"]) == 3
+    assert scored["perplexity"] == 2 * cli(*commands[2]).json["perplexity"]

@@ -12,7 +12,8 @@ from mypy import api
 
 import minillm
 from minillm import Checkpoint, save
-from minillm.experiments.model_class import assemble, params_of
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import abstract_model, assemble
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,10 +29,6 @@ def example(monkeypatch):
     return run
 
 
-def test_training_by_hand_learns(example, prose):
-    assert example("train_by_hand.py", prose, 100)["result"].loss < 1
-
-
 @pytest.mark.slow
 def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, capsys):
     names = example("own_block.py", prose, tmp_path, 5)
@@ -45,7 +42,7 @@ def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, cap
 def test_the_search_for_induction_heads_finds_a_planted_one(example, tmp_path):
     """Head 1 looks 14 places back, which in the example's text is where the token to copy stands, and copies it."""
     config = random_model(layers=1, width=128, context=32, positions="learned").config
-    params = {name: np.zeros(x.shape, "f") for name, x in params_of(random_model(**vars(config))).items()}
+    params = {name: np.zeros(x.shape, "f") for name, x in params_of(abstract_model(config)).items()}
     params |= {name: np.ones(128, "f") for name in ("h.0.ln_1.weight", "ln_f.weight")}
     params["wpe.weight"][:, :32] = 8 * np.eye(32)
     params["wte.weight"][:, 64:] = np.random.default_rng(0).choice([-1, 1], (257, 64))

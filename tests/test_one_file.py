@@ -12,7 +12,7 @@ from helpers import BYTES, PROSE, forward, random_model
 
 from examples import one_file
 from minillm import Beam, Checkpoint, FutureConfig, Greedy, count_parameters, generate, perplexity
-from minillm.experiments.model_class import params_of
+from minillm.core.parameters import params_of
 
 
 def twins(positions="rope", future_layers=1):

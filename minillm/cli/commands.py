@@ -21,7 +21,8 @@ from minillm.storage import runs
 from minillm.storage.loading import read_checkpoint, read_config
 from minillm.system import hardware, progress
 from minillm.system.progress import log
-from minillm.training.config import TrainConfig, model_config, vocab_size, with_defaults
+from minillm.training.config import TrainConfig, vocab_size
+from minillm.training.presets import model_config, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
 MOST_SHOWN = 10**6  # characters

@@ -6,8 +6,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from minillm.checkpoint import Checkpoint
-from minillm.core.gpt import GPT
 from minillm.errors import check_range, require
+from minillm.model import GPT
 from minillm.system.progress import quoted
 
 MOST_TOKENS, MOST_HEADS = 64, 32

@@ -7,9 +7,9 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
-from minillm.core.config import DTYPES
 from minillm.errors import UsageError, flag
-from minillm.training.config import CHOICES, FUTURE, SHAPE, TrainConfig
+from minillm.limits import DTYPES
+from minillm.training.config import CORE_DEFAULTS, FUTURE, SHAPE, TrainConfig
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
@@ -78,15 +78,18 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
             options = {"metavar": "FOLDER" if name == "out" else "MODEL"}
         elif name in ("text_field", "prompt_field"):
             options = {"action": Once, "metavar": "NAME"}
-        elif name in CHOICES:
-            options = {"choices": CHOICES[name]}
+        elif choices := known[name].metadata["choices"]:
+            options = {"choices": choices}
         elif name == "tokenizer":
             options = {}
         elif name == "weights":
             options = {"nargs": "+", "action": "extend", "type": float, "metavar": "W"}
         elif name in ("data", "val_data"):
             options = {"nargs": "+", "action": "extend", "metavar": "DATA"}
-        parser.add_argument(flag(name), help=explanations.get(name, known[name].metadata.get("help")), **options)
+        explanation = explanations.get(name, known[name].metadata["help"])
+        if name in CORE_DEFAULTS and "default:" not in explanation:
+            explanation += f" (default: {CORE_DEFAULTS[name]})"
+        parser.add_argument(flag(name), help=explanation, **options)
 
 
 def add_data(parser: Parser, more: str = "") -> None:

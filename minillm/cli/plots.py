@@ -16,7 +16,7 @@ from matplotlib.ticker import LogFormatter
 
 from minillm.checkpoint import Checkpoint
 from minillm.cli import inner_plots
-from minillm.core.layers import rope, sinusoids
+from minillm.core.positions import rope, sinusoids
 from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
 from minillm.generation.predict import entropy, next_logits, softmax, visible_tokens

@@ -19,9 +19,9 @@ from jax._src.clusters import ClusterEnv
 
 from minillm.cli.parser import given
 from minillm.data.files import with_lf
-from minillm.data.store import cache_folder
 from minillm.errors import UsageError, check_range, require
 from minillm.system import hardware
+from minillm.system.disk import cache_folder
 from minillm.system.progress import log
 
 MOST_CPU_DEVICES = 8

@@ -9,9 +9,10 @@ import numpy as np
 from minillm.checkpoint import Checkpoint, misfit, read_arrays, write_arrays
 from minillm.convert import layouts
 from minillm.convert.huggingface_tokenizer import Files, write_tokenizer
-from minillm.core.config import MAX_CONTEXT, ModelConfig
+from minillm.core.parameters import Params
 from minillm.errors import UsageError, require
-from minillm.experiments.model_class import Params
+from minillm.limits import MAX_CONTEXT
+from minillm.model import ModelConfig
 from minillm.system import disk
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import chat_ends

@@ -10,19 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_unrounded
-from minillm.core.config import ModelConfig
-from minillm.core.gpt import GPT
-from minillm.core.layers import sinusoids
+from minillm.core.parameters import Params, params_of, roles_of
+from minillm.core.positions import sinusoids
 from minillm.errors import require
-from minillm.experiments import model_outputs
-from minillm.experiments.model_class import (
-    Params,
-    abstract_model,
-    params_of,
-    require_rebuildable,
-    roles_of,
-    without_heads,
-)
+from minillm.experiments.model_class import abstract_model, require_rebuildable, without_heads
+from minillm.experiments.model_outputs import matches_outputs
+from minillm.model import GPT, ModelConfig
 
 
 class Part(NamedTuple):
@@ -120,7 +113,7 @@ def to_theirs(checkpoint: Checkpoint, gguf: bool = False) -> tuple[ModelConfig, 
     require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")
     require(config.block == "llama" or not config.rope_scaling, "No other format scales RoPE in GPT-2's block.")
     require(
-        model_outputs.computes(model, checkpoint.tokenizer, None),
+        matches_outputs(model, checkpoint.tokenizer, None),
         "Other programs would run the stock architecture, which computes something else than this edited code does. "
         "Such a model cannot be exported.",
     )

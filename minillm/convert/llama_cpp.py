@@ -8,9 +8,9 @@ import numpy as np
 from minillm.checkpoint import Checkpoint
 from minillm.convert import layouts
 from minillm.convert.huggingface_tokenizer import definition_of, merges_of, word_splitting
-from minillm.core.config import ModelConfig
-from minillm.core.layers import frequencies
+from minillm.core.positions import frequencies
 from minillm.errors import import_extra, require
+from minillm.model import ModelConfig
 from minillm.system import disk
 from minillm.tokenization.chat_template import chat_ends
 from minillm.tokenization.tokenizer import Tokenizer

@@ -1,11 +1,18 @@
-"""Beam search, by transformers' rules: grow every hypothesis, retire those that end, and keep the best of the rest.
+"""Beam search, with the same rules as Hugging Face transformers. The whole search is one compiled loop.
 
-A hypothesis is a text that may yet win. Each prompt has `width` live ones (the beam's width, not the model's), scored
-by their total log-probability. That falls with every token, so a finished one is ranked by
-total / new tokens^length_penalty. The whole search is one compiled loop.
+Each prompt has `num_beams` live hypotheses, which are partial continuations scored by their total log-probability.
+Each step does three things:
+
+1. It extends every live hypothesis by every token, and takes the best of these candidates.
+2. It moves the candidates that have ended to the finished hypotheses.
+3. It keeps the `num_beams` best of the other candidates as the new live hypotheses.
+
+A total log-probability falls with every token, which would favor short results. So finished hypotheses are ranked by
+total / (number of new tokens)^length_penalty.
 """
 
-import functools
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,94 +20,168 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from minillm.core.decode import State, repeat_while
-from minillm.core.gpt import GPT
-from minillm.generation.options import Beam
-from minillm.generation.rules import Rules
-from minillm.generation.texts import StopTexts, Text
-from minillm.generation.tree import Tree
-from minillm.system.devices import padded
+from .decode import Sequence, State, copy_to_host, prefill
+from .errors import require
+from .gpt import GPT
+from .kernels import padded_length
+from .kv_cache import KVCache, TreeCache, add_slots
+from .sampling import DecodingConfig, apply_penalties
 
 
 class Hypotheses(NamedTuple):
-    """Each prompt's, best first. Arrays have fixed shapes, so a score of -inf marks a place that holds none."""
+    """A fixed number of hypotheses for each prompt, best first. A score of -inf marks an unused entry."""
 
-    tokens: Int[Array, "batch count time"]
-    logprobs: Float[Array, "batch count time"]  # of each token
+    tokens: Int[Array, "batch count time"]  # the prompt, the continuation and padding
+    logprobs: Float[Array, "batch count time"]  # the log-probability of each generated token
     length: Int[Array, "batch count"]
     score: Float[Array, "batch count"]
 
     def take(self, index: Int[Array, "batch kept"]) -> "Hypotheses":
+        """Select hypotheses by their index, separately for each prompt."""
         return Hypotheses(*(x[jnp.arange(len(x))[:, None], index] for x in self))
 
 
+class BeamCache(NamedTuple):
+    """The KV caches of the live hypotheses.
+
+    All the hypotheses of a prompt share one cache. Each step fills one new slot for each hypothesis, and a mask records
+    which slots hold that hypothesis's own tokens. So reordering the hypotheses reorders only the mask, and no key or
+    value is ever copied.
+    """
+
+    caches: list[KVCache]
+    mask: Bool[Array, "batch beams slots"]
+    next_slot: Int[Array, "batch 1 1"]  # the first slot that is still empty
+
+    def feed(self, model: GPT, live: Hypotheses) -> tuple[Float[Array, "batch beams vocab"], "BeamCache"]:
+        """Run the model on the last token of each hypothesis, and return the logits."""
+        _, num_beams, slots = self.mask.shape
+        mask = self.mask | (jnp.arange(slots) == self.next_slot + jnp.arange(num_beams)[:, None])
+        last_tokens = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
+        # To the model, a prompt's hypotheses look like `num_beams` tokens of one sequence, with an unusual mask.
+        activations, caches = model.forward(
+            last_tokens, live.length - 1, [TreeCache(x.k, x.v, mask) for x in self.caches]
+        )
+        caches = [KVCache(x.k, x.v) for x in caches]
+        return model.logits(activations.features), BeamCache(caches, mask, self.next_slot + num_beams)
+
+
 class Search(NamedTuple):
+    """The variables of the compiled loop."""
+
     live: Hypotheses
     finished: Hypotheses
     done: Bool[Array, "batch"]
-    new_tokens: Array
-    tree: Tree  # the live hypotheses' KV cache, in which a beginning that they share is stored once
+    num_new: Array  # the number of tokens generated so far
+    cache: BeamCache
 
 
-def beam_search(model: GPT, rules: Rules, state: State, texts: list[Text], beam: Beam) -> State:
-    """Extend each row of `state` by its best finished hypothesis."""
-    limit, length_penalty = np.array([text.limit for text in texts], np.int32), np.float32(beam.length_penalty)
-    room = padded(limit.max(), 32)  # new tokens that the cache holds; it is rounded up, so that few sizes are compiled
-    return search(model, rules, state, limit, length_penalty, beam.width, room, StopTexts.of(texts[0]))
+def beam_search(
+    model: GPT,
+    sequences: list[Sequence],
+    config: DecodingConfig,
+    num_beams: int,
+    length_penalty: float = 1.0,
+    should_stop: Callable | None = None,
+) -> None:
+    """Extend each sequence with its best hypothesis. Of `config`, only the penalties and the end tokens apply.
+
+    `should_stop(tokens, length, num_new)` is a hook that can end a hypothesis for another reason, such as a stop text.
+    """
+    fits = all(x.length + x.max_new_tokens <= model.config.context for x in sequences)
+    require(fits, "Beam search cannot go past the model's context. Use a shorter prompt or fewer new tokens.")
+    limit = np.array([x.max_new_tokens for x in sequences], np.int32)
+    max_steps = padded_length(limit.max(), 32)
+    state = prefill(model, sequences)
+    best = search(model, config, state, limit, np.float32(length_penalty), should_stop, num_beams, max_steps)
+    copy_to_host(best, sequences, config)
 
 
-@functools.partial(jax.jit, static_argnames=("width", "room", "stops"))
+@partial(jax.jit, static_argnames=("num_beams", "max_steps"))
 def search(
-    model: GPT, rules: Rules, state: State, limit: Array, length_penalty: Array, width: int, room: int, stops: StopTexts
-) -> State:
+    model: GPT,
+    config: DecodingConfig,
+    state: State,
+    limit: Int[Array, "batch"],
+    length_penalty: Array,
+    should_stop: Callable | None,
+    num_beams: int,
+    max_steps: int,
+) -> Hypotheses:
+    """Return the best finished hypothesis of each prompt. `limit` is each prompt's maximum number of new tokens."""
+
     def step(now: Search) -> Search:
-        new_tokens = now.new_tokens + 1
-        logits, tree = now.tree.feed(model, now.live.tokens, now.live.length)  # the model, on each one's last token
-        grown, parents, token = grow(rules, now.live, jax.nn.log_softmax(logits))
+        num_new = now.num_new + 1
 
-        # A hypothesis that ends, or reaches the limit, is finished if it is among the `width` best candidates.
-        ends = rules.is_end(token) | stops.found(grown.tokens, grown.length, new_tokens)
-        is_last = new_tokens == limit
-        retires = (ends | is_last[:, None]) & (jnp.arange(token.shape[1]) < width) & ~now.done[:, None]
-        final_score = grown.score / new_tokens**length_penalty
-        finished = retire(now.finished, grown._replace(score=jnp.where(retires, final_score, -jnp.inf)))
+        # 1. Extend the live hypotheses.
+        logits, cache = now.cache.feed(model, now.live)
+        candidates, parents, token = extend(config, now.live, jax.nn.log_softmax(logits))
 
-        score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, grown.score), width)
-        live = grown.take(kept)._replace(score=score)
-        # Stop once the best live hypothesis, if it ended here, would not beat the worst of `width` finished ones.
-        is_hopeless = score[:, 0] / new_tokens**length_penalty <= finished.score[:, -1]
-        tree = tree.follow(jnp.take_along_axis(parents, kept, axis=1))  # each inherits its parent's part of the cache
-        return Search(live, finished, now.done | is_hopeless | is_last, new_tokens, tree)
+        # 2. A candidate finishes if it ends or reaches the limit, provided that it is among the `num_beams` best.
+        ends = config.is_end(token)
+        if should_stop is not None:
+            ends |= should_stop(candidates.tokens, candidates.length, num_new)
+        at_limit = num_new == limit
+        finishes = (ends | at_limit[:, None]) & (jnp.arange(token.shape[1]) < num_beams) & ~now.done[:, None]
+        final_score = jnp.where(finishes, candidates.score / num_new**length_penalty, -jnp.inf)
+        finished = keep_best(now.finished, candidates._replace(score=final_score))
 
-    tokens, logprobs, length = (jnp.repeat(x[:, None], width, 1) for x in (state.tokens, state.logprobs, state.length))
-    none = Hypotheses(tokens, logprobs, length, jnp.full(length.shape, -jnp.inf, jnp.float32))
-    prompt = none._replace(score=none.score.at[:, 0].set(0))  # at first, the one live hypothesis is the prompt
-    first = Search(prompt, none, limit == 0, jnp.int32(0), Tree.of(state, width, room))
-    finished = repeat_while(lambda now: ~now.done.all(), step, first).finished
+        # 3. The best candidates that have not ended stay alive. Each inherits its parent's slots in the cache.
+        score, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, candidates.score), num_beams)
+        live = candidates.take(kept)._replace(score=score)
+        parents = jnp.take_along_axis(parents, kept, axis=1)
+        cache = cache._replace(mask=jnp.take_along_axis(cache.mask, parents[..., None], axis=1))
 
+        # Stop early when the best live hypothesis, if it ended now, would not beat the worst finished hypothesis.
+        cannot_improve = score[:, 0] / num_new**length_penalty <= finished.score[:, -1]
+        return Search(live, finished, now.done | cannot_improve | at_limit, num_new, cache)
+
+    # At the start nothing has finished, and the only live hypothesis is the prompt itself, with a score of 0.
+    copies = [jnp.repeat(x[:, None], num_beams, axis=1) for x in (state.tokens, state.logprobs, state.length)]
+    empty = Hypotheses(*copies, jnp.full(copies[-1].shape, -jnp.inf, jnp.float32))  # type: ignore[call-arg]
+    live = empty._replace(score=empty.score.at[:, 0].set(0))
+
+    # Prefill left room for one hypothesis, so add slots for the others. All of them attend to the prompt. The first
+    # step feeds the prompt's last token again, so that token's slot counts as empty.
+    caches = add_slots(state.caches, (num_beams - 1) * max_steps)
+    next_slot = state.length[:, None, None] - 1
+    mask = jnp.repeat(jnp.arange(caches[0].k.shape[2]) < next_slot, num_beams, axis=1)
+
+    start = Search(live, empty, limit == 0, jnp.int32(0), BeamCache(caches, mask, next_slot))
+    finished = model.kernels.while_loop(lambda now: ~now.done.all(), step, start).finished
     tokens, logprobs, length, score = (x[:, 0] for x in finished)
-    # Only a model whose logits are NaN finishes none. It gets one token of NaN, which the host reports.
+
+    # If the logits were NaN, no hypothesis has finished. Return one token with a NaN, so that `copy_to_host` raises.
     logprobs = jnp.where(jnp.isfinite(score)[:, None], logprobs, jnp.nan)
-    return state._replace(tokens=tokens, logprobs=logprobs, length=jnp.maximum(length, state.length + 1), caches=[])
+    return Hypotheses(tokens, logprobs, jnp.maximum(length, state.length + 1), score)
 
 
-def grow(rules: Rules, live: Hypotheses, logprobs: Float[Array, "hypotheses vocab"]) -> tuple[Hypotheses, Array, Array]:
-    """The best ways to add one token to a live hypothesis, with the parent and the new token of each."""
-    batch, width, time = live.tokens.shape
-    totals = live.score.reshape(-1, 1) + rules.penalize(logprobs, live.tokens.reshape(-1, time), live.length.ravel())
-    count = (1 + len(rules.ends)) * width  # so that `width` go on, even if every parent also takes each end token
+def extend(
+    config: DecodingConfig, live: Hypotheses, logprobs: Float[Array, "batch beams vocab"]
+) -> tuple[Hypotheses, Array, Array]:
+    """Return the best one-token extensions of the live hypotheses, with the parent and the new token of each."""
+    batch, num_beams, time = live.tokens.shape
+    flat = logprobs.reshape(batch * num_beams, -1)  # the penalties treat each hypothesis as a separate sequence
+    totals = live.score.reshape(-1, 1) + apply_penalties(
+        config, flat, live.tokens.reshape(-1, time), live.length.ravel()
+    )
+
+    # Take enough candidates that `num_beams` remain, even if every hypothesis is extended by every end token.
+    count = (1 + max(1, len(config.end_tokens))) * num_beams
     score, index = jax.lax.top_k(totals.reshape(batch, -1), count)
-    parents, token = jnp.divmod(index, totals.shape[1])
-    logprob = logprobs.reshape(batch, width, -1)[jnp.arange(batch)[:, None], parents, token]
+    parents, token = jnp.divmod(index, totals.shape[1])  # index = parent · vocab_size + token
+    logprob = logprobs[jnp.arange(batch)[:, None], parents, token]
 
-    grown = live.take(parents)
-    is_new = jnp.arange(time) == grown.length[..., None]
-    tokens = jnp.where(is_new, token[..., None], grown.tokens)
-    logprobs = jnp.where(is_new, logprob[..., None], grown.logprobs)
-    return Hypotheses(tokens, logprobs, grown.length + 1, score), parents, token
+    # Copy each parent, and write the new token after its last one.
+    copied = live.take(parents)
+    is_new = jnp.arange(time) == copied.length[..., None]
+    tokens = jnp.where(is_new, token[..., None], copied.tokens)
+    logprobs = jnp.where(is_new, logprob[..., None], copied.logprobs)
+    return Hypotheses(tokens, logprobs, copied.length + 1, score), parents, token
 
 
-def retire(finished: Hypotheses, newly: Hypotheses) -> Hypotheses:
-    """The best of both, as many as were kept before."""
-    both = jax.tree.map(lambda old, new: jnp.concatenate([old, new], axis=1), finished, newly)
-    return both.take(jax.lax.top_k(both.score, finished.score.shape[1])[1])
+def keep_best(finished: Hypotheses, new: Hypotheses) -> Hypotheses:
+    """Merge two sets of hypotheses, and keep the best. The result has the same size as `finished`."""
+    both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), finished, new)
+    _, best = jax.lax.top_k(both.score, finished.score.shape[1])
+    return both.take(best)

@@ -1,102 +1,116 @@
-"""The settings that define a model."""
+"""The hyperparameters of the model and of training. nanoGPT's names are given in parentheses."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from minillm.errors import check_choice, check_range, require
+from .errors import require
 
 POSITIONS = ("rope", "sinusoidal", "learned")
 BLOCKS = ("gpt2", "llama")
-DTYPES = ("float32", "bfloat16", "int8")  # the last cannot train
 FUTURE_INPUTS = ("all", "last")
-MAX_CONTEXT = 2**16
-RANGES: dict[str, tuple[float, float]] = {
-    "vocab_size": (2, 2**22),
-    "context": (1, MAX_CONTEXT),
-    "layers": (1, 256),
-    "heads": (1, 1024),
-    "width": (1, 2**16),
-    "dropout": (0.0, 0.99),
-    "embedding_std": (1e-6, 100.0),
-    "kv_heads": (1, 1024),
-    "mlp_width": (1, 2**18),
-    "rope_base": (1.0, 1e12),
-    "norm_epsilon": (1e-12, 1.0),
-}
-MAX_LOOKAHEAD = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class FutureConfig:
-    layers: int = 1  # with 0 there are only heads, which leave the next token's logits as they were
-    input: str = "all"  # "last" is the control that reads only the last layer
-    lookahead: int = 1  # tokens predicted at each position, the next one included
-    drafts_only: bool = False  # heads that guess what a frozen model will say
-
-    def __post_init__(self) -> None:
-        require(not (self.drafts_only and self.layers), "--drafts-only adds heads and no blocks. Drop --future-layers.")
-        require(self.layers or self.lookahead > 1, "Heads with no --future-layers need a --lookahead of 2 or more.")
-        check_range("future_layers", self.layers, 0, RANGES["layers"][1])
-        check_choice("future_input", self.input, FUTURE_INPUTS)
-        check_range("lookahead", self.lookahead, 1, MAX_LOOKAHEAD)
+OPTIMIZERS = ("muon", "adamw")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    vocab_size: int = 257
-    context: int = 64
-    layers: int = 2
-    heads: int = 4
-    width: int = 128
-    positions: str = "rope"
-    dropout: float = 0.0  # of the embedding and of what each block adds
-    attention_dropout: bool = False  # of attention's weights too, which rules out a GPU's fused kernel
-    untied: bool = False  # an LM head of its own, instead of the token embedding
-    embedding_std: float = 0.02  # of a new token embedding
-    future: FutureConfig | None = None
-    block: str = "gpt2"
-    kv_heads: int | None = None  # fewer than `heads` is grouped-query attention (GQA); None is as many
-    mlp_width: int | None = None  # None is the block's usual one
-    rope_base: float = 10000.0
-    norm_epsilon: float = 1e-5
-    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3's: factor, low, high, original context
-    # These two choose how to compute, not what, so checkpoints leave them out.
-    dtype: str = "float32"  # of the matrix products; training keeps float32 weights
-    plain: bool = False  # take every formula whole, and no faster branch beside it
+    """The architecture. The defaults describe a very small GPT-2 with rotary positions."""
+
+    vocab_size: int = 257  # enough for the 256 bytes and an end-of-text token
+    context: int = 64  # the maximum sequence length (block_size)
+    layers: int = 2  # the number of transformer blocks (n_layer)
+    heads: int = 4  # the number of attention heads in each block (n_head)
+    width: int = 128  # the embedding dimension (n_embd)
+    positions: str = "rope"  # the positional encoding, one of POSITIONS
+    dropout: float = 0.0  # applied to the embeddings, and to the outputs of attention and the MLP
+    attention_dropout: bool = False  # also apply dropout to the attention weights, as GPT-2 does
+    untied: bool = False  # give the LM head its own matrix instead of reusing the token embedding
+    embedding_std: float = 0.02  # the standard deviation of the initial token embedding
+    future: "FutureConfig | None" = None  # optional additions to the GPT; see below
+    block: str = "gpt2"  # "llama" uses RMSNorm, SwiGLU and no biases
+    kv_heads: int | None = None  # fewer than `heads` gives grouped-query attention; None means `heads`
+    mlp_width: int | None = None  # the hidden dimension of the MLP; None means the default of `mlp_dim`
+    rope_base: float = 10000.0  # a larger base makes RoPE rotate more slowly
+    norm_epsilon: float = 1e-5  # added to the variance in each norm, to avoid dividing by zero
+    rope_scaling: tuple[float, float, float, int] | None = None  # only for Llama 3; see positions.py
+    dtype: str = "float32"  # the precision of matmuls: "float32" or "bfloat16". It is not saved in checkpoints.
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, list):  # as JSON has it
-                object.__setattr__(self, name, tuple(value))
-            require(value is not None or getattr(ModelConfig, name) is None, f"A model's {name} must be set.")
-            if name in RANGES:
-                check_range(name, value, *RANGES[name])
-        check_choice("positions", self.positions, POSITIONS)
-        check_choice("block", self.block, BLOCKS)
-        check_choice("dtype", self.dtype, DTYPES)
-        require(self.width % self.heads == 0, f"--width {self.width} must be a multiple of --heads {self.heads}.")
-        require(self.heads % self.num_kv_heads == 0, f"--kv-heads {self.kv_heads} must divide --heads {self.heads}.")
-        require(self.positions == "rope" or self.rope_base == 10000, "--rope-base needs --positions rope.")
-        require(
-            self.positions != "rope" or self.head_dim % 2 == 0,
-            f"RoPE turns pairs of numbers, so --width divided by --heads must be even, not {self.head_dim}.",
-        )
+        require(self.positions in POSITIONS, f"`positions` must be one of {POSITIONS}, not {self.positions!r}.")
+        require(self.block in BLOCKS, f"`block` must be one of {BLOCKS}, not {self.block!r}.")
+        require(self.width % self.heads == 0, f"`width` {self.width} must be a multiple of `heads` {self.heads}.")
+        require(self.heads % self.num_kv_heads == 0, f"`kv_heads` {self.kv_heads} must divide `heads` {self.heads}.")
+        if self.positions == "rope":
+            require(self.head_dim % 2 == 0, f"RoPE needs `width` divided by `heads` to be even, not {self.head_dim}.")
+        else:
+            require(self.rope_base == 10000, "`rope_base` needs `positions` rope.")
 
     @property
     def head_dim(self) -> int:
+        """The dimension of each attention head."""
         return self.width // self.heads
 
     @property
     def num_kv_heads(self) -> int:
+        """The number of key and value heads."""
         return self.kv_heads or self.heads
 
     @property
     def mlp_dim(self) -> int:
-        """The MLP's. With SwiGLU it has three matrices for GPT-2's two, so it is two thirds as wide, rounded up."""
+        """The hidden dimension of the MLP."""
+        if self.mlp_width:
+            return self.mlp_width
+        if self.block == "gpt2":
+            return 4 * self.width
+        # Llama's MLP has three matrices instead of two, so 8/3 × width gives the same number of parameters.
         multiple = 256 if self.width >= 2048 else 32
-        usual = 4 * self.width if self.block == "gpt2" else math.ceil(8 * self.width / 3 / multiple) * multiple
-        return self.mlp_width or usual
+        return math.ceil(8 * self.width / 3 / multiple) * multiple
 
     @property
     def lookahead(self) -> int:
+        """The number of tokens predicted at each position. An ordinary GPT predicts one."""
         return self.future.lookahead if self.future else 1
+
+    @property
+    def kernels(self) -> Any:
+        """The low-level operations that the model uses. A subclass of ModelConfig can return faster versions."""
+        from .kernels import Kernels  # imported here, so that reading a config does not load JAX
+
+        return Kernels(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """The settings of the optimizer and of the learning rate schedule."""
+
+    steps: int  # the number of optimizer steps (max_iters)
+    learning_rate: float = 0.01  # the peak learning rate
+    warm_up: float = 0.05  # the fraction of the steps, at the start, in which the learning rate rises
+    decay: float = 0.6  # the fraction of the steps, at the end, in which the learning rate falls
+    optimizer: str = "muon"  # one of OPTIMIZERS
+    weight_decay: float = 0.1  # applied to matrices and embeddings, but not to biases and norms
+    clip: float = 1.0  # the maximum norm of the gradient (grad_clip); 0 turns clipping off
+    embedding_rate: float = 1.0  # a multiplier on the learning rate of the token embedding
+    seed: int = 0  # the random seed of dropout
+
+    def __post_init__(self) -> None:
+        require(self.optimizer in OPTIMIZERS, f"`optimizer` must be one of {OPTIMIZERS}, not {self.optimizer!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FutureConfig:
+    """Two optional additions to the GPT, which you can skip on a first reading.
+
+    The future encoder (future.py) runs more blocks on a mix of all the layers' hidden states.
+    The look-ahead heads (heads.py) predict tokens beyond the next one.
+    """
+
+    layers: int = 1  # the number of blocks in the future encoder; 0 means look-ahead heads and no encoder
+    input: str = "all"  # the layers that are mixed; "last" is an ablation that uses only the last layer
+    lookahead: int = 1  # the number of tokens predicted at each position, including the next token
+    drafts_only: bool = False  # the heads imitate a frozen model, to draft tokens for speculative decoding
+
+    def __post_init__(self) -> None:
+        require(self.input in FUTURE_INPUTS, f"`input` must be one of {FUTURE_INPUTS}, not {self.input!r}.")
+        require(not (self.drafts_only and self.layers), "`drafts_only` adds only heads, so `layers` must be 0.")
+        require(self.layers or self.lookahead > 1, "With 0 `layers`, `lookahead` must be 2 or more.")

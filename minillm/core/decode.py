@@ -1,146 +1,184 @@
-"""What the compiled loop carries, and its bookkeeping: padding, the sliding window, and a model that takes no cache.
+"""Generating tokens, in two phases.
 
-Rows are padded on the right. Padding lands in places that are overwritten before any query can see them, so there is
-no pad token and no padding mask.
+1. Prefill runs the model once on the whole prompt, to fill the KV caches.
+2. Each step then runs the model on the last token only, and appends the token that it chooses.
+
+The steps run inside one compiled loop, so Python is not involved between tokens. The loop works on a `State`, which
+holds a batch of sequences as arrays of fixed shapes on the device. Whenever the loop pauses, the new tokens are copied
+to ordinary Python lists, in one `Sequence` for each prompt.
+
+Shorter sequences are padded on the right. A token attends only to earlier positions, and each padding slot is
+overwritten before any token can attend to it. So there is no need for a pad token or a padding mask.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from minillm.core.gpt import GPT
-from minillm.core.layers import Activations, KVCache
-from minillm.core.penalties import History, Lengths, Scores
-from minillm.errors import NotFinite
-from minillm.fast.weight_layout import works_from_a_cache
-from minillm.generation.rules import Rules
-from minillm.generation.texts import Text
-from minillm.system import hardware
-from minillm.system.devices import padded
-from minillm.system.progress import log
-
-T = TypeVar("T")
+from .errors import NotFinite, require
+from .gpt import GPT
+from .kernels import padded_length
+from .kv_cache import KVCache, add_slots
+from .layers import Activations
+from .penalties import Lengths, Scores, Tokens
+from .sampling import DecodingConfig, choose_token
 
 
-def window_start(length: int, context: int) -> int:
-    """The first token that the model sees when it extends `length` tokens.
+class Sequence:
+    """One prompt, and the tokens that have been generated for it. A subclass can also stop at a given text."""
 
-    Each slide reads the window anew, so it moves a quarter of the context at a time. It depends on the length alone,
-    so a row's result does not depend on its batch.
-    """
-    hop = max(1, context // 4)
-    return -(-max(0, length - context) // hop) * hop
+    def __init__(self, prompt: list[int], max_new_tokens: int):
+        require(len(prompt), "A prompt needs at least one token, such as the end-of-text token.")
+        self.prompt, self.max_new_tokens = list(prompt), max_new_tokens
+        self.capacity = max_new_tokens  # the number of new tokens that the next prefill makes room for
+        self.tokens: list[int] = []  # the generated tokens, without an end token
+        self.logprob = 0.0  # their total log-probability
+        self.finish = None if max_new_tokens else "length"  # why it has finished: "end" (an end token) or "length"
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    def append(self, token: int, logprob: float, is_end: bool) -> None:
+        if is_end:
+            self.finish = "end"
+            return
+        self.tokens.append(token)
+        self.logprob += logprob
+        if len(self.tokens) == self.max_new_tokens:
+            self.finish = "length"
 
 
-class State(NamedTuple):
-    tokens: History
-    logprobs: Float[Array, "batch time"]  # of each new token, under the unfiltered model
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """The variables of the compiled loop."""
+
+    tokens: Tokens  # each prompt, followed by its generated tokens and then padding
+    logprobs: Float[Array, "batch time"]  # the log-probability of each generated token, before penalties and filters
     length: Lengths
-    until: Lengths  # a row goes on while it is shorter than this, which its end sets to 0
-    passes: Int[Array, "batch"]  # of the model, when speculating
-    drafts: Int[Array, "batch drafts"]  # guesses at the next tokens, when speculating
-    start: Int[Array, "batch"]  # where in `tokens` the window begins: a position is a place in `tokens` minus this
-    caches: list[KVCache]  # empty for a model that cannot use any
-
-    @classmethod
-    def of(cls, texts: list[Text], context: int, drafts: int = 0) -> "State":
-        """With empty caches."""
-        tokens = np.zeros((len(texts), _columns(texts)), np.int32)
-        for row, text in zip(tokens, texts, strict=True):
-            row[: text.length] = text.ids + text.tokens
-        length, start = np.array([(text.length, window_start(text.length, context)) for text in texts], np.int32).T
-        guesses = np.zeros((len(texts), drafts), np.int32)
-        arrays = tokens, np.zeros(tokens.shape, np.float32), length, length, 0 * length, guesses, start
-        return cls._make([*jax.device_put([np.copy(x) for x in arrays]), []])  # copies, as the loop writes in place
+    max_length: Lengths  # a sequence is extended while it is shorter than this; an end token sets it to 0
+    start: Int[Array, "batch"]  # the index of the first token in the context window; see `window_start`
+    caches: list[KVCache]
 
     @property
     def active(self) -> Bool[Array, "batch"]:
-        return self.length < self.until
+        return self.length < self.max_length
 
-    def window(self, context: int) -> np.ndarray:
-        """The tokens that the model is to see now, padded to one of a few lengths."""
-        tokens, length, start = map(np.asarray, (self.tokens, self.length, self.start))
-        places = start[:, None] + np.arange(min(context, padded((length - start).max(), 32)))
-        return np.take_along_axis(tokens, np.minimum(places, tokens.shape[1] - 1), axis=1)
+    @property
+    def last_token(self) -> Int[Array, "batch 1"]:
+        return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)
 
-    def is_outgrown(self, texts: list[Text], context: int) -> bool:
-        """Whether some text has reached the end of its window, or of its row."""
-        ends = zip(texts, self._ends(context), strict=True)
-        return any(text.length >= end and not text.finish for text, end in ends)
+    def feed(self, model: GPT, tokens: Tokens) -> tuple[Activations, Self]:
+        """Run the model on `tokens`, which start at each sequence's last token, and add them to the KV caches."""
+        positions = (self.length - 1 - self.start)[:, None] + jnp.arange(tokens.shape[1])
+        activations, caches = model.forward(tokens, positions, self.caches)
+        return activations, replace(self, caches=caches)
 
-    def _ends(self, context: int) -> np.ndarray:
-        return np.minimum(np.asarray(self.start) + context + 1, self.tokens.shape[1])
-
-    def going_on(self, texts: list[Text], context: int, passes: int) -> "State":
-        """For about so many more passes of the model, unless a limit comes first."""
-        tokens = passes * (1 + self.drafts.shape[1])
-        wanted = [0 if text.finish else min(text.length + tokens, len(text.ids) + text.limit) for text in texts]
-        until = np.minimum(wanted, self._ends(context)).astype(np.int32)
-        return self._replace(until=jax.device_put(until), passes=jax.device_put(0 * until))
-
-    def feed(self, model: GPT) -> tuple[Activations, "State"]:
-        """Run the model on each row's last token, and on its drafts if it has any."""
-        last = self.length[:, None] - 1
-        tokens = jnp.concatenate([jnp.take_along_axis(self.tokens, last, axis=1), self.drafts], axis=1)
-        places = last + jnp.arange(tokens.shape[1])
-        if not self.caches:
-            history = self.tokens.at[jnp.arange(len(tokens))[:, None], places].set(tokens, mode="drop")
-            return without_cache(model, history, self.start[:, None], places), self
-        activations, caches = model.forward(tokens, places - self.start[:, None], self.caches)
-        return activations, self._replace(caches=caches)
-
-    def append(self, rules: Rules, token: Array, logits: Scores, active: Bool[Array, "batch"]) -> "State":
+    def append(self, config: DecodingConfig, token: Array, logits: Scores, active: Bool[Array, "batch"]) -> Self:
+        """Append a token to each active sequence, and leave the others unchanged."""
         rows = jnp.arange(len(token))
-        place = jnp.where(active, self.length, self.tokens.shape[1])  # a write past the end is dropped
+        column = jnp.where(active, self.length, self.tokens.shape[1])  # a write past the end is dropped
         logprob = logits[rows, token] - jax.nn.logsumexp(logits, -1)
-        return self._replace(
-            tokens=self.tokens.at[rows, place].set(token, mode="drop"),
-            logprobs=self.logprobs.at[rows, place].set(logprob, mode="drop"),
+        return replace(
+            self,
+            tokens=self.tokens.at[rows, column].set(token, mode="drop"),
+            logprobs=self.logprobs.at[rows, column].set(logprob, mode="drop"),
             length=self.length + active,
-            until=jnp.where(active & rules.is_end(token), 0, self.until),
+            max_length=jnp.where(active & config.is_end(token), 0, self.max_length),
         )
 
-    def hand_over(self, texts: list[Text]) -> None:
-        """Add the new tokens to the texts."""
-        rows = map(np.array, (self.tokens, self.logprobs, self.length, self.passes))
-        for text, tokens, logprobs, end, passes in zip(texts, *rows, strict=True):
-            if not text.finish:
-                new = slice(text.length, end)
-                if np.isnan(logprobs[new]).any():
-                    raise NotFinite
-                text.passes += int(passes)
-                for token, logprob in zip(tokens[new].tolist(), logprobs[new].tolist(), strict=True):
-                    text.add(token, logprob)
+
+def generate(model: GPT, prompts: list[list[int]], max_new_tokens: int, config: DecodingConfig) -> list[list[int]]:
+    """Continue each prompt until an end token or `max_new_tokens`, and return the new tokens."""
+    sequences = [Sequence(prompt, max_new_tokens) for prompt in prompts]
+    for _ in decode(model, sequences, config, run_steps, pause_every=max_new_tokens):
+        pass
+    return [sequence.tokens for sequence in sequences]
 
 
-def _columns(texts: list[Text]) -> int:
-    """Every step reads a KV cache as long as a row. So a text with little room gets more by doubling."""
-    room = max(min(text.limit, max(text.room, 2 * len(text.tokens))) for text in texts)
-    return padded(max(len(text.ids) for text in texts), 32) + padded(room, 32)
+def decode(model: GPT, sequences: list, config: DecodingConfig, run: Callable, pause_every: int) -> Iterator[None]:
+    """Extend the sequences until all have finished. `run` is `run_steps`, or a variant such as speculative decoding.
+
+    It yields after at most `pause_every` tokens, so that the caller can print the text as it is generated.
+    """
+    state, room = None, np.zeros(len(sequences))  # `room` is the length that each sequence can reach in this state
+    while not all(sequence.finish for sequence in sequences):
+        # Prefill at the start, and again when a sequence has used up its room, so that its window must slide.
+        if state is None or any(x.length >= most and not x.finish for x, most in zip(sequences, room, strict=True)):
+            state = prefill(model, sequences)
+            room = np.minimum(np.array(state.start) + model.config.context + 1, state.tokens.shape[1])
+        wanted = [0 if x.finish else min(x.length + pause_every, len(x.prompt) + x.max_new_tokens) for x in sequences]
+        state = replace(state, max_length=jax.device_put(np.minimum(wanted, room).astype(np.int32)))
+        state = run(model, config, state)
+        copy_to_host(state, sequences, config)
+        yield
 
 
-def can_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
-    if not (works := works_from_a_cache(model, padded(max(text.length + text.limit for text in texts), 64), tree)):
-        log.warning("This model gives other results from a KV cache, so each step reads the whole window.")
-    return works
+def step(model: GPT, config: DecodingConfig, state: State) -> State:
+    """Generate one token for each active sequence."""
+    activations, state = state.feed(model, state.last_token)
+    logits = model.logits(activations.features[:, 0])
+    token = choose_token(config, logits, state.tokens, state.length)
+    return state.append(config, token, logits, state.active)
 
 
-def without_cache(model: GPT, history: History, start: ArrayLike, places: Int[Array, "batch time"]) -> Activations:
-    """What the model computes at `places`, from the whole window."""
-    window = jnp.arange(min(model.config.context, history.shape[1]))[None] + start
-    return at_times(model.forward(jnp.take_along_axis(history, window, axis=1, mode="clip"))[0], places - start)
+@partial(jax.jit, donate_argnames="state")  # donating lets the compiled code reuse the memory of the old state
+def run_steps(model: GPT, config: DecodingConfig, state: State, custom_step: Callable | None = None) -> State:
+    """The compiled loop: repeat `step` while any sequence is active."""
+    body = partial(custom_step or step, model, config)
+    return model.kernels.while_loop(lambda state: state.active.any(), body, state)
 
 
-def at_times(activations: Activations, times: Int[Array, "batch time"]) -> Activations:
-    return jax.tree.map(lambda x: jnp.take_along_axis(x, times[..., None], axis=1, mode="clip"), activations)
+def prefill(model: GPT, sequences: list) -> State:
+    """Put the sequences into arrays, and fill the KV caches. The first step then feeds the last token again."""
+    context = model.config.context
+    longest_prompt, capacity = max(len(x.prompt) for x in sequences), max(x.capacity for x in sequences)
+    columns = padded_length(longest_prompt, 32) + padded_length(capacity, 32)
+    tokens = np.array([np.pad(x.prompt + x.tokens, (0, columns - x.length)) for x in sequences], np.int32)
+    length = np.array([x.length for x in sequences], np.int32)
+    start = np.array([window_start(x.length, context) for x in sequences], np.int32)
+
+    # The model reads tokens[start:length] of each sequence, padded to a common size.
+    size = min(context, padded_length((length - start).max(), 32))
+    window = np.take_along_axis(tokens, np.minimum(start[:, None] + np.arange(size), columns - 1), axis=1)
+    caches = fill_caches(model, window, min(context, columns))
+    logprobs, max_length = np.zeros(tokens.shape, np.float32), np.zeros_like(length)
+    return jax.device_put(State(tokens, logprobs, length, max_length, start, caches))  # type: ignore[arg-type]
 
 
-def repeat_while(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`, for a `step` that leaves finished rows alone, so the condition may be tested less often."""
-    if (steps := hardware.steps_between_checks()) == 1:
-        return jax.lax.while_loop(unfinished, step, state)
-    return jax.lax.while_loop(unfinished, lambda now: jax.lax.fori_loop(0, steps, lambda _, s: step(s), now), state)
+@partial(jax.jit, static_argnames="slots")
+def fill_caches(model: GPT, tokens: Tokens, slots: int) -> list[KVCache]:
+    """Compute the keys and values of `tokens`, in caches that have `slots` slots in total."""
+    _, caches = model.forward(tokens)
+    return add_slots(caches, slots - tokens.shape[1])
+
+
+def window_start(length: int, context: int) -> int:
+    """Return the index of the first token that the model sees, when it continues a sequence of this length.
+
+    Once a sequence is longer than the context, its oldest tokens are dropped, as in nanoGPT. That changes every
+    position, so the caches must be filled again. To do that rarely, the window jumps a quarter of the context at once.
+    """
+    jump = max(1, context // 4)
+    excess = max(0, length - context)
+    return (excess + jump - 1) // jump * jump  # the excess, rounded up to whole jumps
+
+
+def copy_to_host(state: Any, sequences: list, config: DecodingConfig) -> None:
+    """Append the tokens that the compiled loop has generated to their sequences."""
+    arrays = map(np.array, (state.tokens, state.logprobs, state.length))
+    for sequence, tokens, logprobs, length in zip(sequences, *arrays, strict=True):
+        new = slice(sequence.length, length)
+        for token, logprob in zip(tokens[new].tolist(), logprobs[new].tolist(), strict=True):
+            if sequence.finish:
+                break
+            if np.isnan(logprob):  # compiled code cannot raise errors, and would go on choosing token 0
+                raise NotFinite
+            sequence.append(token, logprob, token in config.end_tokens)

@@ -1,13 +1,15 @@
-"""The future encoder: mix every layer's hidden state, run more blocks on the mix, and add that to the final state.
+"""The future encoder: mix the hidden states of all layers, run more blocks on the mix, and add that to the output.
 
-An ordinary GPT predicts from its last layer alone. With h_0 a token's embedding and h_l its state after block l, of L:
+An ordinary GPT predicts from its last layer alone. Let h_0 be a token's embedding, and h_l its hidden state after
+block l, for l from 1 to L. The encoder computes:
 
-    a        = softmax(query(standardize(h_L)))       each token's own weight on each layer
-    mix      = Σ a_l · gain_l ⊙ standardize(h_l)
-    features = ln_f(h_L) + fc_out(LN(blocks(mix)))    the LM head reads these, as it would ln_f(h_L)
+    a        = softmax(query(standardize(h_L)))       a weight for each layer, separately for each token
+    mix      = Σ a_l · gain_l ⊙ standardize(h_l)      gain_l is a learned vector, and ⊙ is the elementwise product
+    features = ln_f(h_L) + fc_out(norm(blocks(mix)))  the input of the LM head, instead of ln_f(h_L) alone
 
-Despite its name, it sees no later token. The name is from the extra prediction heads in heads.py, which guess further
-ahead from its result. docs/future.md has what reading all layers was found to give: little.
+Despite its name, the encoder is causal and predicts only the next token. The name comes from the look-ahead heads in
+heads.py, which can use its output to predict further ahead. In our experiments it gains about as much as one more
+ordinary block does.
 """
 
 from dataclasses import replace
@@ -17,44 +19,68 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from minillm.core.config import ModelConfig
-from minillm.core.layers import Activations, DropoutRng, Hidden, KVCache, Linear, Positions, fold_in, norm, standardize
+from .config import ModelConfig
+from .kv_cache import KVCache
+from .layers import Activations, DropoutRng, Hidden, Linear, fold_in, make_norm, standardize
+from .positions import Positions
 
-DepthWeights = Float[Array, "batch time depth"]
+DepthWeights = Float[Array, "batch time depth"]  # depth is the number of hidden states, layers + 1
 
 
 class FutureEncoder(nnx.Module):
-    """It follows the trunk, which is the GPT's own blocks. `mix` is a DepthMix, and `blocks` are like the trunk's."""
+    """Runs after the trunk, which is the GPT's own stack of blocks. `blocks` are ordinary transformer blocks."""
 
     def __init__(self, config: ModelConfig, mix: nnx.Module, blocks: list, rngs: nnx.Rngs):
         self.mix = mix
         self.h = nnx.List(blocks)
-        self.ln_f = norm(config)
-        self.fc_out = Linear(config.width, config.width, config, rngs, zero_init=True)  # so at first it adds nothing
+        self.ln_f = make_norm(config)
+        # This projection starts at zero, so adding an encoder to a trained model does not change its predictions.
+        self.fc_out = Linear(config.width, config.width, config, rngs, zero_init=True)
 
     def __call__(
-        self, trunk: Activations, filled: list[KVCache], positions: Positions, caches: list | None, rng: DropoutRng
+        self, trunk: Activations, new_caches: list[KVCache], positions: Positions, caches: list | None, rng: DropoutRng
     ) -> tuple[Activations, list[KVCache]]:
-        """`caches` has each block's KV cache, the trunk's first. `filled` has those that are already updated."""
+        """Continue `GPT.forward`. The encoder's KV caches come after the trunk's, in both `caches` and `new_caches`."""
         x, weights = self.mix(trunk.hidden_states)
         x = x.astype(trunk.hidden_states[-1].dtype)
         for index, block in enumerate(self.h):
-            x, cache = block(x, positions, caches[len(filled)] if caches else None, fold_in(rng, index))
-            filled = [*filled, cache]
+            x, cache = block(x, positions, caches[len(new_caches)] if caches else None, fold_in(rng, index))
+            new_caches = [*new_caches, cache]
         output = self.fc_out(self.ln_f(x))
-        return replace(trunk, features=trunk.features + output, depth_weights=weights, encoder_output=output), filled
+        return replace(
+            trunk, features=trunk.features + output, depth_weights=weights, encoder_output=output
+        ), new_caches
 
 
 class DepthMix(nnx.Module):
-    """Attention over depth, not time: each token weighs its own hidden states, and reads no other token's."""
+    """A weighted sum over the layers. Each token mixes its own hidden states, and reads no other token's."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.query = Linear(config.width, config.layers + 1, config, rngs, zero_init=True)  # at first, all weigh alike
+        # `query` gives a score to each layer. It starts at zero, so at first all the layers have the same weight.
+        self.query = Linear(config.width, config.layers + 1, config, rngs, zero_init=True)
         self.gain = nnx.Param(jnp.ones((config.layers + 1, config.width)), role="norm")
 
     def __call__(self, states: list[Array]) -> tuple[Hidden, DepthWeights]:
-        """`states` are the embedding and each block's output."""
-        states = [standardize(state) for state in states]  # their sizes differ a hundredfold in GPT-2
+        states = [standardize(state) for state in states]  # in GPT-2, their magnitudes differ by a factor of 100
         weights = jax.nn.softmax(self.query(states[-1]))
         mix = sum(weights[..., depth, None] * self.gain[depth] * state for depth, state in enumerate(states))
         return jnp.asarray(mix), weights
+
+
+# The two classes below are the ablations for `input="last"`. They measure what reading all the layers is worth.
+
+
+class LastLayer(nnx.Module):
+    """Replaces DepthMix, and puts all the weight on the last layer."""
+
+    def __call__(self, states: list[Array]) -> tuple[Hidden, DepthWeights]:
+        weights = jnp.zeros((*states[-1].shape[:2], len(states))).at[..., -1].set(1)
+        return standardize(states[-1]), weights
+
+
+class RepeatedLastLayer(DepthMix):
+    """Has the same parameters as DepthMix, but receives the last layer in place of every layer."""
+
+    def __call__(self, states: list[Array]) -> tuple[Hidden, DepthWeights]:
+        mix, _ = super().__call__([states[-1]] * len(states))
+        return mix, LastLayer()(states)[1]

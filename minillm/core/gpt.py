@@ -1,8 +1,14 @@
-"""The whole forward pass, from the top down: GPT, its block, attention and the MLP. The small parts are in layers.py.
+"""The forward pass, from the top down: the GPT, its transformer block, attention and the MLP.
 
-Attributes carry GPT-2's names, so its weights load as they are. Three helpers only choose how to round and what to
-store: read `matmul(a, b)` as a @ b, `to_compute_dtype(x)` as x, and `remat(f, x)` as f(x). JAX has no global seed, so
-dropout is handed one, `rng`, and `fold_in` derives another for each use: its numbers are only labels.
+Attribute names follow GPT-2 (wte, h, c_attn, ln_f and so on), so GPT-2's weights load without renaming.
+
+Notes for readers who know PyTorch:
+
+- An `nnx.Module` is like a `torch.nn.Module`, and `__call__` takes the place of `forward`.
+- An annotation such as `Float[Array, "batch time width"]` documents the shape of an array.
+- JAX has no global random state. `rngs` supplies the random numbers that initialize the weights. `rng` supplies those
+  for dropout, and `rng=None` turns dropout off, like `model.eval()`.
+- `self.kernels` (kernels.py) only affects speed and rounding. Read `self.kernels.matmul(a, b)` as `a @ b`.
 """
 
 import math
@@ -13,30 +19,33 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from minillm.errors import require
-from minillm.core import inspection
-from minillm.fast import tiling
-from minillm.fast.kernels import matmul, remat, to_compute_dtype
-from minillm.core.config import ModelConfig
-from minillm.core.heads import build_future
-from minillm.core.layers import Activations, DropoutRng, Embedding, Hidden, KVCache, Linear, Mask, Positions
-from minillm.core.layers import dropout, fold_in, norm, positions_in, rope, sinusoids, token_ids
+from .config import ModelConfig
+from .errors import require
+from .heads import build_future
+from .kv_cache import KVCache, Mask, positions_from_mask
+from .layers import Activations, DropoutRng, Embedding, Hidden, Linear, check_token_ids, dropout, fold_in, make_norm
+from .positions import Positions, rope, sinusoids
 
 
 class GPT(nnx.Module):
+    """A decoder-only transformer language model."""
+
     def __init__(self, config: ModelConfig, *, key: Array):
+        """`key` is the seed of the initial weights, such as `jax.random.key(0)`."""
         rngs = nnx.Rngs(key)
-        self.config = config
-        self.wte = Embedding(config.vocab_size, config.width, rngs, config.embedding_std)  # tokens; wpe is positions
+        self.config, self.kernels = config, config.kernels
+        # The token embedding (wte) and, if positions are learned, the position embedding (wpe).
+        self.wte = Embedding(config.vocab_size, config.width, rngs, config.embedding_std)
         self.wpe = Embedding(config.context, config.width, rngs, std=0.01) if config.positions == "learned" else None
         self.h = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.ln_f = norm(config)
+        self.ln_f = make_norm(config)
+        # An untied LM head has a vector for each token, so it is stored as an embedding table.
         self.lm_head = Embedding(config.vocab_size, config.width, rngs) if config.untied else None
-        self.future = build_future(config, Block, rngs)  # None in an ordinary GPT; future.py has the encoder
+        self.future = build_future(config, Block, rngs)  # None in an ordinary GPT
 
     def __call__(self, tokens: Int[ArrayLike, "batch time"], *, key: Array | None = None) -> Array:
-        """Next-token logits, [batch, time, vocab]. A random `key` turns dropout on."""
-        tokens = token_ids(tokens, self.config.vocab_size)
+        """Return the next-token logits, [batch, time, vocab]. Passing a random `key` turns dropout on."""
+        tokens = check_token_ids(tokens, self.config.vocab_size)
         rng = None if key is None else jax.random.split(key, len(tokens))
         activations, _ = self.forward(tokens, None, None, rng)
         return self.logits(activations.features)
@@ -48,62 +57,61 @@ class GPT(nnx.Module):
         caches: list[KVCache] | None = None,
         rng: DropoutRng = None,
     ) -> tuple[Activations, list[KVCache]]:
-        """Everything short of the logits. With KV caches, `tokens` continue what those hold, at `positions`."""
+        """Run everything except the LM head. Return the hidden states, and the keys and values of each block.
+
+        Training leaves `positions` and `caches` as None. Decoding passes only the newest tokens, together with their
+        positions and the KV caches of the earlier tokens.
+        """
         config = self.config
         if positions is None:
             fits = self.wpe is None or tokens.shape[1] <= config.context
             require(fits, f"This model has learned {config.context} positions; give it no more tokens than that.")
             positions = jnp.arange(tokens.shape[1])[None]
 
+        # Embed the tokens and add their positions. RoPE adds nothing here, because it is applied inside attention.
         x = self.wte(tokens)
         if self.wpe is not None:
-            x = x + self.wpe(positions.clip(0, config.context - 1))  # padding may run past the last position
+            x = x + self.wpe(positions.clip(0, config.context - 1))  # padding tokens may lie past the last position
         elif config.positions == "sinusoidal":
-            x = x * math.sqrt(config.width) + sinusoids(positions, config.width)  # unscaled, they would drown x
-        x = dropout(to_compute_dtype(x, config), config.dropout, fold_in(rng, 0))
+            # The sinusoids have amplitude 1, so the much smaller embeddings are scaled up to match.
+            x = x * math.sqrt(config.width) + sinusoids(positions, config.width)
+        x = dropout(self.kernels.cast_activations(x), config.dropout, fold_in(rng, 0))
 
-        states, new_caches = [x], []
+        hidden_states, new_caches = [x], []
         for index, block in enumerate(self.h):
             x, cache = block(x, positions, caches[index] if caches else None, fold_in(rng, 1, index))
-            states.append(x)
+            hidden_states.append(x)
             new_caches.append(cache)
 
-        activations = Activations(hidden_states=states, features=self.ln_f(x.astype(jnp.float32)))
+        activations = Activations(hidden_states=hidden_states, features=self.ln_f(x.astype(jnp.float32)))
         if self.future is None:
             return activations, new_caches
         return self.future(activations, new_caches, positions, caches, fold_in(rng, 2))
 
     def logits(self, features: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
-        """The LM head: the dot product of a final hidden state with each token's vector."""
-        return matmul(features, self.output_matrix.T, self.config.dtype, transposed=True)  # a hint about memory
+        """The LM head: the dot product of each final hidden state with every token's vector."""
+        return self.kernels.matmul_transposed(features, self.output_matrix)
 
     @property
     def output_matrix(self) -> Any:
-        """[vocab, width]. Unless the LM head is untied, it is the token embedding."""
+        """The LM head's weights, [vocab, width]. With weight tying, the default, they are the token embedding."""
         return (self.wte if self.lm_head is None else self.lm_head).weight[...]
-
-    def inspect(self, tokens: Int[ArrayLike, "batch time"], *, attention: bool = True) -> Activations:
-        """Every hidden state, and each layer's attention weights."""
-        return inspection.inspect(self, token_ids(tokens, self.config.vocab_size), attention)
-
-    def lens(self, hidden_state: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
-        """The logit lens: what the model would predict if this were its last block's output."""
-        return self.logits(self.ln_f(hidden_state.astype(jnp.float32)))
 
 
 class Block(nnx.Module):
-    """Attention and the MLP each read the residual stream x through a norm, and add to it."""
+    """A pre-norm transformer block. Attention and the MLP each read the residual stream `x`, and add to it."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
         self.config = config
-        self.ln_1 = norm(config)
+        self.ln_1 = make_norm(config)
         self.attn = Attention(config, rngs)
-        self.ln_2 = norm(config)
+        self.ln_2 = make_norm(config)
         self.mlp = MLP(config, rngs)
 
     def __call__(
         self, x: Hidden, positions: Positions, cache: KVCache | None, rng: DropoutRng
     ) -> tuple[Hidden, KVCache]:
+        # fold_in gives each use of dropout its own random numbers. The integers 0, 1 and 2 are only labels.
         rate = self.config.dropout
         attended, cache = self.attn(self.ln_1(x), positions, cache, fold_in(rng, 0))
         x = x + dropout(attended, rate, fold_in(rng, 1))
@@ -112,10 +120,15 @@ class Block(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """Causal self-attention. With fewer heads of keys and values than of queries, it is grouped-query attention."""
+    """Causal multi-head self-attention.
+
+    If there are fewer key and value heads than query heads, several query heads share each key and value head. That is
+    grouped-query attention (GQA), which makes the KV cache smaller.
+    """
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        self.config = config
+        self.config, self.kernels = config, config.kernels
+        # One projection computes the queries, keys and values of all the heads.
         self.c_attn = Linear(config.width, (config.heads + 2 * config.num_kv_heads) * config.head_dim, config, rngs)
         self.c_proj = Linear(config.width, config.width, config, rngs, residual=True)
 
@@ -125,65 +138,75 @@ class Attention(nnx.Module):
         config = self.config
         batch, time, _ = x.shape
         qkv = self.c_attn(x).reshape(batch, time, -1, config.head_dim)
-        parts = jnp.split(qkv, [config.heads, config.heads + config.num_kv_heads], axis=2)
+        parts = jnp.split(qkv, [config.heads, config.heads + config.num_kv_heads], axis=2)  # split at these indices
         q, k, v = (part.swapaxes(1, 2) for part in parts)  # each is [batch, heads, time, head_dim]
         if config.positions == "rope":
             q = rope(q, positions[:, None], config.rope_base, config.rope_scaling)
             k = rope(k, positions[:, None], config.rope_base, config.rope_scaling)
 
-        if cache is None:  # the tokens see only each other
+        if cache is None:  # training or prefill: the tokens attend only to each other
             cache, mask = KVCache(k, v), None
-        else:
+        else:  # decoding: the new tokens also attend to the earlier tokens in the cache
             cache, mask = cache.update(k, v, positions)
         rng = fold_in(rng, 0) if config.dropout and config.attention_dropout else None
         heads = self.attend(q, cache.k, cache.v, mask, rng)
+
+        # Concatenate the heads, and apply the output projection.
         return self.c_proj(heads.swapaxes(1, 2).reshape(x.shape).astype(x.dtype)), cache
 
     def attend(self, q: Array, k: Array, v: Array, mask: Mask | None, rng: DropoutRng) -> Array:
-        """Training has no cache, and so no mask: each token sees itself and all before it."""
-        if mask is None:  # `formula` with a lower triangle for its mask, or a faster way that gives the same
-            return tiling.causal_attention(self, self.formula, self.config, q, k, v, rng)
+        """Apply `formula`. A mask of None stands for the causal mask, for which a faster kernel may exist."""
+        if mask is None:
+            return self.kernels.causal_attention(self, q, k, v, rng)
         return self.formula(q, k, v, mask, rng)
 
     def formula(self, q: Array, k: Array, v: Array, mask: Mask, rng: DropoutRng) -> Array:
-        """softmax(q·kᵀ / √head_dim) v. `q` may be a few tokens of many, so its rows are not its positions."""
-        config = self.config
+        """Scaled dot-product attention: softmax(q·kᵀ / √head_dim) · v."""
         batch, heads, time, head_dim = q.shape
-        grouped = batch, k.shape[1], -1  # [batch, kv_heads, rows]: heads that share keys and values stack their rows
+        # For GQA, the query heads that share a key head are stacked as extra rows: [batch, kv_heads, rows, ...].
+        # Without GQA, kv_heads equals heads, and all the reshapes in this method do nothing.
+        grouped = batch, k.shape[1], -1
         q = q.reshape(*grouped, head_dim).astype(jnp.float32)
-        scores = matmul(q / math.sqrt(head_dim), k.swapaxes(2, 3), config.dtype).reshape(batch, heads, time, -1)
-        scores = self.score_mod(scores, *positions_in(mask))
+        scores = self.kernels.matmul(q / math.sqrt(head_dim), k.swapaxes(2, 3))
+        scores = scores.reshape(batch, heads, time, -1)  # [batch, heads, queries, keys]
+        scores = self.score_mod(scores, *positions_from_mask(mask))
         probs = jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf))
-        probs = dropout(probs, config.dropout, rng)
-        return matmul(probs.reshape(*grouped, k.shape[2]), v, config.dtype).reshape(batch, heads, time, -1)
+        probs = dropout(probs, self.config.dropout, rng)
+        return self.kernels.matmul(probs.reshape(*grouped, k.shape[2]), v).reshape(batch, heads, time, -1)
 
     def score_mod(self, scores: Float[Array, "batch heads queries keys"], q_idx: Array, kv_idx: Array) -> Array:
-        """The place for ALiBi, a sliding window or a soft cap. The two positions broadcast against the scores."""
+        """A hook for variants such as ALiBi, a sliding window or a soft cap, as in PyTorch's FlexAttention.
+
+        `q_idx` and `kv_idx` are the positions of the queries and the keys. They broadcast against `scores`.
+        """
         return scores
 
 
 class MLP(nnx.Module):
-    """Widen each token's vector, bend it, and project it back. Nothing crosses between tokens here."""
+    """Position-wise feed-forward network: up-projection, activation, down-projection."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
-        gated = config.block == "llama"
+        gated = config.block == "llama"  # a gated activation takes two inputs for each output
+        self.kernels = config.kernels
         self.c_fc = Linear(config.width, (2 if gated else 1) * config.mlp_dim, config, rngs)
         self.activation = SwiGLU() if gated else GELU()
         self.c_proj = Linear(config.mlp_dim, config.width, config, rngs, residual=True)
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.c_proj(remat(self.activation, self.c_fc(x)))
+        x = self.c_fc(x)
+        x = self.kernels.apply(self.activation, x)  # self.activation(x)
+        return self.c_proj(x)
 
 
 class GELU(nnx.Module):
-    """GPT-2's activation: x·Φ(x), by way of tanh."""
+    """GPT-2's activation function, in its tanh approximation."""
 
     def __call__(self, x: Array) -> Array:
         return jax.nn.gelu(x, approximate=True)
 
 
 class SwiGLU(nnx.Module):
-    """Llama's activation: one half of the units gates the other."""
+    """Llama's activation function: one half of the input gates the other half."""
 
     def __call__(self, x: Array) -> Array:
         gate, up = jnp.split(x, 2, axis=-1)

@@ -1,40 +1,85 @@
-"""How many parameters a model has."""
+"""A model's parameters as a flat dictionary, like PyTorch's `state_dict`, and exact parameter counts.
+
+The optimizer and the checkpoint files work on this dictionary. The model object only gives it structure.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-from minillm.core.config import ModelConfig
-from minillm.core.gpt import GPT
-from minillm.errors import require
-from minillm.experiments.model_class import abstract_model, params_of, roles_of
+import jax
+from flax import nnx
 
-TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
+from .config import ModelConfig
+from .errors import require
+from .gpt import GPT
+
+Params = dict[str, Any]  # from a name such as "h.0.attn.c_attn.weight" to an array
+MATRICES = ("table", "matrix", "zero_init")  # the roles of the two-dimensional parameters
+
+
+def params_of(model: GPT) -> Params:
+    """Return the model's arrays by name."""
+    return {name: x.get_value() if isinstance(x, nnx.Variable) else x for name, x in named_leaves(model).items()}
+
+
+def with_params(model: GPT, params: Params) -> GPT:
+    """Return a copy of the model that holds these arrays instead of its own."""
+    return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in named_leaves(model)])
+
+
+def roles_of(model: GPT) -> dict[str, str]:
+    """Return the role of each array, which decides how the optimizer treats it.
+
+    table       an embedding, or an untied LM head
+    matrix      the weights of a linear layer
+    zero_init   the weights of a linear layer that starts at zero
+    norm        the gain or bias of a norm
+    bias        the bias of a linear layer
+    constant    an array that is not an `nnx.Param`, and is never trained
+    """
+
+    def role(leaf: Any) -> str:
+        if not isinstance(leaf, nnx.Param):
+            return "constant"
+        # A parameter that you add without a role gets one from its shape.
+        return leaf.get_metadata().get("role") or ("matrix" if leaf.get_value().ndim >= 2 else "bias")
+
+    return {name: role(leaf) for name, leaf in named_leaves(model).items()}
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Flatten a model, or any nested container, into a dictionary of its parameters and arrays by their paths."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in leaves
+        if not isinstance(leaf, nnx.Intermediate)  # a value recorded during a forward pass is not a weight
+    }
+
+
+def empty_model(config: ModelConfig) -> GPT:
+    """Build a model that has shapes in place of arrays, like PyTorch's meta device. It takes no memory."""
+    return jax.eval_shape(lambda: GPT(config, key=jax.random.key(0)))
 
 
 @dataclass(frozen=True)
 class ParameterCount:
     total: int
-    non_embedding: int  # without the token, position and output tables
-    future: int
-    estimate: int  # 12·L·D² + 2·V·D
-    groups: dict[str, int]
-    estimate_groups: dict[str, int]  # the estimate's share of each group, to show where the two differ
+    non_embedding: int  # the total without the token embedding, the position embedding and the LM head
+    future: int  # the parameters of the future encoder and the look-ahead heads
+    estimate: int  # the rule of thumb 12 · layers · width² + 2 · vocab_size · width
+    groups: dict[str, int]  # the exact count for each kind of parameter
+    estimate_groups: dict[str, int]  # the estimate for each kind, which shows where the rule of thumb is off
 
 
-def _group(path: list[str], role: str) -> str:
-    by_owner = TABLES | {"future": "future encoder"}
-    by_role = {"norm": "layer norms", "bias": "biases"}
-    by_place = "attention" if "attn" in path else "mlp" if "mlp" in path else "other"
-    return by_owner.get(path[0]) or by_role.get(role) or by_place
+TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
 
 
 def count_parameters(model: Any) -> ParameterCount:
-    """Of a GPT, a Checkpoint or a ModelConfig, exactly. Given a config, nothing is allocated."""
-    model = abstract_model(model) if isinstance(model, ModelConfig) else getattr(model, "model", model)
+    """Count the parameters of a GPT, of a ModelConfig, or of a checkpoint that holds a GPT as its `model`."""
+    model = empty_model(model) if isinstance(model, ModelConfig) else getattr(model, "model", model)
     require(isinstance(model, GPT), "count_parameters takes a Checkpoint, a GPT or a ModelConfig.")
-    table = model.config.vocab_size * model.config.width
-    squares = model.config.layers * model.config.width**2
-    estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
+
     groups = dict.fromkeys([*TABLES.values(), "attention", "mlp", "biases", "layer norms", "future encoder"], 0)
     params = params_of(model)
     for name, role in roles_of(model).items():
@@ -43,4 +88,20 @@ def count_parameters(model: Any) -> ParameterCount:
             groups[group] = groups.get(group, 0) + params[name].size
     total = sum(groups.values())
     non_embedding = total - sum(groups[name] for name in TABLES.values())
+
+    # In each block, attention has four matrices of width × width, and the MLP has two of width × 4 · width.
+    table = model.config.vocab_size * model.config.width
+    squares = model.config.layers * model.config.width**2
+    estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
     return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
+
+
+def _group(path: list[str], role: str) -> str:
+    """Choose the group in which a parameter is counted. `path` is its name, split at the dots."""
+    if path[0] in TABLES:
+        return TABLES[path[0]]
+    if path[0] == "future":
+        return "future encoder"
+    if role in ("norm", "bias"):
+        return "layer norms" if role == "norm" else "biases"
+    return "attention" if "attn" in path else "mlp" if "mlp" in path else "other"

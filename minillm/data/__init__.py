@@ -1,5 +1,1 @@
-"""From files to token ids."""
-
-from minillm.system import edits
-
-edits.watch(__name__)
+"""Reading data: files, tables, splits, the token store and training batches."""

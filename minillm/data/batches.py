@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minillm.core.kernels import padded_length
 from minillm.data.store import TokenStore
 from minillm.errors import require
-from minillm.system.devices import padded
 
 
-class Text(NamedTuple):
+class Source(NamedTuple):
     """Where a source, or all of them, lies in the store."""
 
     documents: range
@@ -35,11 +35,11 @@ class Batches:
         return self.store.extents[:, :3]
 
     @functools.cached_property
-    def texts(self) -> list[Text]:
+    def texts(self) -> list[Source]:
         store, counts = self.store, list(self.store.sources.values())
         documents = np.cumsum([0, *counts]) if self.weights else np.array([0, sum(counts)])
         tokens = np.append(self.extents[:, 0], len(store))[documents]
-        texts = [Text(range(*a), range(*b)) for a, b in zip(pairwise(documents), pairwise(tokens), strict=True)]
+        texts = [Source(range(*a), range(*b)) for a, b in zip(pairwise(documents), pairwise(tokens), strict=True)]
         for name, text, weight in zip(store.sources, texts, self.weights or [], strict=False):
             few = f"{name} has {len(text.tokens)} tokens to train on, and the context is {self.context}."
             is_enough = store.has_loss_mask or len(text.tokens) > self.context
@@ -52,7 +52,7 @@ class Batches:
         weighted = zip(self.texts, self.weights or [1], strict=True)
         return sum(self._sequences_in(text) for text, weight in weighted if weight)
 
-    def _sequences_in(self, text: Text) -> int:
+    def _sequences_in(self, text: Source) -> int:
         return max(1, len(text.documents) if self.store.has_loss_mask else len(text.tokens) // self.context - 1)
 
     def _drawn(self, steps: int) -> list[int]:
@@ -80,7 +80,7 @@ class Batches:
             places = np.array(begins)[:, None] + np.arange(self.context + 1)
         return places, np.ones((self.size, self.context), np.float32)
 
-    def _visited(self, text: Text, items: range, each: int, number: int) -> int:
+    def _visited(self, text: Source, items: range, each: int, number: int) -> int:
         """An epoch visits every sequence of `each` items once, by a stride that shares no factor with their count.
 
         That is a shuffle that takes no memory. Text is cut into sequences anew in each epoch, from a random offset.
@@ -90,7 +90,7 @@ class Batches:
         offset, first, stride = _shuffle(self.seed, epoch, sequences, max(1, len(items) - sequences * each))
         return items[offset + (first + index * stride) % sequences * each]
 
-    def _samples(self, text: Text, number: int) -> np.ndarray:
+    def _samples(self, text: Source, number: int) -> np.ndarray:
         """One after another from a start token, as a prompt is. They are shuffled, so none tells of the next."""
         sequences, count = self._sequences_in(text), len(text.documents)
         epoch, index = divmod(number, sequences)
@@ -110,7 +110,7 @@ class Batches:
         begin, body, end = self.extents[chosen].T
         begin = np.clip(end - 1 - self.context, begin, body - 1)
         longest = (end - 1 - begin).max()
-        time = min(self.context, self.least_time if longest <= self.least_time else padded(longest, 32))
+        time = min(self.context, self.least_time if longest <= self.least_time else padded_length(longest, 32))
         places = begin[:, None] + np.arange(time + 1)
         return places, (self.store.mask(begin + 1, time) & (places[:, 1:] < end[:, None])).astype(np.float32)
 

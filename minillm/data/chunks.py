@@ -18,7 +18,7 @@ from minillm.data.files import BLOCK
 from minillm.tokenization.tokenizer import END_OF_TEXT
 
 LONGEST_ROW = 4096  # characters. A longer one is cut as a text is.
-SHORTEST, LONGEST = 64, 1024  # characters, after which a unit may end, and must
+MIN_CHUNK, MAX_CHUNK = 64, 1024  # characters, after which a unit may end, and must
 BLANK = 0  # the digest of a unit without text, which is like no other
 _LINE = re.compile(r".{0,500}+(?:\n+|\Z)|[^.\n]{0,500}+\.|\s*\S{0,100}")  # of a long line, a sentence or else a word
 Unit = tuple[int, int]  # its characters and its digest
@@ -82,7 +82,7 @@ def _units(document: Document) -> Iterator[Unit]:
             *units, (size, digest) = _cut(text, is_row)
             yield from [*units, (size + len(END_OF_TEXT), digest)]
         if len(rest) > BLOCK:  # the last few may go on in the next block, and are too long to pass for a row
-            units = _cut(rest, is_row)[: -2 * LONGEST_ROW // SHORTEST]
+            units = _cut(rest, is_row)[: -2 * LONGEST_ROW // MIN_CHUNK]
             yield from units
             rest = rest[sum(size for size, _ in units) :]
     yield from _cut(rest, is_row)
@@ -100,7 +100,7 @@ def _cut(text: str, is_row: bool) -> list[Unit]:
                 lines, size, filled = set(), 0, 0
             lines.add(bare)
             filled += len(bare)
-            is_over = filled >= LONGEST or (filled >= SHORTEST and zlib.crc32(bare.encode()) % 128 < len(bare))
+            is_over = filled >= MAX_CHUNK or (filled >= MIN_CHUNK and zlib.crc32(bare.encode()) % 128 < len(bare))
         size += len(line)
     return [*units, (size, _digest("\n".join(sorted(lines))))]
 

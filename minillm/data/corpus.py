@@ -22,10 +22,9 @@ from minillm.data.documents import (
 )
 from minillm.data.files import BLOCK, LONGEST_RUN, ReadOptions, holds_rows
 from minillm.data.rows import python_rows
-from minillm.data.splits import SCORED, Found, find_scored
+from minillm.data.splits import SCORED, Found, choose_row_split, find_scored
 from minillm.errors import UsageError, as_strings, require
 from minillm.system.disk import Paths, as_paths
-from minillm.system.progress import log
 
 SHORT = 100  # characters in the mean document: names, sums and molecules are short
 BPE_SAMPLE = 5 * 10**6  # characters
@@ -174,8 +173,7 @@ class Corpus:
         """Of a source whose rows name their splits, the first in `order` that it has."""
         sources = dict(self.rows)
         for name, own in self.stats.splits.items():
-            if len(own) > 1 and (split := next(filter(own.__contains__, order), None)):
-                log.info(f"Using the rows of {name} whose split is {split}.")
+            if split := choose_row_split(name, own, order):
                 sources[name] = partial(_of_splits, sources[name], [split])
             elif len(own) > 1:
                 require("test" not in own, f"{name} has no validation split. Give --val-data the rows to use.")

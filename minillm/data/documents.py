@@ -19,10 +19,11 @@ from minillm.data.files import (
 )
 from minillm.data.rows import BadJSON, Names, Record, read_rows, text_of
 from minillm.data.splits import split_of_row, splits_of
-from minillm.data.turns import PREAMBLE, Turn, is_learned, lists_turns, read_turns, with_preamble
+from minillm.data.turns import PREAMBLE, lists_turns, read_turns, with_preamble
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
 from minillm.system.progress import log
+from minillm.tokenization.chat_template import Turn, is_learned
 
 CHATS = "messages", "conversation", "conversations"
 ASIDES = "input", "context"  # what a prompt is about

@@ -54,6 +54,14 @@ def split_of_row(fields: Mapping[str, Any]) -> str | None:
     return read_name(name)[0] if isinstance(name := fields.get("split"), str) else None
 
 
+def choose_row_split(source: object, present: Collection[str | None], order: Sequence[str]) -> str | None:
+    """If the rows of a source name several splits, return the first split in `order` that is present."""
+    if len(present) > 1 and (split := next(filter(present.__contains__, order), None)):
+        log.info(f"Using the rows of {source} whose split is {split}.")
+        return split
+    return None
+
+
 def _marks(files: Collection[Path]) -> Iterator[Mark]:
     """A file's outermost come first. A folder that holds all the files tells none from another."""
     holds = Counter(place for file in files for place in file.parents)
@@ -144,7 +152,7 @@ def find_scored(sources: Sequence[str], reading: ReadOptions, order: Sequence[st
     return _only(found, chosen.union(*filter(splits.keys().isdisjoint, found.values())))
 
 
-def find_taught(sources: Sequence[str], reading: ReadOptions) -> Found:
+def find_few_shot_files(sources: Sequence[str], reading: ReadOptions) -> Found:
     """The files that shots come from: those that `train` would train on, or else the validation split."""
     found, splits = _find(sources, reading)
     held_out = {file for file, mark in splits.items() if mark.split != "train"}

@@ -12,25 +12,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 from filelock import FileLock
 
 from minillm.data.corpus import Corpus, CorpusStats, Piece
 from minillm.data.files import BLOCK
-from minillm.data.turns import is_learned
 from minillm.errors import UsageError
 from minillm.system import disk, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.tokenization.chat_template import TRAINING_DAY, Template, with_template
+from minillm.tokenization.chat_template import TRAINING_DAY, Template, is_learned, with_template
 from minillm.tokenization.tokenizer import Tokenizer
 
 FILES = "tokens", "extents", "mask"
 EXTENT = struct.Struct("<5q")  # a DocumentIndex on disk
 VERSION = 5  # raise it when the same text and tokenizer would give other files
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
 
 
 class DocumentIndex(NamedTuple):
@@ -73,7 +67,7 @@ class TokenStore:
         chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
         options = tokenizer.samples, doubles_start
         key = repr((corpus.stats.digest, tokenizer.identity, chatting, options, VERSION))
-        stores = cache_folder() / "tokens"
+        stores = disk.cache_folder() / "tokens"
         store = cls(stores / hashlib.sha256(key.encode()).hexdigest()[:32], tokenizer, corpus.stats, *options)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
@@ -153,7 +147,7 @@ class TokenStore:
 
     def drops_first(self, tokens: np.ndarray) -> bool:
         """A start token that a text begins with stands for the one that every text gets."""
-        return not self.doubles_start and tokens[:1].tolist() == [self.tokenizer.start]
+        return not self.doubles_start and self.tokenizer.has_start(tokens)
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
         """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""

@@ -10,16 +10,12 @@ from typing import Any
 from minillm.data.files import with_lf
 from minillm.data.rows import Record, text_of
 from minillm.errors import require
+from minillm.tokenization.chat_template import Turn, is_learned
 
-Turn = dict[str, Any]  # a role and a content, and a weight of 0 for an answer that is not to be learned
 ROLES = dict(system="system", developer="system", user="user", human="user", tool="tool")
 ROLES |= dict(assistant="assistant", gpt="assistant", model="assistant")
 PREAMBLE = "system", "system_prompt", "history"  # fields of a row that stand before its turns
 _TURNS_AS_TEXT = re.compile(rf"\[\s*\{{.*?(role|from)['\"]: ?['\"]({'|'.join(ROLES)})['\"]", re.DOTALL | re.IGNORECASE)
-
-
-def is_learned(turn: Turn) -> bool:
-    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 def lists_turns(value: Any) -> bool:

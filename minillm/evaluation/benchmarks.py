@@ -131,6 +131,7 @@ class Layout(NamedTuple):
     name: str
     fields: tuple[str, ...]  # a file has this layout if its first row has them all
     ask: Callable[[Record], Question]
+    needs_every_field: bool = False  # a row with any empty field is skipped, and not only a row that is all empty
 
     def question(self, row: Record) -> Question:
         for name in NEVER_DROPPED:
@@ -142,16 +143,18 @@ class Layout(NamedTuple):
         return self.ask(row)
 
 
+OWN = Layout("rows of a context and its endings", ("context",), _own)
+LAMBADA = Layout("LAMBADA", ("text",), _lambada)
 LAYOUTS = [
-    OWN := Layout("rows of a context and its endings", ("context",), _own),
+    OWN,
     Layout("HellaSwag", ("activity_label", "ctx_a", "ctx_b", "endings"), _hellaswag),
     Layout("ARC", ("question", "answerKey"), _arc),
     Layout("MMLU", ("question", "choices"), _mmlu),
     Layout("MMLU", ("question", *"ABCD"), _mmlu),
     Layout("PIQA", ("goal", "sol1", "sol2"), _piqa),
     Layout("WinoGrande", ("sentence", "option1", "option2"), _winogrande),
-    Layout("BLiMP", ("sentence_good", "sentence_bad"), _blimp),
-    LAMBADA := Layout("LAMBADA", ("text",), _lambada),
+    Layout("BLiMP", ("sentence_good", "sentence_bad"), _blimp, needs_every_field=True),
+    LAMBADA,
 ]
 COLUMNS = sum(
     (x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", "split", *LETTERS, *NEVER_DROPPED)
@@ -178,7 +181,7 @@ def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> boo
     if layout is OWN:
         endings = [row.fields[name] for name in ("continuation", "choices") if name in row.fields]
         return bool(endings) and all(ending is None for ending in endings)
-    enough = all if layout.name == "BLiMP" else any  # a sentence is not compared with nothing
+    enough = all if layout.needs_every_field else any
     return row.fields.keys() >= set(layout.fields) and not enough(map(row.fields.get, layout.fields))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minillm.core.perplexity import to_perplexity
 from minillm.data.corpus import Corpus, joined
 from minillm.data.documents import Document
 from minillm.data.store import DocumentIndex, TokenStore
@@ -65,7 +66,7 @@ OnDocument = Callable[[DocumentScore], object] | None
 
 def exp_per(nats: float, units: int) -> float | None:
     """exp(nats / units), or None if that is too large for a float."""
-    return math.exp(nats / units) if nats < units * math.log(sys.float_info.max) else None
+    return to_perplexity(nats, units) if nats < units * math.log(sys.float_info.max) else None
 
 
 def _per(total: float, units: float) -> float | None:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from minillm.core.gpt import GPT
 from minillm.core.parameters import count_parameters
 from minillm.data.corpus import Corpus
 from minillm.data.files import ReadOptions
@@ -22,10 +22,12 @@ from minillm.evaluation.noise import Difference, Estimate, difference
 from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
 from minillm.experiments.model_class import require_model_class
+from minillm.experiments.same_code import ACROSS_VERSIONS, same_code, version_changes
 from minillm.legacy import migrate
+from minillm.model import GPT
 from minillm.storage import loading, native, runs
 from minillm.system.disk import Paths, Place, as_paths
-from minillm.system.progress import Reporter, quiet, reporting
+from minillm.system.progress import Reporter, log, quiet, reporting
 
 NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
 NOISES["both"] = "both the text's noise and the seeds'"
@@ -232,19 +234,19 @@ def _but_for_the_seed(row: _Measured) -> str:
 def _name_the_variants(rows: list[_Measured]) -> None:
     """Two lambdas, or a class before and after an edit, have equal settings. Then their code is one more setting."""
 
-    def same_code(a: dict, b: dict) -> bool:
-        """Format 4 knows its code by a few figures, and format 3 by a digest."""
-        programs = [(x.get("program") or {}) | {"release": None} for x in (a, b)]
-        agree = not migrate.differing_figures(a.get("probe", {}), b.get("probe", {}))
-        return programs[0] == programs[1] and agree and a.get("code") == b.get("code")
+    def is_same(a: dict, b: dict) -> bool:
+        return not (a and b) or (same_code(a["program"], b["program"]) and migrate.same_old_code(a, b))
 
-    alike: dict[str, list[_Measured]] = {}
+    variants: defaultdict[str, list[list[dict]]] = defaultdict(list)  # the `training` of the runs of each variant
     for row in rows:
-        alike.setdefault(_but_for_the_seed(row), []).append(row)
-    for group in alike.values():
-        for row in group:
-            first = next(n for n, other in enumerate(group, 1) if same_code(other.training, row.training))
-            row.entry.settings["code"] = f"variant {first}"
+        known = variants[_but_for_the_seed(row)]
+        variant = next((x for x in known if all(is_same(other, row.training) for other in x)), None)
+        if variant is None:
+            known.append(variant := [])
+        elif row.training and (changes := version_changes(variant[0]["program"], row.training["program"])):
+            log.info(f"{row.entry.model} is grouped with a run from other versions ({changes}). {ACROSS_VERSIONS}")
+        variant.append(row.training)
+        row.entry.settings["code"] = f"variant {known.index(variant) + 1}"
 
 
 def _with_differing_settings(entries: list[Entry]) -> list[Entry]:

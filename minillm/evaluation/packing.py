@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.system.devices import padded
+from minillm.core.kernels import padded_length
 
 ROW = 256  # tokens; in a longer one, attention costs more than fuller rows save
 SHARED_ROW = 2048  # the longest that a row grows so that more spans share one beginning, such as a task's shots
@@ -74,7 +74,7 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
         shared = _common(tokens[before], tokens[number]) if families else 0
         grown = (sizes[-1][0] + fed - shared, sizes[-1][1] + targets) if families else (0, 0)
         stem = min(stem, shared)
-        room = padded(max(fed + fed // 4, min(3 * stem, SHARED_ROW)), ROW)  # the stem is read again in each row
+        room = padded_length(max(fed + fed // 4, min(3 * stem, SHARED_ROW)), ROW)  # the stem is read again in each row
         if shared >= max(1, fed // 8) and max(grown) <= room:
             families[-1].append((number, shared))
             sizes[-1] = grown
@@ -88,7 +88,7 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
     for size, family in sorted(zip(sizes, families, strict=True), reverse=True):
         forest = next((forest for forest in unfilled if forest.fits(*size)), None)
         if forest is None:
-            forests.append(forest := _Forest(padded(max(size), ROW)))
+            forests.append(forest := _Forest(padded_length(max(size), ROW)))
             unfilled.append(forest)
         for number, shared in family:
             forest.add(number, tokens[number], spans[number].targets, shared)

@@ -1,27 +1,23 @@
-"""Perplexity is exp(total nats / targets): cut the text into windows, score their targets, add up, and divide once.
-
-A model reads only so many tokens at once, so a window slides along each document. Each scored token is a target in
-exactly one window, and the rest of that window is its context.
-`evaluate` in examples/one_file.py does the same with no batching.
-"""
+"""Perplexity of a corpus: the windows of core/perplexity.py, scored in batches and reported in several units."""
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_checkpoint
-from minillm.core.config import MAX_CONTEXT, ModelConfig
-from minillm.core.gpt import GPT
+from minillm.core.perplexity import Window, windows
 from minillm.data.corpus import Corpus
 from minillm.data.store import TokenStore
 from minillm.errors import check_range, require
 from minillm.evaluation.breakdown import Breakdown, OnDocument, OnToken, SourceScore, exp_per
-from minillm.evaluation.spans import Span, score_spans
+from minillm.evaluation.packing import Span
+from minillm.evaluation.spans import score_spans
 from minillm.evaluation.words import OnWord
+from minillm.limits import MAX_CONTEXT
+from minillm.model import GPT, ModelConfig
 from minillm.system import devices
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 
@@ -37,12 +33,12 @@ def evaluate(
         breakdown.add(places, logprobs)
     breakdown.finish()
 
-    is_spelt = not breakdown.all_unknown  # a token for "unknown" costs far less than the text that it hides
+    is_lossless = not breakdown.all_unknown  # a token for "unknown" costs far less than the text that it hides
     return Evaluation(
         perplexity=exp_per(nats, tokens),  # exp(nats / tokens)
         loss=nats / tokens,
-        bits_per_byte=nats / math.log(2) / breakdown.bytes if is_spelt else None,
-        word_perplexity=exp_per(nats, breakdown.words) if is_spelt and breakdown.has_words else None,
+        bits_per_byte=nats / math.log(2) / breakdown.bytes if is_lossless else None,
+        word_perplexity=exp_per(nats, breakdown.words) if is_lossless and breakdown.has_words else None,
         tokens=tokens,
         bytes=breakdown.bytes,
         words=breakdown.words,
@@ -55,26 +51,11 @@ def evaluate(
     )
 
 
-class Window(NamedTuple):
-    begin: int  # a place in the store
-    end: int  # the place after its last token
-    targets: int  # how many of its last tokens are scored: those that no earlier window reached
-
-
-def windows(store: TokenStore, sliding: "SlidingWindow") -> Iterator[Window]:
-    """With a window of 4 and a stride of 2, after the start token s: [s ABCD], then [bcd EF], then [def GH].
-
-    In the store a document is: `begin` [a start token, or a prompt that is not scored] `body` [its text] `end`.
-    """
+def store_windows(store: TokenStore, sliding: "SlidingWindow") -> Iterator[Window]:
+    """Yield the windows of every document, as indices into the store."""
     for document in store.documents():
         begin = document.begin if sliding.start_token else document.body
-        target = max(document.body, begin + 1)  # the next to be scored; nothing predicts the very first token
-        while target < document.end:
-            end = min(begin + sliding.window + 1, document.end)  # the last token is a target, and is not fed
-            if end > target:  # a long prompt fills whole windows
-                yield Window(begin, end, end - target)
-                target = end
-            begin += sliding.stride
+        yield from windows(begin, document.body, document.end, sliding.window, sliding.stride)
 
 
 def target_logprobs(
@@ -93,7 +74,7 @@ def target_logprobs(
     """
 
     def chosen() -> Iterator[Window]:
-        return islice(windows(store, sliding), 0, None, every)
+        return islice(store_windows(store, sliding), 0, None, every)
 
     total = sum(1 for _ in chosen())
     require(total, "There is nothing to score: without a start token, a document needs two tokens or more.")
@@ -107,8 +88,8 @@ def target_logprobs(
         judge=judge,
     )
     for window, score in zip(chosen(), scores, strict=True):
-        first = window.end - window.targets
-        counted = np.flatnonzero(store.mask(first, window.targets))  # all of a text, but only the answers of a chat
+        first = window.end - window.num_targets
+        counted = np.flatnonzero(store.mask(first, window.num_targets))  # all of a text, but only the answers of a chat
         if len(counted):
             yield first + counted, score.logprobs[counted], score.greedy
 

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from minillm.core.config import ModelConfig
-from minillm.core.gpt import GPT
-from minillm.core.layers import KVCache, Mask, Positions, cross_entropy
+from minillm.core.kernels import padded_length
+from minillm.core.kv_cache import KVCache, Mask
+from minillm.core.loss import cross_entropy, token_losses
+from minillm.core.positions import Positions
 from minillm.errors import NotFinite, require
 from minillm.evaluation.packing import PackedSequence, Span, pack
-from minillm.fast.kernels import is_likeliest
-from minillm.fast.tiling import in_chunks
-from minillm.fast.weight_layout import works_from_a_cache
+from minillm.experiments.kv_check import works_with_cache
+from minillm.fast.kernels import is_argmax
+from minillm.model import GPT, ModelConfig
 from minillm.system import devices, hardware
-from minillm.system.devices import padded
 from minillm.system.progress import log
 
 TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
@@ -33,11 +33,11 @@ class Scored(NamedTuple):
 
 def one_a_row(spans: list[Span], longest: int) -> list[PackedSequence]:
     """Being causal, the model cannot tell what pads it."""
-    rows, least = [], min(64, padded(max((len(span.tokens) - 1 for span in spans), default=1), 16))
+    rows, least = [], min(64, padded_length(max((len(span.tokens) - 1 for span in spans), default=1), 16))
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
         picks = np.arange(fed - targets, fed)
-        length = min(longest, padded(fed, least))
+        length = min(longest, padded_length(fed, least))
         rows.append(PackedSequence(length, tokens[:-1], None, picks, tokens[-targets:], {index: slice(targets)}))
     return rows
 
@@ -57,8 +57,8 @@ def score_spans(
     done, free, share = 0, devices.memory_free((alone, model)), share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
-        if share and group and not works_from_a_cache(alone, padded(max(len(x.tokens) for x in group), 64), tree=True):
-            log.warning("This model gives other results when texts share a row, so each is read on its own.")
+        if share and group and not works_with_cache(alone, max(len(x.tokens) for x in group), tree=True):
+            log.warning("This model gives different results when texts share a row, so each is read on its own.")
             share = False
         for batch, size in _batches(pack(group) if share else one_a_row(group, longest), model.config, batch_size):
             with devices.explain_memory("Lower eval's --batch-size or --window."):
@@ -93,7 +93,7 @@ def _batches(
     for length, grouped in groupby(rows, lambda row: row.length):
         alike = list(grouped)
         fitting = max(1, hardware.tokens_at_once(config.width) // length)
-        size = batch_size or count * min(fitting, padded(-(-len(alike) // count), 1))  # a few need no full batch
+        size = batch_size or count * min(fitting, padded_length(-(-len(alike) // count), 1))  # a few need no full batch
         remaining = iter(alike)
         while batch := list(islice(remaining, size)):
             yield batch, size
@@ -111,7 +111,7 @@ def _score_batch(
         return devices.place(table, devices.split_along(0))
 
     length = batch[0].length
-    picked = min(length, padded(max(len(row.picks) for row in batch), 8))
+    picked = min(length, padded_length(max(len(row.picks) for row in batch), 8))
     trees = [row.tree for row in batch if row.tree is not None]
     tree = [stacked(list(parts), length) for parts in zip(*trees, strict=True)]
     tokens = stacked([row.tokens for row in batch], length)
@@ -170,6 +170,9 @@ def losses_at(
 
     def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
         logits = model.logits(hidden)
-        return cross_entropy(logits, targets), is_likeliest(logits, targets) if judge else targets < 0
+        return cross_entropy(logits, targets), is_argmax(logits, targets)
 
-    return in_chunks(score, jnp.take_along_axis(hidden, picks[..., None], axis=1), targets, model.config)
+    features = jnp.take_along_axis(hidden, picks[..., None], axis=1)
+    if judge:
+        return model.kernels.in_chunks(model, score, features, targets)
+    return token_losses(model, features, targets), targets < 0

@@ -15,7 +15,7 @@ import numpy as np
 from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.data.files import ReadOptions
 from minillm.data.rows import Record, python_rows
-from minillm.data.splits import SCORED, Found, find_scored, find_taught, split_of_row
+from minillm.data.splits import SCORED, Found, choose_row_split, find_few_shot_files, find_scored, split_of_row
 from minillm.errors import UsageError, check_range, refuse_a_table, require
 from minillm.evaluation.benchmarks import (
     LAMBADA,
@@ -29,8 +29,9 @@ from minillm.evaluation.benchmarks import (
     spaced,
     task_rows,
 )
-from minillm.evaluation.perplexity import exp_per
-from minillm.evaluation.spans import Span, score_spans
+from minillm.evaluation.breakdown import exp_per
+from minillm.evaluation.packing import Span
+from minillm.evaluation.spans import score_spans
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 from minillm.tokenization.tokenizer import Tokenizer
@@ -89,7 +90,7 @@ def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[i
     """Ours, which loses nothing where the two meet inside a word."""
     before = context.rstrip()
     after = tokenizer.encode_array(context[len(before) :] + continuation, before)
-    is_started = not before and after[:1].tolist() == [tokenizer.start] and len(after) > 1
+    is_started = not before and tokenizer.has_start(after) and len(after) > 1
     return tokenizer.encode_prompt(before), after[1:] if is_started else after
 
 
@@ -211,10 +212,8 @@ def _questions(
 ) -> Callable[[], Iterator[_Example]]:
     """The first row tells the layout of all. Of rows that name their splits, those of the first in `order` count."""
     first, splits = next(rows(), None), {split_of_row(row.fields) for row in rows()}
-    split = next((split for split in order if split in splits), None)
+    split = choose_row_split(first.path if first else "", splits, order)
     layout = None if not first or is_pair(first, reading) else layout_of(first)
-    if first and split and len(splits) > 1:
-        log.info(f"Using the rows of {first.path} whose split is {split}.")
     if first and layout and layout is not OWN:
         log.info(f"{first.path} has the fields of {layout.name}, and gets that benchmark's prompt.")
 
@@ -317,7 +316,9 @@ def evaluate_task(
         if shots_from is None:
             taught = [_shots(shots, file()) for file in files]
         else:
-            teachers = [ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", find_taught).values()]
+            teachers = [
+                ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", find_few_shot_files).values()
+            ]
             taught = [_shots(shots, chain(*(file() for file in teachers)))] * len(files)
 
         def examples() -> Iterator[_Example]:

@@ -1,7 +1,6 @@
-"""Losses that a module adds to training's, such as the one that balances a mixture of experts."""
+"""Auxiliary losses that a module adds to the training loss, such as the balancing loss of a mixture of experts."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -9,24 +8,15 @@ from flax import nnx
 from jaxtyping import Array
 
 from minillm.errors import require
-from minillm.experiments import source
-from minillm.system import edits
 
 
 class AuxLoss(nnx.Intermediate):
-    """In any module, `self.sow(AuxLoss, name, scalar)` adds to the loss. Only training reads it."""
-
-
-_LISTENING: ContextVar[nnx.Module | None] = ContextVar("the model whose losses are being collected", default=None)
+    """In any module, `self.sow(AuxLoss, name, scalar)` adds to the training loss. Inference ignores it."""
 
 
 def with_aux_losses(function: Callable[..., Any], module: nnx.Module) -> tuple[Any, dict[str, Array]]:
-    """function(module), and what its modules sowed meanwhile, summed by name."""
-    token = _LISTENING.set(None if source.is_stock(module) and edits.are_none(edits.TRAINING) else module)
-    try:
-        result, sown = nnx.capture(function, AuxLoss)(module)
-    finally:
-        _LISTENING.reset(token)
+    """Return function(module), and the losses that its submodules recorded, summed by name."""
+    result, sown = nnx.capture(function, AuxLoss)(module)
     losses: dict[str, Any] = {}
     for (*_, name), values in nnx.to_flat_state(sown):
         total = sum(values.get_value())
@@ -35,29 +25,28 @@ def with_aux_losses(function: Callable[..., Any], module: nnx.Module) -> tuple[A
     return result, losses
 
 
-def sows(function: Callable[..., Any], *arguments: Any, within: nnx.Module | None = None) -> bool:
-    """Whether this call would add to the loss. Then it must run once and whole, and not in parts or in a loop."""
-    model = _LISTENING.get() if within is None else within
-    modules = [] if model is None else [vars(module) for _, module in nnx.iter_modules(model)]
-    listening = [(own, own["__captures__"]) for own in modules if own.get("__captures__")]
+def records_aux_loss(model: nnx.Module, function: Callable[..., Any], *arguments: Any) -> bool:
+    """Return whether this call makes a part of `model` record a loss. If so, the call must not be split into chunks."""
+    modules = [vars(module) for _, module in nnx.iter_modules(model)]
+    capturing = [(own, own["__captures__"]) for own in modules if own.get("__captures__")]
     sown: list[bool] = []
 
     def trial() -> None:
-        for own, _ in listening:
+        for own, _ in capturing:
             own["__captures__"] = (AuxLoss({}),)
         function(*arguments)
-        sown.extend(bool(own["__captures__"][0].get_value()) for own, _ in listening)
+        sown.extend(bool(own["__captures__"][0].get_value()) for own, _ in capturing)
 
     try:
-        if listening:
+        if capturing:
             jax.eval_shape(trial)
     finally:
-        for own, captures in listening:
+        for own, captures in capturing:
             own["__captures__"] = captures
     return any(sown)
 
 
 def ignore_sowing(model: nnx.Module) -> None:
-    """Outside `nnx.capture`, Flax would keep each sown value in its module, which a compiled loop cannot change."""
+    """Outside `nnx.capture`, Flax would store each sown value in its module, which a compiled loop does not allow."""
     for _, module in nnx.iter_modules(model):
         module.__captures__ = nnx.data(())  # type: ignore[attr-defined]

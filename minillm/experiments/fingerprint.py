@@ -1,7 +1,8 @@
-"""A digest of a traced program. Names, comments, the order of lines and unused values do not change it."""
+"""A hash of a traced program. Names, comments, the order of lines and unused values do not change it."""
 
 import hashlib
 import re
+import weakref
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.extend.core import Literal
 from minillm.system import devices
 
 _NO_ARITHMETIC = re.compile(r"^name$|sharding|layout|mesh")  # among an operation's parameters
+_HASHES: Any = weakref.WeakKeyDictionary()  # a function such as softmax is traced once, but occurs in every layer
 
 
 def digest(*parts: object) -> str:
@@ -18,7 +20,9 @@ def digest(*parts: object) -> str:
 
 
 def fingerprint(traced: Any) -> str:
-    """Of what `jax.make_jaxpr` returns. A value's digest is that of its operation and of the values that it reads."""
+    """Hash the result of `jax.make_jaxpr`. The hash of a value combines its operation with the hashes of its inputs."""
+    if traced in _HASHES:
+        return _HASHES[traced]
     program = getattr(traced, "jaxpr", traced)
     known = {
         x: digest(number, getattr(x.aval, "shape", None))
@@ -33,7 +37,7 @@ def fingerprint(traced: Any) -> str:
         settings = [(name, _described(x)) for name, x in sorted(step.params.items()) if not _NO_ARITHMETIC.search(name)]
         result = digest(step.primitive.name, settings, *map(value, step.invars))
         known |= {x: f"{result} {number}" for number, x in enumerate(step.outvars)}
-    return digest(*map(value, program.outvars))
+    return _HASHES.setdefault(traced, digest(*map(value, program.outvars)))
 
 
 def _described(value: Any) -> str:

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.experimental import checkify
 from jaxtyping import Array
 
-from minillm.core.gpt import GPT
 from minillm.errors import require
+from minillm.model import GPT
 
 Change = Callable[[Array], Array]
 PATHS = {"": (), ".attn": ("attn",), ".mlp": ("mlp",), ".heads": ("attn", "c_proj")}  # from a block to a site's module

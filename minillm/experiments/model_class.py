@@ -1,48 +1,19 @@
-"""A model is a class, a config and a flat dictionary of named arrays. Files and optimizers use that view."""
+"""Building a model of any subclass of GPT, and rejecting a subclass that would silently go wrong."""
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import nnx
 
-from minillm.core.config import ModelConfig
-from minillm.core.gpt import GPT
+from minillm.core.parameters import Params, named_leaves, params_of, with_params
 from minillm.errors import require
-from minillm.experiments import source
 from minillm.experiments.aux_loss import ignore_sowing
 from minillm.experiments.fingerprint import fingerprint
 from minillm.experiments.intervention import interventions
-
-Params = dict[str, Any]  # arrays on a device or on the host, or only their shapes
-MATRICES = ("table", "matrix", "zero_init")  # the roles that decay in training, and that bfloat16 rounds
-
-
-def named_arrays(tree: Any) -> dict[str, Any]:
-    """The leaves of any tree by their paths. A Flax variable counts as one, unless it only holds what was sown."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    kept = ((path, leaf) for path, leaf in leaves if not isinstance(leaf, nnx.Intermediate))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in kept}
-
-
-def params_of(model: GPT) -> Params:
-    """Names and shapes are GPT-2's, such as `h.0.attn.c_attn.weight` of [inputs, outputs]."""
-    return {name: x.get_value() if isinstance(x, nnx.Variable) else x for name, x in named_arrays(model).items()}
-
-
-def roles_of(model: GPT) -> dict[str, str]:
-    """What each array is for: a table, matrix, zero_init (a matrix that starts at zero), norm, bias or constant.
-
-    A parameter that names no role is a matrix if it has two axes or more. What is not a parameter is never trained.
-    """
-
-    def role(variable: Any) -> str:
-        if not isinstance(variable, nnx.Param):
-            return "constant"
-        return variable.get_metadata().get("role") or ("matrix" if variable.get_value().ndim >= 2 else "bias")
-
-    return {name: role(variable) for name, variable in named_arrays(model).items()}
+from minillm.model import GPT, ModelConfig
+from minillm.system import hardware
 
 
 def require_model_class(model_class: Any) -> None:
@@ -63,8 +34,7 @@ def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GP
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.core.Tracer):
                 setattr(module, name, nnx.data(value))
-    if not source.is_stock(model):
-        ignore_sowing(model)
+    ignore_sowing(model)
     return model
 
 
@@ -76,7 +46,7 @@ def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
     def build() -> GPT:
         model, seen = construct(model_class, config, jax.random.key(0)), {}  # type: ignore[var-annotated]
         require(model.config == config, f"{model_class.__name__} must pass its config to GPT.__init__ unchanged.")
-        for name, variable in named_arrays(model).items():
+        for name, variable in named_leaves(model).items():
             place = f"{model_class.__name__}'s {name}"
             require(not isinstance(variable, nnx.RngState), f"{place} is a stored RNG, whose draws would never change.")
             if isinstance(variable, nnx.Param):
@@ -88,8 +58,7 @@ def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
 
 
 def assemble(config: ModelConfig, params: Params, model_class: type[GPT] = GPT) -> GPT:
-    model = abstract_model(config, model_class)
-    return jax.tree.unflatten(jax.tree.structure(model), [params[name] for name in params_of(model)])
+    return cast(GPT, with_params(abstract_model(config, model_class), params))
 
 
 def without_heads(model: GPT) -> GPT:
@@ -122,17 +91,18 @@ def require_rebuildable(model: GPT) -> None:
 _LAST_SEEN: dict[object, str] = {}
 
 
-def notice_edits(config: ModelConfig, model_class: type[GPT]) -> str:
-    """The model's fingerprint. After an edit in this process, JAX would go on running the programs from before it."""
-    config = replace(config, dtype="float32", plain=False)
+def code_fingerprint(config: ModelConfig, model_class: type[GPT]) -> str:
+    """Return the hash of the model's traced forward pass, and clear JAX's caches if it has changed in this process.
+
+    Otherwise, after an edit in a notebook, JAX would go on running the programs that it compiled before the edit.
+    """
+    config = replace(config, dtype="float32", plain=True)
 
     def logits(tokens: jax.Array) -> jax.Array:
-        key = jax.random.key(0)
-        return construct(model_class, replace(config, plain=True), key)(tokens, key=key)
+        return construct(model_class, config, jax.random.key(0))(tokens)
 
-    tokens = jax.ShapeDtypeStruct((1, config.context), "int32")
-    stock = source.is_stock(abstract_model(config, model_class))
-    now = "stock" if stock else fingerprint(jax.make_jaxpr(logits)(tokens))
+    with hardware.as_one_cpu():
+        now = fingerprint(jax.make_jaxpr(logits)(jax.ShapeDtypeStruct((1, config.context), "int32")))
     if _LAST_SEEN.setdefault((config, model_class), now) != now:
         _LAST_SEEN[config, model_class] = now
         abstract_model.cache_clear()

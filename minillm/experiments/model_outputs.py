@@ -1,111 +1,118 @@
-"""Whether today's code computes what a checkpoint's did, judged by its predictions on made-up texts.
+"""Identifying a model's code by its outputs on fixed test inputs.
 
-A model from outside has no record of its code, and a tidier version of that code should still open it.
+A checkpoint stores a few log-probabilities, and any code that reproduces them may load it, so a refactoring is allowed.
+A model from elsewhere has no such record. It must reproduce the outputs of the reference implementation in stock.py.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from minillm.core.gpt import GPT
-from minillm.experiments import source, stock
-from minillm.experiments.model_class import assemble, notice_edits, params_of
+from minillm.core.parameters import params_of
+from minillm.experiments import stock
+from minillm.experiments.check_cache import remembered, trace_check, weights_key
+from minillm.experiments.model_class import assemble, code_fingerprint
+from minillm.model import GPT
 from minillm.system import devices, hardware
 from minillm.tokenization.tokenizer import Tokenizer
 
-Predictions = dict[str, float]  # by their place; in a text around one token, by "token:place"
-LONGEST, SHORT = 1024, 32  # tokens of the plain text, and of each other one
-TOLERANCE = 5e-5  # of a log-probability's size, for another device's rounding
+Predictions = dict[str, float]  # by position, or by "token:position" in the text that tests a special token
+LONGEST, SHORT = 1024, 32  # the number of tokens in the main test text, and in each of the others
+TOLERANCE = 5e-5  # relative to a log-probability, to allow for another device's rounding
 
 
-def special_tokens(model: GPT, tokenizer: Tokenizer) -> list[int]:
-    """Those that a model's code is likeliest to treat in a way of their own."""
-    return sorted({0, model.config.vocab_size - 1, tokenizer.start, *tokenizer.ends})
+def record_outputs(model: GPT, tokenizer: Tokenizer) -> Predictions:
+    """Return the outputs that a checkpoint stores."""
+    return predictions(model, *_test_inputs(model, tokenizer))
 
 
-def record(model: GPT, tokenizer: Tokenizer) -> Predictions | None:
-    """What a checkpoint stores, which is None for the stock architecture."""
-    if source.is_stock(model):
-        return None
-    return predictions(model, min(model.config.context, LONGEST), special_tokens(model, tokenizer))
+def _test_inputs(model: GPT, tokenizer: Tokenizer) -> tuple[int, list[int]]:
+    """Return the length of the main text, and the tokens that a model is most likely to treat specially."""
+    special = {0, model.config.vocab_size - 1, tokenizer.start, *tokenizer.ends}
+    return min(model.config.context, LONGEST), sorted(special)
 
 
-def predictions(model: GPT, length: int, special: Iterable[int] = (), as_stock: bool = False) -> Predictions:
-    """On a plain text, and for each special token on a short one that has it first, alone and twice running."""
+def matches_outputs(
+    model: GPT, tokenizer: Tokenizer, stored: Predictions | None, fingerprint: str | None = None
+) -> bool:
+    """Return whether the model reproduces `stored` or, if that is None, the reference implementation.
+
+    `fingerprint` is the hash of the forward pass that computed `stored`. If it is unchanged, nothing needs to run.
+    """
+    now, (length, special) = code_fingerprint(model.config, type(model)), _test_inputs(model, tokenizer)
+    if stored == {} or now == fingerprint:  # formats 1 and 2 stored no outputs for a user's class
+        return True
+    if stored:
+        length = max(int(key) for key in stored if ":" not in key) + 1
+        special = sorted({int(key.partition(":")[0]) for key in stored if ":" in key})
+
+    def check() -> bool:
+        outputs = predictions(model, length, special)
+        return outputs_agree(stored, outputs) if stored else matches_reference(model, outputs, length, special)
+
+    return remembered(check, now, stored, special, weights_key(model))
+
+
+def matches_reference(
+    model: GPT, outputs: Predictions, length: int, special: Iterable[int], tolerance: float = TOLERANCE
+) -> bool:
+    try:
+        return outputs_agree(predictions(model, length, special, use_reference=True), outputs, tolerance)
+    except (KeyError, ValueError):  # the weights do not fit the reference architecture
+        return False
+
+
+def is_causal(model: GPT, length: int, outputs: Predictions) -> bool:
+    """Return whether changing the end of the main test text leaves all the earlier `outputs` unchanged."""
     text = made_up_text(length, model.config.vocab_size)
-    found = logprobs(model, text, as_stock)
+    for last in list(map(int, outputs))[:-1:5]:
+        after = _logprobs(model, text, inputs=(text + (np.arange(len(text)) > last)) % model.config.vocab_size)
+        if any(abs(after[key] - outputs[key]) > 1e-4 for key in outputs if int(key) <= last):
+            return False
+    return True
+
+
+def predictions(model: GPT, length: int, special: Iterable[int] = (), use_reference: bool = False) -> Predictions:
+    """Score the main test text, and for each special token a short text that has it first, alone and twice in a row."""
+    text = made_up_text(length, model.config.vocab_size)
+    found = _logprobs(model, text, use_reference)
     for token in special:
         own = text[: SHORT + 1].copy()
         own[own == token] = (token + 1) % model.config.vocab_size
-        own[[place for place in (1, 5, 6, 17) if place < length]] = token
+        own[[position for position in (1, 5, 6, 17) if position < length]] = token
         own[0] = own[0] if 1 < length <= 5 else token
-        found |= {f"{token}:{place}": x for place, x in logprobs(model, own, as_stock).items()}
+        found |= {f"{token}:{position}": x for position, x in _logprobs(model, own, use_reference).items()}
     return found
 
 
 def made_up_text(length: int, vocab_size: int) -> np.ndarray:
-    """So many tokens to feed, and one more to predict."""
+    """Return `length` input tokens, and one more as the last target."""
     return np.arange(length + 1) ** 2 * 31 // 7 % vocab_size
 
 
-def logprobs(model: GPT, text: np.ndarray, as_stock: bool = False, fed: np.ndarray | None = None) -> Predictions:
-    """Of 16 of its tokens, each on its own, since a small change to a model would cancel in their mean."""
+def _logprobs(
+    model: GPT, text: np.ndarray, use_reference: bool = False, inputs: np.ndarray | None = None
+) -> Predictions:
+    """Score 16 tokens of the text. They are kept separate, because a small change could cancel out in their mean."""
     config, params = replace(model.config, dtype="float32"), params_of(model)
-    places, fed = np.linspace(0, len(text) - 2, 16, dtype=int), (text if fed is None else fed)[:-1]
-    if as_stock:
-        logits = stock.logits(config, params, fed, places)
+    positions, inputs = np.linspace(0, len(text) - 2, 16, dtype=int), (text if inputs is None else inputs)[:-1]
+    if use_reference:
+        logits = stock.logits(config, params, inputs, positions)
     else:
         if device := hardware.exact_device():
             params = jax.device_put({name: devices.to_host(x) for name, x in params.items()}, device)
-        with jax.default_matmul_precision("highest"):  # or a GPU would round a user's own products
-            logits = devices.to_host(_logits(assemble(config, params, type(model)), fed[None], places))
+        arguments = assemble(config, params, type(model)), inputs[None], positions
+        logits = devices.to_host(trace_check(_logits, *arguments).lower().compile()(*arguments))
     logits = logits.astype(float) - logits.max(-1, keepdims=True)
-    chosen = logits[np.arange(16), text[places + 1]] - np.log(np.exp(logits).sum(-1))
-    return dict(zip(map(str, places), chosen.tolist(), strict=True))
+    chosen = logits[np.arange(16), text[positions + 1]] - np.log(np.exp(logits).sum(-1))
+    return dict(zip(map(str, positions), chosen.tolist(), strict=True))
 
 
-@jax.jit
-def _logits(model: GPT, tokens: jax.Array, places: jax.Array) -> jax.Array:
-    return model.logits(model.forward(tokens)[0].features[:, places])[0]
+def _logits(model: GPT, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    return model.logits(model.forward(tokens)[0].features[:, positions])[0]
 
 
-def computes(model: GPT, tokenizer: Tokenizer, stored: Predictions | None) -> bool:
-    """Whether the model gives what `record` stored."""
-    is_stock = notice_edits(model.config, type(model)) == "stock" and source.is_stock(model)
-    if stored == {} or (stored is None and is_stock):  # formats 1 and 2 stored nothing of a user's class
-        return True
-    if stored is None:
-        length, special = min(model.config.context, LONGEST), special_tokens(model, tokenizer)
-        try:
-            expected = predictions(model, length, special, as_stock=True)
-        except (KeyError, ValueError):
-            return False
-        return _agree(expected, predictions(model, length, special))
-    length = max(int(place) for place in stored if ":" not in place) + 1
-    special = list({int(place.partition(":")[0]) for place in stored if ":" in place})
-    if is_stock and _agree(stored, predictions(model, length, special, as_stock=True)):  # nothing to compile
-        return True
-    return _agree(stored, predictions(model, length, special))
-
-
-def _agree(before: Predictions, now: Predictions) -> bool:
-    return all(is_close(before[place], now[place], TOLERANCE) for place in before)
-
-
-def is_close(before: float, now: float, tolerance: float) -> bool:
-    return math.isclose(before, now, rel_tol=tolerance, abs_tol=tolerance) or (math.isnan(before) and math.isnan(now))
-
-
-def is_causal(model: GPT, length: int) -> bool:
-    """Whether changing a text's end leaves every prediction before it as it was."""
-    text = made_up_text(min(length, LONGEST), model.config.vocab_size)
-    before = logprobs(model, text)
-    for last in list(map(int, before))[:-1:5]:
-        changed = (text + (np.arange(len(text)) > last)) % model.config.vocab_size
-        after = logprobs(model, text, fed=changed)
-        if any(abs(after[place] - before[place]) > 1e-4 for place in before if int(place) <= last):
-            return False
-    return True
+def outputs_agree(before: Predictions, now: Predictions, tolerance: float = TOLERANCE) -> bool:
+    return bool(np.allclose([now[key] for key in before], list(before.values()), tolerance, tolerance, equal_nan=True))

@@ -5,8 +5,8 @@ No result comes from here. It is the judge of whether today's code still compute
 
 import numpy as np
 
-from minillm.core.config import ModelConfig
-from minillm.experiments.model_class import Params
+from minillm.core.parameters import Params
+from minillm.model import ModelConfig
 
 
 def logits(config: ModelConfig, params: Params, tokens: np.ndarray, places: np.ndarray) -> np.ndarray:

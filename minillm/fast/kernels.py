@@ -1,122 +1,115 @@
-"""How sums are rounded and laid on a device. Nothing here is needed to read the model."""
+"""The core's kernels, adapted to the hardware. They compute the same values, apart from rounding."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
-from minillm.core.config import ModelConfig
-from minillm.experiments.aux_loss import sows
+from minillm.core.kernels import Kernels, multiply
+from minillm.experiments.aux_loss import records_aux_loss
+from minillm.fast.attention import fast_attention
 from minillm.fast.int8 import Int8Matrix
-from minillm.system import hardware
+from minillm.system import devices, hardware
+
+MAX_STORED_LOGITS = 2**27  # with more logits than this, the backward pass recomputes each chunk
 
 
-def matmul(a: Array, b: Array | Int8Matrix, dtype: str, transposed: bool = False) -> Array:
-    """a @ b, with the inputs rounded to `dtype`, the sums in float32, and the result in a's type.
+@dataclass(frozen=True)
+class FastKernels(Kernels):
+    plain: bool = False  # compute attention and the logits in one piece, as the core does
+    transposed: bool = False  # the right operand of `matmul` is stored transposed in memory
+    training: bool = False  # only reverse-mode derivatives are needed, so a custom gradient can be used
 
-    `transposed` says that b lies in memory as b.T, so that (b.T @ a.T).T is at hand where the device prefers it.
+    def matmul(self, a: Array, b: Any) -> Array:
+        return self._matmul(a, b, self.transposed)
+
+    def matmul_transposed(self, a: Array, b: Any) -> Array:
+        return self._matmul(a, b.T, transposed=True)
+
+    def _matmul(self, a: Array, b: Array | Int8Matrix, transposed: bool) -> Array:
+        """If b is stored transposed, (b.T @ a.T).T costs nothing extra, and some devices compute it faster."""
+        if isinstance(b, Int8Matrix):
+            return b.__rmatmul__(a)
+        dtype = self.config.dtype
+        product = functools.partial(_bfloat16_matmul if dtype == "bfloat16" else multiply, dtype, a.dtype)
+        if b.ndim > 2:
+            return product(a, b)
+        rows = a.reshape(-1, len(b))
+        if transposed and self.training and dtype == "float32" and hardware.platform() == "cpu":
+            result = _cpu_matmul(dtype, a.dtype, rows, b)
+        elif not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
+            padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
+            result = product(padded, b)[: len(rows)]
+        elif len(rows) == 1 and dtype == "bfloat16":  # for a matmul, XLA would first convert all of b to float32
+            result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)
+        else:
+            result = jax.lax.optimization_barrier(product(b.T, rows.T)).T  # the barrier stops XLA from swapping back
+        return result.reshape(*a.shape[:-1], -1)
+
+    def causal_attention(self, attention: Any, q: Array, k: Array, v: Array, rng: Any) -> Array:
+        reference = functools.partial(super().causal_attention, attention)
+        return (reference if self.plain else fast_attention(attention, reference, q, k, v, rng))(q, k, v, rng)
+
+    def apply(self, function: Callable[[Array], Array], x: Array) -> Array:
+        """In bfloat16, recomputing a norm or an activation is faster than storing its intermediate values."""
+        run = functools.partial(super().apply, function)
+        if x.dtype == jnp.float32 or (isinstance(function, nnx.Module) and records_aux_loss(function, run, x)):
+            return run(x)
+        return jax.checkpoint(run)(x)
+
+    def cast_activations(self, x: Array) -> Array:
+        return x.astype(hardware.activation_dtype(self.config.dtype))
+
+    def in_chunks(self, model: Any, function: Callable[[Array, Array], Any], features: Array, targets: Array) -> Any:
+        """If the logits would take too much memory, split the time axis into chunks."""
+        (batch, time, _), limit = features.shape, hardware.logits_at_once()
+        size = batch * time * self.config.vocab_size * self.config.lookahead / devices.sharing()
+        if self.plain or size <= limit or records_aux_loss(model, function, features, targets):
+            return function(features, targets)
+        count = next((n for n in range(2, time) if size <= n * limit and time % n == 0), time)
+        chunks = [x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in (features, targets)]
+        each = jax.checkpoint(function) if size > MAX_STORED_LOGITS else function
+        results = jax.lax.map(lambda chunk: each(*chunk), chunks)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(targets.shape), results)
+
+    def while_loop(self, condition: Callable, step: Callable, state: Any) -> Any:
+        """Test the condition less often. This is safe because a decoding step leaves finished sequences unchanged."""
+        if (count := hardware.steps_between_checks()) == 1:
+            return super().while_loop(condition, step, state)
+        return super().while_loop(condition, lambda x: jax.lax.fori_loop(0, count, lambda _, x: step(x), x), state)
+
+
+def _with_gradients(gradients: Callable) -> Callable:
+    """Return the core's `multiply` with a custom backward pass."""
+    function = jax.custom_vjp(multiply, nondiff_argnums=(0, 1))
+    function.defvjp(lambda dtype, result_dtype, a, b: (multiply(dtype, result_dtype, a, b), (a, b)), gradients)
+    return function
+
+
+@_with_gradients
+def _cpu_matmul(dtype: str, result_dtype: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """XLA's fast CPU kernel rejects a transposed left operand, as in aᵀ·grad. The barriers force an early transpose.
+
+    This is faster for the LM head, but not for the smaller matrices in the blocks.
     """
-    if isinstance(b, Int8Matrix):  # it was rounded on loading
-        return b.__rmatmul__(a)
-    if b.ndim > 2:
-        return _product(dtype, a.dtype, a, b)
-    rows = a.reshape(-1, len(b))
-    if transposed and dtype == "float32" and _ONLY_BACKWARD.get() and hardware.platform() == "cpu":
-        result = _cpu_product(rows, b)
-    elif not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
-        padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
-        result = _product(dtype, a.dtype, padded, b)[: len(rows)]
-    elif len(rows) == 1 and dtype == "bfloat16":  # as a product, XLA would first widen the whole matrix
-        result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)
-    else:
-        result = jax.lax.optimization_barrier(_product(dtype, a.dtype, b.T, rows.T)).T  # or XLA swaps them back
-    return result.reshape(*a.shape[:-1], -1)
+    (a, b), barrier, product = inputs, jax.lax.optimization_barrier, functools.partial(multiply, dtype, result_dtype)
+    return product(grad, b.T), barrier(product(barrier(a.T), grad))
 
 
-def _product(dtype: str, result: np.dtype, a: Array, b: Array) -> Array:
-    if dtype == "bfloat16":
-        return _bfloat16_product(result, a, b)
-    return _exact(a, b)
-
-
-def _exact(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")  # or GPUs round float32 too
-
-
-def _cpu_gradients(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    """XLA's fast kernel refuses a transposed left operand, as in aᵀ·grad. The barriers make it transpose beforehand.
-
-    That pays for the LM head, and not for the blocks' smaller matrices.
-    """
-    (a, b), barrier = inputs, jax.lax.optimization_barrier
-    return _exact(grad, b.T), barrier(_exact(barrier(a.T), grad))
-
-
-_cpu_product = jax.custom_vjp(_exact)
-_cpu_product.defvjp(lambda a, b: (_exact(a, b), (a, b)), _cpu_gradients)
-_ONLY_BACKWARD = ContextVar("only backward", default=False)
-
-
-@contextlib.contextmanager
-def only_backward(is_so: bool) -> Iterator[None]:
-    """A gradient of our own rules out forward-mode derivatives, so it is for code that is known to take none."""
-    token = _ONLY_BACKWARD.set(is_so)
-    try:
-        yield
-    finally:
-        _ONLY_BACKWARD.reset(token)
-
-
-def _rounded(result: np.dtype, a: Array, b: Array) -> Array:
-    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=result)
-
-
-def _rounded_gradients(_: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    """JAX's own would not round a float32 gradient, and so run two products in three at float32's speed."""
+@_with_gradients
+def _bfloat16_matmul(dtype: str, _: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """JAX's own backward pass would not round a float32 gradient, so two of three matmuls would run in float32."""
     a, b = inputs
-    return _rounded(a.dtype, grad, b.mT), _rounded(b.dtype, a.mT, grad)
+    return multiply(dtype, a.dtype, grad, b.mT), multiply(dtype, b.dtype, a.mT, grad)
 
 
-_bfloat16_product = jax.custom_vjp(_rounded, nondiff_argnums=(0,))
-_bfloat16_product.defvjp(lambda result, a, b: (_rounded(result, a, b), (a, b)), _rounded_gradients)
-
-
-def remat(function: Callable[[Array], Array], x: Array) -> Array:
-    """function(x), in x's type. In bfloat16 the backward pass repeats it, which is quicker than storing its steps."""
-    if x.dtype == jnp.float32 or sows(function, x):
-        return function(x).astype(x.dtype)
-    return jax.checkpoint(lambda x: function(x).astype(x.dtype))(x)
-
-
-def to_compute_dtype(x: Array, config: ModelConfig) -> Array:
-    """Into bfloat16, if that is the config's type and the device gains by it. What is computed from x follows."""
-    return x.astype(hardware.activation_dtype(config.dtype))
-
-
-def is_likeliest(logits: Array, targets: Array) -> Array:
-    """logits.argmax(-1) == targets, over which a CPU would take several times as long."""
+def is_argmax(logits: Array, targets: Array) -> Array:
+    """logits.argmax(-1) == targets, in a form that is several times faster on a CPU."""
     is_best = logits == logits.max(-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), logits.shape[-1]).min(-1) == targets
-
-
-# The logits are the largest array of a training step. JAX's own gradients of these two would each store one more like
-# it, in float32. These are recomputed from the logits instead.
-
-
-@jax.custom_jvp
-def logsumexp(x: Array) -> Array:
-    largest = x.max(-1).astype(jnp.float32)
-    return jnp.log(jnp.exp(x - largest[..., None]).sum(-1)) + largest
-
-
-@jax.custom_jvp
-def pick(x: Array, index: Array) -> Array:
-    return jnp.take_along_axis(x, index[..., None], axis=-1)[..., 0].astype(jnp.float32)
-
-
-logsumexp.defjvps(lambda dx, result, x: (jnp.exp(x - result[..., None]) * dx).sum(-1))  # its gradient is the softmax
-pick.defjvps(lambda dx, _, x, index: (jax.nn.one_hot(index, x.shape[-1]) * dx).sum(-1), None)

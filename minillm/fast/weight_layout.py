@@ -1,109 +1,65 @@
-"""Ways to run a model from outside, which leave its code as it is: a KV cache, rearranged matrices, and remat."""
+"""Copies of a model's weights in the forms that a CPU reads fastest when it decodes only a few tokens at a time."""
 
-import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int
+from flax import nnx
+from jaxtyping import Array
 
 from minillm.core import heads
-from minillm.core.gpt import GPT
-from minillm.core.layers import KVCache, Linear, Mask, Positions
-from minillm.experiments import source
-from minillm.experiments.aux_loss import AuxLoss, with_aux_losses
-from minillm.experiments.intervention import Wrapper, changes_tokens_alike
+from minillm.core.layers import Linear
+from minillm.experiments.intervention import Wrapper
 from minillm.fast.int8 import Int8Matrix
+from minillm.model import GPT, ModelConfig
 from minillm.system import hardware
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class TreeCache(KVCache):
-    """Holds several texts that begin alike. Each token is stored at the last place that its mask allows."""
-
-    mask: Mask
-
-    def place(self, positions: Positions) -> tuple[Positions, Mask]:
-        return (jnp.arange(self.k.shape[2]) * self.mask).max(-1), self.mask
-
-
-def lengthen(caches: list[KVCache], more: int) -> list[KVCache]:
-    return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, more), (0, 0))), caches)
-
-
-def works_from_a_cache(model: GPT, length: int, tree: bool = False) -> bool:
-    """Whether a cache gives what the whole model as written does, on a text of this length.
-
-    It does not if a layer looks back by its own means, or takes a key's index in the cache for its position.
-    """
-    if source.is_stock(model):
-        return True
-    if not changes_tokens_alike(model, length):
-        return False
-    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, min(length, model.config.context)))
-    try:
-        with jax.default_matmul_precision("highest"):
-            error = _cache_error(model, tokens, tree)
-    except (TypeError, ValueError, IndexError, AttributeError):  # it was written with no cache in mind
-        return False
-    return bool(error < (1e-4 if model.config.dtype == "float32" else 2e-2))
-
-
-@functools.partial(jax.jit, static_argnames="tree")
-def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
-    whole, caches = model.forward(tokens)
-    if not caches or not all(isinstance(cache, KVCache) for cache in caches):
-        return jnp.array(jnp.inf)
-    last, caches = tokens.shape[1] - 1, lengthen(caches, 32)
-    if tree:  # other texts' tokens stand between the last token and those before it
-        places = jnp.arange(last + 33)[None, None]
-        caches = [TreeCache(cache.k, cache.v, (places < last) | (places == last + 16)) for cache in caches]
-    alone = model.forward(tokens[:, last:], jnp.array([[last]]), caches)[0].features[:, 0]
-    return jnp.linalg.norm(alone - whole.features[:, last]) / jnp.linalg.norm(alone)
-
-
-def transposed(model: GPT, rows: int) -> GPT:
-    """A copy that stores its matrices as `matmul` likes them for so few rows. It runs only after `untranspose`.
-
-    Narrow matrices gain little by it, and XLA has no bfloat16 kernel for several rows in that form.
-    """
-    config, arrays = model.config, jax.tree.leaves(model)
-    pays = hardware.platform() == "cpu" and hardware.prefers_matrix_on_the_left(rows)
-    pays = pays and config.width >= 256 and (config.dtype == "float32" or (config.dtype == "bfloat16" and rows == 1))
+def with_transposed_weights(model: Any, rows: int) -> Any:
+    """Return a model that is faster for a batch of this many tokens, or the same model if there is nothing to gain."""
+    arrays = jax.tree.leaves(model)
     fits = 3 * sum(array.nbytes for array in arrays) < hardware.memory_per_device()
-    if config.plain or not (pays and fits and all(isinstance(array, jax.Array) for array in arrays)):
-        return model
-
-    def store(linear: Linear) -> Linear:
-        if isinstance(linear.weight.get_value(), Int8Matrix):
-            return linear
-        linear = jax.tree.map(lambda x: _derived(jnp.transpose, x) if x.ndim == 2 else x, linear)
-        linear.transposed = True
-        return linear
-
-    return jax.tree.map(lambda x: store(x) if _is_linear(x) else x, model, is_leaf=_is_linear)
+    is_usable = fits and all(isinstance(array, jax.Array) for array in arrays)
+    return TransposedWeights(model) if is_usable and _transposing_helps(model.config, rows) else model
 
 
-def untranspose(model: GPT) -> GPT:
-    """The model itself again. Within a compiled step, this transpose and `matmul`'s cancel, and nothing is copied."""
-    return jax.tree.map(
-        lambda x: jax.tree.map(jnp.transpose, x) if _is_linear(x) and x.transposed else x, model, is_leaf=_is_linear
-    )
+def _transposing_helps(config: ModelConfig, rows: int) -> bool:
+    """Narrow matrices gain little, and XLA has no bfloat16 kernel for several rows with a transposed matrix."""
+    has_kernel = config.dtype == "float32" or (config.dtype == "bfloat16" and rows == 1)
+    is_preferred = hardware.platform() == "cpu" and hardware.prefers_matrix_on_the_left(rows)
+    return has_kernel and is_preferred and config.width >= 256 and not config.plain
 
 
-def _is_linear(node: object) -> bool:
-    return isinstance(node, Linear)
+class TransposedWeights(Wrapper):
+    """A model, together with a transposed copy of the matrix of each of its linear layers."""
+
+    def __init__(self, model: GPT):
+        super().__init__(model)
+        self.matrices = nnx.data([_derived(jnp.transpose, x.weight.get_value()) for x in _linear_layers(model)])
+
+    def forward(self, tokens: Array, *rest: Any) -> Any:
+        if not _transposing_helps(self.config, tokens.size):
+            return self.inner.forward(tokens, *rest)
+        model = jax.tree.map(lambda x: x, self.inner)
+        for linear, matrix in zip(_linear_layers(model), self.matrices, strict=True):
+            # In compiled code, this transpose cancels the one in `matmul`, so nothing is copied.
+            linear.weight.set_value(matrix.T)
+            linear.kernels = replace(linear.kernels, transposed=True)
+        return model.forward(tokens, *rest)
 
 
-def with_quick_heads(model: GPT) -> tuple[GPT, Any]:
-    """A copy for speculating, and the rows of its LM head that drafts are chosen among.
+def _linear_layers(model: GPT) -> list[Any]:
+    layers = (x for _, x in nnx.iter_modules(model) if isinstance(x, Linear))
+    return [x for x in layers if not isinstance(x.weight.get_value(), Int8Matrix)]
 
-    A draft is only a guess, so on a CPU the heads may read a quarter of the bytes.
+
+def with_int8_heads(model: Any) -> tuple[GPT, Any]:
+    """Return a model for speculative decoding, and the rows of its LM head that drafts are chosen from.
+
+    Every draft is verified, so on a CPU the look-ahead heads can use 8-bit weights without changing the result.
     """
     table = model.output_matrix
     if hardware.platform() != "cpu" or model.config.width < 256 or model.config.plain:
@@ -128,7 +84,7 @@ _copies: dict[object, Any] = {}
 
 
 def _derived(function: Callable[[Any], Any], array: Any) -> Any:
-    """JAX's arrays never change, so what is made from one stays right for as long as that lives."""
+    """Return function(array), cached for as long as the array exists. JAX arrays are immutable, so that is safe."""
     if not isinstance(array, jax.Array):
         return function(array)
     key = function, id(array)
@@ -136,23 +92,3 @@ def _derived(function: Callable[[Any], Any], array: Any) -> Any:
         _copies[key] = function(array)
         weakref.finalize(array, _copies.pop, key)
     return _copies[key]
-
-
-class Rematerialized(Wrapper):
-    """A block that the backward pass runs again, instead of keeping its activations."""
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        def run() -> Any:
-            copy = jax.tree.map(lambda x: x, self.inner)  # Flax lets a module sow only in the trace that made it
-            return with_aux_losses(lambda block: block(*arguments, **named), copy)
-
-        output, losses = jax.checkpoint(run)()
-        for name, loss in losses.items():
-            self.sow(AuxLoss, name, loss)
-        return output
-
-
-def rematerialize(model: GPT) -> None:
-    for blocks in model.h, getattr(model.future, "h", []):
-        for index, block in enumerate(blocks):
-            blocks[index] = Rematerialized(block)

@@ -1,5 +1,1 @@
-"""From a prompt to new text."""
-
-from minillm.system import edits
-
-edits.watch(__name__)
+"""Generating text: prompts, stop texts, streaming, chat and speculative decoding, on top of core/decode.py."""

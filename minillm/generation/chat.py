@@ -9,13 +9,13 @@ from typing import Unpack
 
 from minillm.checkpoint import Checkpoint, require_checkpoint
 from minillm.data.rows import Record, plain
-from minillm.data.turns import Turn, read_turns
+from minillm.data.turns import read_turns
 from minillm.errors import require
 from minillm.generation.generate import pieces
 from minillm.generation.options import Keywords, Options, explains_strategy_keywords
 from minillm.generation.texts import Completion, Text, from_tokens
 from minillm.system.progress import log
-from minillm.tokenization.chat_template import Template, chat_ends
+from minillm.tokenization.chat_template import Template, Turn, chat_ends
 
 
 @explains_strategy_keywords
@@ -56,5 +56,5 @@ def begin_answer(
     options = replace(options, max_new_tokens=min(wanted, context - len(prompt)))
     [answer] = from_tokens(checkpoint, [(template.render(turns), prompt)], options)
     if not options.beams:
-        answer.room = 128  # most answers are far shorter than their limit
+        answer.capacity = min(128, answer.max_new_tokens)  # most answers are far shorter than their limit
     return answer, pieces(checkpoint, answer, options), turns

@@ -1,35 +1,25 @@
-"""From a prompt to its text: prefill reads the prompt, and then each step feeds one token and chooses the next.
+"""`generate` and `stream`: the core's decoding loop and beam search, applied to text."""
 
-Attention keeps the keys and values of earlier tokens in a KV cache, so a step computes only the newest. The steps run
-in a compiled loop, which pauses now and then so that the host can turn tokens into text. A `Text` is one prompt and
-its answer on the host, and a `State` is a batch of them on the device.
-
-Read `transposed(model, rows)` and `untranspose(model)` as the model. For a small batch a CPU is faster if the matrices
-lie transposed in memory: the first stores them so, and the second gives them their shapes back inside compiled code.
-"""
-
-import functools
+import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
-import jax
-from jax.tree_util import Partial
-from jaxtyping import Array, Int
+import numpy as np
 
 from minillm.checkpoint import Checkpoint
 from minillm.core.beam import beam_search
-from minillm.core.decode import State, can_cache, repeat_while
-from minillm.core.gpt import GPT
-from minillm.core.layers import KVCache
-from minillm.core.sampling import choose
+from minillm.core.decode import decode, run_steps
+from minillm.core.sampling import DecodingConfig
 from minillm.errors import as_strings
-from minillm.fast.weight_layout import lengthen, transposed, untranspose
+from minillm.experiments.kv_check import Uncached, works_with_cache
+from minillm.fast.weight_layout import with_transposed_weights
 from minillm.generation import speculative
-from minillm.generation.options import Beam, Keywords, Options, explains_strategy_keywords
-from minillm.generation.rules import Rules
+from minillm.generation.options import Beam, Keywords, Options, Sample, explains_strategy_keywords
+from minillm.generation.stop_texts import stop_texts
 from minillm.generation.texts import Completion, Text, batches, begin_texts, report_speculation
+from minillm.model import GPT
 from minillm.system import devices, hardware
-from minillm.system.progress import Reporter, quiet
+from minillm.system.progress import Reporter, log, quiet
 
 
 @explains_strategy_keywords
@@ -45,7 +35,7 @@ def generate(
     options = Options(**keywords)
     texts = begin_texts(checkpoint, as_strings(prompts), options, samples)  # this tokenizes the prompts
     for batch in batches(checkpoint.model.config, texts, options, progress):
-        for _ in decode(checkpoint, batch, options, pause_every=16 if options.stop else 1024):
+        for _ in extend_texts(checkpoint, batch, options, pause_every=16 if options.stop else 1024):
             pass
     report_speculation(texts)
     return [text.completion() for text in texts]
@@ -61,61 +51,52 @@ def stream(checkpoint: Checkpoint, prompt: str, **keywords: Unpack[Keywords]) ->
 
 def pieces(checkpoint: Checkpoint, text: Text, options: Options) -> Iterator[str]:
     shown = 0
-    for _ in decode(checkpoint, [text], options, pause_every=max(4, hardware.steps_between_checks())):
+    for _ in extend_texts(checkpoint, [text], options, pause_every=max(4, hardware.steps_between_checks())):
         if piece := text.text[shown:]:
             shown += len(piece)
             yield piece
     report_speculation([text])
 
 
-def decode(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_every: int) -> Iterator[None]:
-    """Extend the texts until each has met an end token, a stop text or its limit. Yields at each pause."""
-    model, context = checkpoint.model, checkpoint.model.config.context
-    rules = Rules.of(checkpoint, options, [text.number for text in texts])
-    # A model that someone has changed may give other results from a KV cache. Each step then reads the whole text.
-    cached = can_cache(model, texts, tree=bool(options.beams))
-    take_step, drafts = Partial(step), 0
-    if options.speculative:  # a step that guesses several tokens ahead, and gives the same text
-        model, take_step, drafts = speculative.prepare(model)
-    if cached:
-        model = transposed(model, len(texts) * (options.beams or 1 + drafts))
-
-    state = None
-    while not all(text.finish for text in texts):
-        with devices.explain_memory("Use shorter prompts or fewer --beams, or lower --max-new-tokens."):
-            if state is None or state.is_outgrown(texts, context):  # at first, and when the window must slide
-                state = prefill(checkpoint.model, State.of(texts, context, drafts), cached)
-            if isinstance(options.strategy, Beam):
-                state = beam_search(model, rules, state, texts, options.strategy)
-            else:  # `going_on` makes the unfinished rows active, for at most `pause_every` more tokens
-                state = run(take_step, model, rules, state.going_on(texts, context, pause_every))
-            state.hand_over(texts)  # which decodes the new tokens, and looks for stop texts
-        yield
+def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_every: int) -> Iterator[None]:
+    """Extend one batch of texts until each reaches an end token, a stop text or its limit. Yield at each pause."""
+    if all(text.finish for text in texts):
+        return
+    model, tokens_per_step = checkpoint.model, 1
+    run: Callable = run_steps
+    config = decoding_config(checkpoint, options, texts[0].number)
+    with devices.explain_memory("Use shorter prompts or fewer --beams, or lower --max-new-tokens."):
+        is_cached = check_cache(model, texts, tree=bool(options.beams))
+        if options.speculative:
+            (model, run), tokens_per_step = speculative.prepare(model, texts), model.config.lookahead
+        rows = len(texts) * (options.beams or tokens_per_step)
+        fast: Any = with_transposed_weights(model, rows) if is_cached else Uncached(model)
+        if isinstance(beam := options.strategy, Beam):
+            beam_search(fast, list(texts), config, beam.width, beam.length_penalty, stop_texts(texts[0]))
+            yield
+        else:
+            yield from decode(fast, texts, config, run, pause_every * tokens_per_step)
 
 
-def prefill(model: GPT, state: State, cached: bool) -> State:
-    """Read each text so far in one pass, to fill the KV caches. Its last token is fed again by the first step."""
-    if not cached:
-        return state
-    window, length = state.window(model.config.context), min(model.config.context, state.tokens.shape[1])
-    return state._replace(caches=keys_and_values(transposed(model, window.size), window, length))
+def check_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
+    if not (works := works_with_cache(model, max(text.length + text.max_new_tokens for text in texts), tree)):
+        log.warning("This model gives different results with a KV cache, so each step reads the whole window.")
+    return works
 
 
-@functools.partial(jax.jit, static_argnames="length")
-def keys_and_values(model: GPT, window: Int[Array, "batch time"], length: int) -> list[KVCache]:
-    """Compiled code needs fixed shapes, so the caches get their whole `length` now, with zeros for what is to come."""
-    _, caches = untranspose(model).forward(window)
-    return lengthen(caches, length - window.shape[1])
-
-
-@functools.partial(jax.jit, donate_argnames="state")
-def run(take_step: Callable[[GPT, Rules, State], State], model: GPT, rules: Rules, state: State) -> State:
-    """The compiled loop: take steps while any row is active."""
-    return repeat_while(lambda now: now.active.any(), lambda now: take_step(untranspose(model), rules, now), state)
-
-
-def step(model: GPT, rules: Rules, state: State) -> State:
-    activations, state = state.feed(model)  # model.forward on each row's last token, which joins the KV caches
-    logits = model.logits(activations.features[:, 0])
-    token = choose(rules, logits, state.tokens, state.length)
-    return state.append(rules, token, logits, state.active)  # an end token makes its row inactive
+def decoding_config(checkpoint: Checkpoint, options: Options, first_index: int = 0) -> DecodingConfig:
+    """Every number gets a fixed type, so that changing a value never compiles the loop again."""
+    sample = options.strategy if isinstance(options.strategy, Sample) else Sample()
+    return DecodingConfig(
+        greedy=not isinstance(options.strategy, Sample),
+        temperature=np.float32(sample.temperature),
+        top_k=np.float32((sample.top_k or np.inf) if sample.temperature else 1),
+        top_p=np.float32(max(sample.top_p or 1, 1e-30)),
+        min_p=np.float32(sample.min_p or 0),
+        repetition_penalty=None if options.repetition_penalty == 1 else np.float32(options.repetition_penalty),
+        no_repeat_ngram=options.no_repeat_ngram,
+        end_tokens=checkpoint.tokenizer.ends,
+        vocab_size=checkpoint.tokenizer.vocab_size,
+        seed=np.uint32(secrets.randbits(32) if options.seed is None else options.seed),
+        first_index=np.int32(first_index),
+    )

@@ -1,20 +1,22 @@
 """What a model expects next: the figures behind `predict` and the pictures."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from minillm.checkpoint import Checkpoint
-from minillm.core.decode import State, can_cache, window_start
-from minillm.core.gpt import GPT
-from minillm.core.sampling import filtered
+from minillm.core.decode import State, prefill, window_start
+from minillm.core.sampling import apply_filters
 from minillm.errors import NotFinite, as_strings, check_range, require
-from minillm.generation.generate import prefill
+from minillm.experiments.inspection import run_heads
+from minillm.experiments.kv_check import Uncached
+from minillm.generation.generate import check_cache, decoding_config
 from minillm.generation.options import Options, Sample, explains_strategy_keywords
-from minillm.generation.rules import Filters
 from minillm.generation.texts import begin_texts
+from minillm.model import GPT
 from minillm.system import devices
 
 
@@ -44,10 +46,10 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 
 @jax.jit
 def _logits_ahead(model: GPT, state: State) -> jax.Array:
-    seen, _ = state.feed(model)
+    seen, _ = state.feed(model, state.last_token)
     logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)  # a drafter knows only some
     if model.future:
-        for row, hidden in enumerate(model.future.guess(model, seen).future_features[1:], 1):
+        for row, hidden in enumerate(run_heads(model, seen).future_features[1:], 1):
             own = model.future.logits(model, hidden[0, 0])
             logits = logits.at[row, : len(own)].set(own)
     return logits.at[0].set(model.logits(seen.features[:, 0])[0])
@@ -55,9 +57,10 @@ def _logits_ahead(model: GPT, state: State) -> jax.Array:
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
     """[lookahead, vocab]: the logits of the next token, then of each one after it."""
-    texts, model = begin_texts(checkpoint, as_strings([prompt]), Options(max_new_tokens=1)), checkpoint.model
+    texts = begin_texts(checkpoint, as_strings([prompt]), Options(max_new_tokens=1))
     with devices.explain_memory("Shorten --prompt."):
-        state = prefill(model, State.of(texts, model.config.context), can_cache(model, texts))
+        model: Any = checkpoint.model if check_cache(checkpoint.model, texts) else Uncached(checkpoint.model)
+        state = prefill(model, texts)
         logits = np.array(_logits_ahead(model, state))[:, : checkpoint.tokenizer.vocab_size]
     if np.isnan(logits).any():
         raise NotFinite
@@ -80,7 +83,7 @@ def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = No
     check_range("top", top, 1, 2**22)
     require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
     logits = next_logits(checkpoint, prompt)
-    kept = np.array(jax.jit(filtered)(logits, Filters.of(strategy or Sample(), plain=True)))
+    kept = np.array(jax.jit(apply_filters)(decoding_config(checkpoint, Options(strategy or Sample())), logits))
 
     def candidates(row: int) -> list[Candidate]:
         own, sampling = softmax(logits[row]), softmax(kept[row])

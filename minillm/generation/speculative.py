@@ -4,59 +4,81 @@ Every token that is kept is the one that ordinary decoding would choose there. A
 for the token after it are already at hand. The next pass overwrites what a wrong one left in the KV cache.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from minillm.core.decode import State, at_times
-from minillm.core.gpt import GPT
-from minillm.core.heads import draft_logits
-from minillm.core.penalties import History, Lengths, continuations
-from minillm.core.sampling import choose
-from minillm.fast.weight_layout import with_quick_heads
-from minillm.generation.rules import Rules
+from minillm.core.decode import State, run_steps
+from minillm.core.penalties import Lengths, Tokens, follows_same_prefix
+from minillm.core.sampling import DecodingConfig, choose_token
+from minillm.experiments.kv_check import select_positions
+from minillm.fast.weight_layout import with_int8_heads
+from minillm.generation.texts import Text
+from minillm.model import GPT
 
-LOOKUP = 3  # once this many tokens in a row have come again, what followed them then is the best guess
-
-
-def prepare(model: GPT) -> tuple[GPT, Partial, int]:
-    """The model as it speculates, its step, and how many tokens that drafts."""
-    quick, table = with_quick_heads(model)
-    return quick, Partial(speculative_step, table), model.config.lookahead - 1
+LOOKUP = 3  # if the last this many tokens have occurred before, the token that followed them is the best draft
 
 
-def speculative_step(table: Array, model: GPT, rules: Rules, state: State) -> State:
-    """`table` is the rows of the LM head that a draft is chosen among."""
-    activations, state = state.feed(model)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DraftState(State):
+    drafts: Int[Array, "batch drafts"]
+    passes: Int[Array, "batch"]  # the forward passes since the loop last paused
+
+
+def prepare(model: GPT, texts: list[Text]) -> tuple[GPT, Callable]:
+    """Return the model to decode with, and the replacement for the core's `run_steps`."""
+    quick, table = with_int8_heads(model)
+
+    def run(model: GPT, config: DecodingConfig, state: State) -> State:
+        drafts = jax.device_put(np.zeros((len(texts), model.config.lookahead - 1), np.int32))  # after a prefill
+        state = DraftState(
+            **{"drafts": drafts} | vars(state) | {"passes": jax.device_put(np.zeros(len(texts), np.int32))}
+        )
+        result = run_steps(model, config, state, Partial(speculative_step, table))
+        for text, passes in zip(texts, np.array(result.passes).tolist(), strict=True):
+            text.passes += passes
+        return result
+
+    return quick, run
+
+
+def speculative_step(table: Array, model: GPT, config: DecodingConfig, state: DraftState) -> DraftState:
+    """Verify the drafts in one forward pass, and draft again. `table` is the part of the LM head used for drafting."""
+    activations, state = state.feed(model, jnp.concatenate([state.last_token, state.drafts], axis=1))
     logits, count = model.logits(activations.features), state.drafts.shape[1]
     before, active = state.length, state.active
-    state = state._replace(passes=state.passes + active)
+    state = replace(state, passes=state.passes + active)
     for offset in range(count + 1):
-        token = choose(rules, logits[:, offset], state.tokens, state.length)
-        state = state.append(rules, token, logits[:, offset], active)
+        token = choose_token(config, logits[:, offset], state.tokens, state.length)
+        state = state.append(config, token, logits[:, offset], active)
         if offset < count:
             active &= (token == state.drafts[:, offset]) & state.active
 
-    # Draft on from the last token kept. The heads choose by the same rules and noise, so they agree more often.
-    last = at_times(activations, (state.length - before - 1)[:, None])
-    history, length, hidden = state.tokens, state.length, last.features
-    everyone, heads, drafts = jnp.arange(len(length)), model.future, []
-    token = history[everyone, length - 1]
-    assert heads
+    # Draft from the last accepted token. Drafts use the same filters and random numbers, so they match more often.
+    last = select_positions(activations, (state.length - before - 1)[:, None])
+    history, length, hidden, token = state.tokens, state.length, last.features, state.last_token[:, 0]
+    drafts = []
+    assert model.future
     for head in range(count):
-        hidden = heads.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
-        token = choose(rules, draft_logits(hidden[:, 0], table, model.config), history, length)
-        if not 0 < rules.no_repeat_ngram <= LOOKUP + 1:
+        hidden = model.future.look_ahead(model, head, hidden, token[:, None], last.hidden_states)
+        token = choose_token(config, model.kernels.matmul_transposed(hidden[:, 0], table), history, length)
+        if not 0 < config.no_repeat_ngram <= LOOKUP + 1:
             token = prompt_lookup(history, length, token)
-        history, length = history.at[everyone, length].set(token, mode="drop"), length + 1
+        history, length = history.at[jnp.arange(len(length)), length].set(token, mode="drop"), length + 1
         drafts.append(token)
     advanced = state.length > before
-    return state._replace(drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
+    return replace(state, drafts=jnp.where(advanced[:, None], jnp.stack(drafts, axis=1), state.drafts))
 
 
-def prompt_lookup(history: History, length: Lengths, guess: Array) -> Array:
+def prompt_lookup(history: Tokens, length: Lengths, guess: Array) -> Array:
     """Prompt-lookup decoding. A head cannot copy, so its guess gives way to a token that would continue a repeat."""
-    follows = continuations(history, length, LOOKUP + 1)
+    follows = follows_same_prefix(history, length, LOOKUP + 1)
     latest = history[jnp.arange(len(history)), (follows * jnp.arange(history.shape[1])).argmax(-1)]
     keeps_guess = ~follows.any(-1) | (follows & (history == guess[:, None])).any(-1)
     return jnp.where(keeps_guess, guess, latest)

@@ -5,14 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
-from jaxtyping import Array
 
 from minillm.checkpoint import Checkpoint, require_checkpoint
-from minillm.core.config import ModelConfig
+from minillm.core import decode
 from minillm.errors import check_range, require
 from minillm.generation.options import Options, Sample
+from minillm.model import ModelConfig
 from minillm.system import hardware
 from minillm.system.progress import Progress, Reporter, log, reporting
 from minillm.tokenization.tokenizer import Tokenizer
@@ -31,39 +30,26 @@ class Completion:
     tokens_per_pass: float | None = None  # when speculating
 
 
-class Text:
-    """One prompt, and what has been added to it so far."""
+class Text(decode.Sequence):
+    """A sequence that also decodes its tokens as they arrive, and ends at a stop text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], limit: int):
-        self.tokenizer, self.prompt, self.ids, self.limit = tokenizer, prompt, ids, limit
-        self.stops = [stop.encode() for stop in stops]
-        self.number = 0  # among the texts of its call
-        self.room = limit  # new tokens that the KV cache holds at first
-        self.tokens: list[int] = []
-        self.logprob, self.passes = 0.0, 0
-        self.finish = None if limit else "length"
-        self.text = ""  # what no later token can change
-        self._held = b""  # may yet turn out to begin a stop text
+    def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], max_new_tokens: int):
+        super().__init__(ids, max_new_tokens)
+        self.tokenizer, self.prompt_text, self.stops = tokenizer, prompt, [stop.encode() for stop in stops]
+        self.number = 0  # its index among the texts of one call
+        self.passes = 0  # forward passes, counted in speculative decoding
+        self.text = ""  # the part of the output that no later token can change
+        self._held = b""  # bytes that may turn out to be the start of a stop text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    @property
-    def length(self) -> int:
-        return len(self.ids) + len(self.tokens)
-
-    def add(self, token: int, logprob: float) -> None:
-        """Works on bytes, since a stop text or a character may begin or end inside a token."""
-        if self.finish:
-            return
-        if token in self.tokenizer.ends:
-            self.finish = "end"
-        else:
-            self.tokens.append(token)
-            self.logprob += logprob
+    def append(self, token: int, logprob: float, is_end: bool) -> None:
+        """This works on bytes, because a stop text or a character can begin or end inside a token."""
+        super().append(token, logprob, is_end)
+        self.capacity = min(self.max_new_tokens, max(self.capacity, 2 * len(self.tokens)))
+        if not is_end:
             self._held += self.tokenizer.pieces[token]
             if found := [self._held.index(stop) for stop in self.stops if stop in self._held]:
                 self.finish, self._held = "stop", self._held[: min(found)]
-            elif len(self.tokens) == self.limit:
-                self.finish = "length"
         safe = 0
         while safe < len(self._held) and (self.finish or not any(s.startswith(self._held[safe:]) for s in self.stops)):
             safe += 1
@@ -72,7 +58,7 @@ class Text:
 
     def completion(self) -> Completion:
         rate = (len(self.tokens) + (self.finish == "end")) / self.passes if self.passes else None
-        return Completion(self.prompt, self.text, self.tokens, self.logprob, str(self.finish), rate)
+        return Completion(self.prompt_text, self.text, self.tokens, self.logprob, str(self.finish), rate)
 
 
 def begin_texts(checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1) -> list[Text]:
@@ -119,11 +105,11 @@ def batches(
     """As few as fit in memory. All have one size, so that they share their compiled code."""
     if not texts:
         return
-    length = min(config.context, 2 * max(text.length + text.limit for text in texts))
+    length = min(config.context, 2 * max(text.length + text.max_new_tokens for text in texts))
     numbers_a_row = length * (4 * config.layers * config.width + 4 * config.mlp_dim) + 8 * config.vocab_size
     rows = min(MOST_ROWS, hardware.memory_per_device() // 4 // (4 * numbers_a_row)) // (options.beams or 1)
     size = math.ceil(len(texts) / math.ceil(len(texts) / max(1, rows)))
-    padding = Text(texts[0].tokenizer, "", texts[0].ids, (), limit=0)
+    padding = Text(texts[0].tokenizer, "", texts[0].prompt, (), max_new_tokens=0)
     with reporting(progress if len(texts) > size else False) as report:
         for begin in range(0, len(texts), size):
             report(Progress("Generating", begin, len(texts)))
@@ -134,26 +120,3 @@ def batches(
 def report_speculation(texts: list[Text]) -> None:
     if rates := list(filter(None, (text.completion().tokens_per_pass for text in texts))):
         log.info(f"Speculation made {np.mean(rates):.2f} tokens a pass.")
-
-
-@dataclass(frozen=True)
-class StopTexts:
-    """For a compiled search, which asks the host: only that has the tokens' bytes."""
-
-    pieces: tuple[bytes, ...]
-    stops: tuple[bytes, ...]
-
-    @classmethod
-    def of(cls, text: Text) -> "StopTexts":
-        return cls(text.tokenizer.pieces if text.stops else (), tuple(text.stops))
-
-    def found(self, tokens: Array, length: Array, new_tokens: Array) -> Array | bool:
-        """In each of [batch, hypotheses], among its new tokens."""
-        if not self.stops:
-            return False
-        return jax.pure_callback(self._found, jax.ShapeDtypeStruct(length.shape, bool), tokens, length, new_tokens)
-
-    def _found(self, tokens: Array, length: Array, new_tokens: Array) -> np.ndarray:
-        rows = zip(np.reshape(np.asarray(tokens), (length.size, -1)), np.asarray(length).flat, strict=True)
-        texts = (b"".join(self.pieces[token] for token in row[end - int(new_tokens) : end]) for row, end in rows)
-        return np.reshape([any(stop in text for stop in self.stops) for text in texts], length.shape)

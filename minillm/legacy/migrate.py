@@ -1,13 +1,14 @@
-"""All that is known of older formats. Each step gives what its files implied as literals, never as today's defaults."""
+"""Upgrading the header of an older checkpoint. Each step fills in literal values, and never today's defaults."""
 
 import math
+import re
 from typing import Any
 
 Header = dict[str, Any]  # of checkpoint.json
 
 
 def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> Header:
-    """As format 5 would hold it, given the run's run.json and result.json. `format` stays what was stored."""
+    """Convert a header to the current format, given the run's run.json and result.json. `format` is not changed."""
     if header["format"] < 2:
         _to_format_2(header)
     if header["format"] < 3:
@@ -16,6 +17,8 @@ def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> H
         _to_format_4(header, marker.get("budget", {}), result.get("flags", []))
     if header["format"] < 5:
         _to_format_5(header)
+    if header["format"] < 6:
+        _to_format_6(header)
     return header
 
 
@@ -82,12 +85,23 @@ def _to_format_5(header: Header) -> None:
         training |= {"older_batches": True, "program": None, "probe": training.pop("behaviour")}
 
 
-def differing_figures(before: dict[str, float], now: dict[str, float]) -> list[str]:
-    """What two of format 4's probes disagree on, beyond another device's rounding. A name not listed is a loss's."""
+def _to_format_6(header: Header) -> None:
+    header["fingerprint"] = None
+    if not (training := header["training"]):
+        return
+    program = training["program"] or {"versions": {"minillm": "0.2.0 or earlier"}}
+    # Format 5 recorded its library versions only for unedited code. Its traced step is the same as format 6's.
+    versions = dict(re.findall(r"(jax|flax|optax|Python) (3\.\d+|[^,]+)", program.pop("release", None) or ""))
+    outputs: dict | None = None if header["predictions"] is None else {}
+    training["program"] = {"versions": versions, "outputs": outputs, "earlier": []} | program | {"loop": None}
+
+
+def same_old_code(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """Compare two runs' `training`. Format 3 identified its code by a hash, and format 4 by measurements of a step."""
     tolerances = {"batches": 0, "schedule": 1e-6, "initial weights": 1e-5, "gradient": 1e-3, "optimizer": 1e-3}
-    differing = []
-    for name in before | now:
-        tolerance = tolerances.get(what := name.partition(":")[0], 2e-5)
-        if not math.isclose(before.get(name, 0), now.get(name, 0), rel_tol=tolerance, abs_tol=tolerance):
-            differing.append(what)
-    return differing
+    first, second = a.get("probe", {}), b.get("probe", {})
+    for name in first | second:
+        tolerance = tolerances.get(name.partition(":")[0], 2e-5)  # the names that are not listed are losses
+        if not math.isclose(first.get(name, 0), second.get(name, 0), rel_tol=tolerance, abs_tol=tolerance):
+            return False
+    return a.get("code") == b.get("code")

@@ -1,1 +1,1 @@
-"""Models on disk, in our format and in Hugging Face's."""
+"""Saving and loading checkpoints, and the layout of a run folder."""

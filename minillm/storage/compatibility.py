@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 
 from minillm.checkpoint import misfit
-from minillm.core.config import ModelConfig
-from minillm.core.gpt import GPT
+from minillm.core.parameters import Params, params_of
 from minillm.errors import UsageError
-from minillm.experiments import model_outputs, source
-from minillm.experiments.model_class import Params, abstract_model, assemble, params_of
+from minillm.experiments.model_class import abstract_model, assemble
+from minillm.experiments.model_outputs import matches_outputs
+from minillm.model import GPT, ModelConfig
 from minillm.storage import native, runs
 from minillm.system.progress import log
 from minillm.tokenization.tokenizer import Tokenizer
@@ -20,11 +20,12 @@ def difference(
     folder: Path | None, config: ModelConfig, params: Params, tokenizer: Tokenizer, model_class: type[GPT]
 ) -> str | None:
     """How today's code departs from that of a checkpoint or, with no folder, from the stock architecture."""
-    stored = runs.read_header(folder)["predictions"] if folder else None
+    header = runs.read_header(folder) if folder else {}
     if cause := misfit(params, params_of(abstract_model(config, model_class))):
         return cause
-    if not model_outputs.computes(assemble(config, params, model_class), tokenizer, stored):
-        return f"today's {model_class.__name__} predicts otherwise from its weights"
+    model = assemble(config, params, model_class)
+    if not matches_outputs(model, tokenizer, header.get("predictions"), header.get("fingerprint")):
+        return f"the current {model_class.__name__} gives different logits from the same weights"
     return None
 
 
@@ -33,12 +34,11 @@ def explained(cause: str, folder: Path | None) -> str:
     if folder and (unknown := native.unknown_fields(runs.read_header(folder))):
         cause += f", and ModelConfig lacks its {', '.join(unknown)}"
     kept = folder and folder.parent / runs.SOURCE
-    if kept and {file.name: file.read_bytes() for file in kept.glob("*.py")} == source.AS_IMPORTED:
-        return (
-            f"{cause}. The model's files are as they were, so look at your class, patch, loss, optimizer or train.py."
-        )
-    command = ["diff", "-u", str(kept)] if kept and kept.is_dir() else ["git", "diff"]
-    return f"{cause}. See any edit with `{shlex.join([*command, str(source.FOLDER)])}`."
+    stored = {file.name: file.read_bytes() for file in kept.glob("*.py")} if kept else {}
+    if stored == runs.CORE_SOURCE:
+        return f"{cause}. The files in minillm/core are unchanged, so look at your own class, patch, loss or optimizer."
+    command = ["diff", "-u", str(kept)] if stored.keys() >= {"train.py"} else ["git", "diff"]
+    return f"{cause}. See any edit with `{shlex.join([*command, str(runs.CORE)])}`."
 
 
 def build(

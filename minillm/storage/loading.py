@@ -12,23 +12,16 @@ from flax import nnx
 from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.convert import huggingface, llama_cpp
 from minillm.convert.huggingface_tokenizer import Files, read_tokenizer
-from minillm.core.config import DTYPES, ModelConfig
-from minillm.core.gpt import GPT
 from minillm.core.layers import Linear
+from minillm.core.parameters import MATRICES, params_of, roles_of
 from minillm.data.hold_out import Seen
 from minillm.errors import UsageError, check_choice, require
-from minillm.experiments import model_outputs
-from minillm.experiments.model_class import (
-    MATRICES,
-    assemble,
-    params_of,
-    require_model_class,
-    require_rebuildable,
-    roles_of,
-)
-from minillm.experiments.source import is_stock
+from minillm.experiments.model_class import assemble, require_model_class, require_rebuildable
+from minillm.experiments.model_outputs import record_outputs
 from minillm.fast.int8 import Int8Matrix
 from minillm.legacy.migrate import Header
+from minillm.limits import DTYPES
+from minillm.model import GPT, ModelConfig
 from minillm.storage import best, compatibility, native, runs
 from minillm.system.disk import Place
 from minillm.system.hub import fetch
@@ -67,7 +60,7 @@ def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = Fals
         elif dtype == "int8" and name in products:
             params[name] = Int8Matrix.of(params[name], is_table=role == "table")
     model = assemble(config, jax.device_put(params), type(checkpoint.model))
-    if dtype == "int8" and not is_stock(model):
+    if dtype == "int8":
         try:
             jax.eval_shape(type(model).__call__, model, jax.ShapeDtypeStruct((1, 2), "int32"))
         except (TypeError, AttributeError):
@@ -162,9 +155,7 @@ def save(checkpoint: Checkpoint, path: Place) -> None:
     require_unrounded(params_of(checkpoint.model))
     require_rebuildable(checkpoint.model)
     runs.check_output("The folder", Path(path).expanduser())
-    native.write_checkpoint(
-        checkpoint, Path(path).expanduser(), model_outputs.record(checkpoint.model, checkpoint.tokenizer)
-    )
+    native.write_checkpoint(checkpoint, Path(path).expanduser(), record_outputs(checkpoint.model, checkpoint.tokenizer))
 
 
 def export(checkpoint: Checkpoint, out: Place, *, quantize: str | None = None) -> None:

@@ -1,19 +1,20 @@
 """Our checkpoint: a folder of safetensors and JSON with checksums. docs/checkpoints.md specifies it."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, read_arrays, write_arrays
-from minillm.core.config import FutureConfig, ModelConfig
-from minillm.core.gpt import GPT
+from minillm.core.checkpoint import config_from_dict, config_to_dict
+from minillm.core.parameters import Params, params_of
 from minillm.data.hold_out import Seen
-from minillm.experiments.model_class import Params, params_of
+from minillm.experiments.model_class import code_fingerprint
 from minillm.experiments.model_outputs import Predictions
 from minillm.legacy.migrate import Header
+from minillm.model import GPT, ModelConfig
 from minillm.storage import runs
 from minillm.system import disk
 from minillm.tokenization.foreign import ForeignTokenizer
@@ -26,14 +27,13 @@ def class_name(model_class: type[GPT]) -> str | None:
 
 
 def stored_config(config: ModelConfig) -> dict[str, Any]:
-    stored = {name: value for name, value in asdict(config).items() if name not in ("dtype", "plain")}
-    return json.loads(json.dumps(stored, default=lambda number: number.item()))
+    return json.loads(json.dumps(config_to_dict(config), default=lambda number: number.item()))
 
 
 def write_checkpoint(
     checkpoint: Checkpoint,
     path: Path,
-    predictions: Predictions | None,
+    predictions: Predictions,
     opt_state: Params | None = None,
     training: dict[str, Any] | None = None,
 ) -> None:
@@ -45,6 +45,7 @@ def write_checkpoint(
         "model": stored_config(model.config),
         "class": class_name(type(model)),
         "predictions": predictions,
+        "fingerprint": code_fingerprint(model.config, type(model)),
         "tokenizer": getattr(tokenizer, "settings", None),
         "token_roles": tokenizer.roles,
         "chat_template": tokenizer.chat_template,
@@ -74,9 +75,7 @@ def unknown_fields(header: Header) -> list[str]:
 def config_of(header: Header) -> ModelConfig:
     """A field that was added since has its default, and one that is gone is dropped."""
     stored = {name: x for name, x in header["model"].items() if name not in unknown_fields(header)}
-    stored |= {name: tuple(x) for name, x in stored.items() if isinstance(x, list)}
-    stored["future"] = stored["future"] and FutureConfig(**stored["future"])
-    return ModelConfig(**stored)
+    return config_from_dict(stored, ModelConfig)
 
 
 def model_settings(stored: dict[str, Any]) -> dict[str, Any]:

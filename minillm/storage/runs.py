@@ -7,17 +7,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from minillm.core.checkpoint import HEADER as HEADER
+from minillm.core.checkpoint import WEIGHTS as WEIGHTS
 from minillm.errors import UsageError, require
 from minillm.legacy import migrate
 from minillm.system import disk
 
-FORMAT = 5
+FORMAT = 6
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
 SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
-HEADER, WEIGHTS, OPTIMIZER, CHECKSUMS = "checkpoint.json", "weights.safetensors", "optimizer.safetensors", "SHA256SUMS"
+OPTIMIZER, CHECKSUMS = "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER, SEEN = "vocab.json", "tokenizer.json", "seen.npz"
 SOURCE, EARLIER = "source", "earlier"  # the model's files as they were, and the runs that this one carries on
+CORE = Path(__file__).parents[1] / "core"
+CORE_SOURCE = {file.name: file.read_bytes() for file in sorted(CORE.glob("*.py"))}  # each run keeps a copy
 
 
 class DamagedError(UsageError):

@@ -54,11 +54,6 @@ def state_sharding(shapes: Any, shard: str) -> Any:
     return jax.tree.map(choose, shapes)
 
 
-def padded(length: int, least: int) -> int:
-    """A power of two: little is wasted, and few shapes are compiled."""
-    return max(least, 1 << (int(length) - 1).bit_length())
-
-
 def check_divides(rows: int, what: str) -> None:
     count = jax.device_count()
     require(rows % count == 0, f"{what} cannot be split evenly among {count} devices. Use a multiple of {count}.")

@@ -9,9 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+import platformdirs
+
 from minillm.errors import RunError, refuse_a_table, require
 
 SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # a file browser leaves these in folders that look empty
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
 
 
 def open_text(path: Path, mode: str = "w") -> TextIO:

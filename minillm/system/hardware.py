@@ -143,6 +143,11 @@ def steps_between_checks() -> int:
     return 16 if platform() == "gpu" else 1
 
 
+def quick_compilation() -> dict[str, int] | None:
+    """Compiler options for a program that runs only once or twice."""
+    return {"xla_backend_optimization_level": 1} if platform() == "cpu" else None
+
+
 def compiler_options(remat: bool) -> dict[str, str] | None:
     """XLA's CPU compiler drops remat's barriers early. It then recomputes all blocks at once, and saves nothing."""
     return {"xla_disable_hlo_passes": "cse_barrier_expander"} if remat and platform() == "cpu" else None

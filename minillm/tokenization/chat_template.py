@@ -11,13 +11,17 @@ from typing import Any
 
 import jinja2.sandbox
 
-from minillm.data.turns import Turn, is_learned
 from minillm.errors import UsageError, require
 from minillm.system.progress import log
 from minillm.tokenization.tokenizer import END_OF_TEXT, Tokenizer
 
+Turn = dict[str, Any]  # a role and a content, and a weight of 0 for an answer that is not to be learned
 TRAINING_DAY = datetime(2024, 7, 26)  # what a template takes for today in data: Llama 3's date where it has no clock
 _CUT = "\ufdd0"  # no character in Unicode. Text is tokenized apart on its two sides, so no marker forms across it.
+
+
+def is_learned(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 def with_template(tokenizer: Tokenizer) -> Tokenizer:

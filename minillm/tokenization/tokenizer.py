@@ -136,8 +136,11 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         tokens = self.encode(text)
-        typed = tokens[:1] == [self.start]
-        return tokens if typed or (tokens and not self.starts_prompts) else [self.start, *tokens]
+        return tokens if self.has_start(tokens) or (tokens and not self.starts_prompts) else [self.start, *tokens]
+
+    def has_start(self, tokens: Any) -> bool:
+        """Whether a text begins with the start token. That token then replaces the one that would be added."""
+        return len(tokens) > 0 and tokens[0] == self.start
 
     def encode_pair(self, prompt: str, completion: str) -> tuple[list[int], np.ndarray]:
         """Apart, so that the prompt has the tokens that `generate` will give it. The completion gets its end."""

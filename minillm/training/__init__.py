@@ -1,5 +1,1 @@
-"""From text to a trained model."""
-
-from minillm.system import edits
-
-edits.watch(__name__)
+"""Training runs, on top of core/train.py. Start with train.py, which calls everything else."""

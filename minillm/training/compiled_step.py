@@ -1,11 +1,13 @@
-"""A pure training step as a program for the devices: sharded, fit in memory, and compiled once in a process."""
+"""The training step as a program for the devices: sharded, fitted to the memory, and compiled once per process."""
 
 import functools
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,26 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from minillm.core.parameters import Params, named_leaves, params_of, roles_of
+from minillm.core.train import Batch, Metrics, TrainState
 from minillm.errors import require
+from minillm.experiments.aux_loss import with_aux_losses
+from minillm.experiments.check_cache import cached_check, trace_check
 from minillm.experiments.fingerprint import fingerprint
-from minillm.experiments.model_class import (
-    Params,
-    abstract_model,
-    assemble,
-    construct,
-    named_arrays,
-    notice_edits,
-    params_of,
-    roles_of,
-)
-from minillm.fast.kernels import only_backward
+from minillm.experiments.model_class import abstract_model, assemble, code_fingerprint, construct
+from minillm.experiments.model_outputs import made_up_text
 from minillm.system import devices, hardware
 from minillm.system.progress import log
-from minillm.training.dataset import Batch
 from minillm.training.flops import flops_per_token
-from minillm.training.objectives import Objective
-from minillm.training.optimizer import make_optimizer
-from minillm.training.plan import Metrics, Recipe, TrainState
+from minillm.training.objectives import choose_objective
+from minillm.training.plan import Plan
+from minillm.training.step import optimizer_for, run_step
 
 MEMORY_REMEDY = "Raise --accumulate or lower --batch-size or --context; or add --remat, or --shard fsdp."
 Shape = jax.ShapeDtypeStruct
@@ -41,7 +37,11 @@ _PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # by what they comput
 
 def by_name(state: TrainState) -> Params:
     """A state's arrays, or their shapes or shardings, as one flat dictionary."""
-    return state.params | state.frozen | named_arrays(state.opt_state)
+    return state.params | state.frozen | named_leaves(state.opt_state)
+
+
+def batch_shapes(rows: int, time: int) -> Batch:
+    return Batch(Shape((rows, time + 1), "int32"), Shape((rows, time), "float32"))
 
 
 def on_host(arrays: Params) -> Params:
@@ -52,15 +52,15 @@ def on_host(arrays: Params) -> Params:
 class CompiledStep:
     """It holds only shapes, so what cannot work is refused before any memory is taken."""
 
-    def __init__(self, train_step: Callable, plan: Recipe, objective: Objective):
-        self.train_step, self.plan, self.objective = train_step, plan, objective
-        notice_edits(plan.model, plan.own.model)
+    def __init__(self, plan: Plan):
+        code_fingerprint(plan.model, plan.own.model)  # this clears JAX's caches if the code was edited in this process
+        self.plan, self.objective = plan, choose_objective(plan)
         self.model = abstract_model(plan.model, plan.own.model)
         self.roles, shapes = roles_of(self.model), params_of(self.model)
-        trained = "" if objective.trains_trunk else "future."
+        trained = "" if self.objective.trains_trunk else "future."
         params = {name: x for name, x in shapes.items() if name.startswith(trained) and self.roles[name] != "constant"}
         frozen = {name: x for name, x in shapes.items() if name not in params}
-        opt_state = jax.eval_shape(make_optimizer(plan, 1.0).init, params)
+        opt_state = jax.eval_shape(optimizer_for(plan, 1.0).init, params)
         self.shapes = TrainState(params, frozen, opt_state, Shape((), "int32"))
         self.shardings = devices.state_sharding(self.shapes, plan.shard)
         self.placed = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
@@ -82,8 +82,45 @@ class CompiledStep:
         if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / jax.device_count():
             log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
 
-    def following(self, plan: Recipe) -> "CompiledStep":
-        return CompiledStep(self.train_step, plan, self.objective.following(plan))
+    @functools.cached_property
+    def can_microbatch(self) -> bool:
+        """Whether the batch can be split freely: each device has all the weights, and the loss is a sum over sequences.
+
+        It is not a sum if a layer or a loss uses a statistic of the whole batch, as a mixture of experts may.
+        """
+        plan = self.plan
+        if plan.shard != "data" or plan.model.plain:
+            return False
+        objective = choose_objective(replace(plan, model=replace(plan.model, dtype="float32")))
+        first = made_up_text(min(plan.context, 32), plan.model.vocab_size).astype(np.int32)
+        rows = np.stack([first, first[::-1]])
+        batch = Batch(rows, np.ones_like(rows[:, 1:], np.float32))
+
+        def losses(params: Params, part: Batch) -> object:
+            return with_aux_losses(
+                partial(objective.run, micro_batch=part, rng=None, batch=batch), objective.model(params)
+            )
+
+        def is_additive(program: Callable) -> bool:
+            params, only_first = self.test_params(), batch.loss_weights * np.array([[True], [False]])
+            parts = [batch, *(Batch(rows[[row, row]], only_first) for row in (0, 1))]
+            (whole, aux_losses), (one, _), (other, _) = jax.device_get([program(params, part) for part in parts])
+            whole, one, other = (np.array(jax.tree.leaves(x)) for x in (whole, one, other))
+            return not aux_losses and bool(np.allclose(one + other, whole, rtol=1e-5, atol=0))
+
+        return cached_check(trace_check(losses, self.placed.params | self.placed.frozen, batch), is_additive)
+
+    def test_params(self) -> Params:
+        """Fixed pseudo-random weights for the checks. Real initial weights could hide a part that starts at zero."""
+        shapes = by_name(self.placed)
+        params = self.random_params([name for name, role in self.roles.items() if role == "constant"], 0)
+        for name in self.roles.keys() - params.keys():
+            # NumPy never changes the numbers of this legacy generator.
+            noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(min(65537, shapes[name].size))
+            scale = self.plan.model.width**-0.5 if shapes[name].ndim > 1 else 0.1
+            values = np.resize(np.float32(scale * noise + (self.roles[name] == "norm")), shapes[name].shape)
+            params[name] = devices.place(values, shapes[name].sharding, shapes[name].dtype)
+        return params
 
     @functools.cached_property
     def _forward_flops(self) -> tuple[float, float]:
@@ -93,7 +130,7 @@ class CompiledStep:
             model, positions = assemble(config, params, self.plan.own.model), jnp.arange(batch.inputs.shape[1])[None]
             return self.objective.loss(model, model.forward(batch.inputs, positions)[0], batch, batch)
 
-        return flops_per_token(lambda length: jax.make_jaxpr(loss)(params_of(self.model), Batch.shaped(1, length)))
+        return flops_per_token(lambda length: jax.make_jaxpr(loss)(params_of(self.model), batch_shapes(1, length)))
 
     def _flops(self, length: int) -> int:
         """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
@@ -118,7 +155,7 @@ class CompiledStep:
         if plan.accumulate:
             return [plan.accumulate]
         counts = [n for n in range(1, rows + 1) if rows % n == 0]
-        if plan.splits_freely:
+        if self.can_microbatch:
             tokens = hardware.tokens_in_cache(plan.model.vocab_size, self.fixed_bytes - self.state_bytes)
             return [n for n in counts if rows // n * length <= tokens] or counts[-1:]
         return counts
@@ -151,13 +188,12 @@ class CompiledStep:
         batch = Batch(tokens, Shape((rows, length), "float32", sharding=whole))
         rng, lr = Shape((rows,), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole), Shape((), "float32")
         step = jax.jit(
-            functools.partial(self.train_step, replace(self.plan, accumulate=count), self.objective),
+            partial(run_step, self.objective, count, self.can_microbatch),
             out_shardings=(self.shardings, whole),
             donate_argnums=0,
             compiler_options=hardware.compiler_options(self.plan.remat),
         )
-        with only_backward(self.plan.splits_freely):
-            return self._program(step, self.placed, batch, rng, lr)
+        return self._program(step, self.placed, batch, rng, lr)
 
     def _program(self, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
         """It compiles in another thread."""
@@ -180,8 +216,7 @@ class CompiledStep:
 
         if not shardings:
             return {}
-        quickly = {"xla_backend_optimization_level": 1} if hardware.platform() == "cpu" else None  # it runs once
-        function = jax.jit(initialise, out_shardings=shardings, compiler_options=quickly)
+        function = jax.jit(initialise, out_shardings=shardings, compiler_options=hardware.quick_compilation())
         return self._program(function, Shape((), "uint32")).result()(np.uint32(seed))
 
     def make_state(self, given: Params, step: int = 0) -> TrainState:
@@ -192,9 +227,9 @@ class CompiledStep:
         arrays |= self.random_params([name for name in self.roles if name not in given], self.plan.seed)
         params, frozen = ({name: arrays[name] for name in part} for part in self.shapes[:2])
         if shapes.keys() - arrays.keys():
-            begin = jax.jit(make_optimizer(self.plan, 1.0).init, out_shardings=self.shardings.opt_state)
-            arrays = named_arrays(self._program(begin, self.placed.params).result()(params)) | arrays
-        leaves = [arrays[name] for name in named_arrays(self.shapes.opt_state)]
+            begin = jax.jit(optimizer_for(self.plan, 1.0).init, out_shardings=self.shardings.opt_state)
+            arrays = named_leaves(self._program(begin, self.placed.params).result()(params)) | arrays
+        leaves = [arrays[name] for name in named_leaves(self.shapes.opt_state)]
         opt_state = jax.tree.unflatten(jax.tree.structure(self.shapes.opt_state), leaves)
         self.latest = TrainState(
             params, frozen, opt_state, devices.place(np.array(step, np.int32), self.shardings.step)

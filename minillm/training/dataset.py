@@ -1,32 +1,26 @@
 """The text that a run trains and validates on, its tokenizer, and its batches."""
 
 import copy
-import functools
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
-
-import jax
-import numpy as np
-from jaxtyping import Array, Float, Int
 
 from minillm.checkpoint import Checkpoint
 from minillm.convert.huggingface_tokenizer import with_words
-from minillm.core.config import ModelConfig
+from minillm.core.parameters import Params
+from minillm.core.train import Batch
 from minillm.data.batches import Batches
 from minillm.data.corpus import Corpus
 from minillm.data.store import TokenStore
 from minillm.errors import require
 from minillm.evaluation.perplexity import SlidingWindow
-from minillm.experiments.model_class import Params
+from minillm.model import ModelConfig
 from minillm.system import devices
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import with_template
 from minillm.tokenization.tokenizer import WORDS, WORDS_WITH_MARKS, Tokenizer, has_marks, train_bpe
 from minillm.training.config import vocab_size
-from minillm.training.plan import Recipe
-from minillm.training.validation_split import Sides
+from minillm.training.validation_split import TrainValSplit
 
 LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
 SHORT_CONTEXT = 128
@@ -34,35 +28,10 @@ MOST_FITTED = 4096  # the longest context that a new model gets unasked, for its
 LONGEST_SAMPLE = 256  # and for its longest short sample
 
 
-class Batch(NamedTuple):
-    tokens: Int[Array, "batch time+1"]
-    loss_weights: Float[Any, "batch time"]  # how much each target counts: 0 for a prompt or padding
-
-    @classmethod
-    def shaped(cls, rows: int, time: int) -> "Batch":
-        """With shapes in place of arrays, for tracing."""
-        return cls._make(
-            [jax.ShapeDtypeStruct((rows, time + 1), "int32"), jax.ShapeDtypeStruct((rows, time), "float32")]
-        )
-
-    @property
-    def inputs(self) -> Int[Array, "batch time"]:
-        return self.tokens[:, :-1]
-
-    @property
-    def targets(self) -> Int[Array, "batch time"]:
-        return self.tokens[:, 1:]
-
-    def split(self, count: int) -> "Batch":
-        """With a first axis of micro-batches, each of which is spread over all devices."""
-        tokens, loss_weights = (x.reshape(count, -1, x.shape[1]) for x in self)
-        return Batch(devices.constrain(tokens, 1), loss_weights)
-
-
 @dataclass(frozen=True)
 class Data:
     batches: Batches
-    sides: Sides
+    split: TrainValSplit
     val_store: TokenStore
     sliding: SlidingWindow  # of validation
     init: Params  # --init's weights, until the devices have them
@@ -74,16 +43,6 @@ class Data:
 
     def epochs(self, steps: int) -> float:
         return steps * self.batches.size / self.batches.per_epoch
-
-
-def dropout_rng(plan: Recipe, step: int) -> Array:
-    """One for each row, so that splitting a batch changes nothing."""
-    return _keys(np.uint32(plan.seed), step - 1, plan.batch_size)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _keys(seed: Array, index: int, rows: int) -> Array:
-    return jax.random.split(jax.random.fold_in(jax.random.key(seed), index), rows)
 
 
 def make_tokenizer(name: object, text: Corpus, base: Checkpoint | None, given: Tokenizer | None) -> Tokenizer:

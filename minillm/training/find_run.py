@@ -1,21 +1,23 @@
-"""Which run a command means, and which checkpoint that goes on from. Nothing here changes the disk.
+"""Finding the stored run that a command refers to, and the checkpoint to resume from. Nothing here writes to disk.
 
-Two commands are the same run if the settings that decide the result are equal, with data known by its content.
+Two commands refer to the same run if the settings that affect the result are equal. Data is compared by content.
 """
 
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minillm.data.batches import Batches
+from minillm.core.parameters import Params
 from minillm.errors import UsageError, flag, require
-from minillm.experiments.model_class import Params
 from minillm.legacy.migrate import Header
+from minillm.legacy.resuming import DataChangedError
 from minillm.storage import native, runs
+from minillm.system.disk import Place
 from minillm.system.progress import log
+from minillm.training.config import TrainConfig
 
 Settings = dict[str, Any]  # by the names of `train`'s flags
 DEFAULT_PLACE = Path("checkpoints")
@@ -31,24 +33,11 @@ class Saved(NamedTuple):
     training: dict[str, Any]
     settings: Settings
 
-    @property
-    def is_older(self) -> bool:
-        return self.header["format"] < runs.FORMAT
-
     @classmethod
     def read(cls, folder: Path) -> "Saved":
         header = runs.read_header(folder)
         require(header["training"], f"{folder.parent} exists and is not a minillm run. Choose another --out.")
         return cls(folder, header, folder.parent, header["step"], header["training"], native.settings_of(header))
-
-
-class ReadOtherwise(UsageError):
-    def __init__(self, saved: Saved):
-        super().__init__(
-            f"{saved.run} holds a run of an earlier release, and its files give other text now: they have changed, or "
-            f"that release read them otherwise (see CHANGELOG.md). Choose a new --out, with --init {saved.run} to "
-            "build on it, or finish it with that release."
-        )
 
 
 def steps_before_decay(settings: Settings) -> int:
@@ -78,6 +67,33 @@ def stored_runs(out: Path | None) -> list[Saved]:
     return sorted(found, key=lambda saved: saved.header["format"])
 
 
+def find(out: Place | None, name: str, resolve: Callable[[Saved], Any]) -> tuple[Saved | None, Any]:
+    """Return the stored run for which `resolve` raises no error, and its result. A run in --out must match."""
+    for saved in stored_runs(Path(out).expanduser() if out else None):
+        try:
+            return saved, resolve(saved)
+        except UsageError as error:
+            # Different text gets a different folder, so an unfinished run would silently start again from step 0.
+            is_unfinished = saved.run.name.startswith(f"{name}-") and not runs.read_result(saved.run)
+            if out or (is_unfinished and isinstance(error, DataChangedError)):
+                raise
+    return None, None
+
+
+def stored_choices(saved: Saved, asked: TrainConfig, context_fits_data: bool) -> Settings:
+    """Return the settings that a stored run chose for itself, as far as this command leaves them open."""
+    chosen = dict(saved.training["chosen"])
+    timed = chosen.pop("minutes", None)
+    before = f"--minutes {timed:g}" if timed else "no --minutes"
+    remedy = "Repeat its command, extend it with its flags and more --steps, or choose another --out."
+    require(asked.minutes in (None, timed), f"{saved.run} holds a run that had {before}. {remedy}")
+    if timed != asked.minutes:  # its choices are now given as flags
+        chosen = {"attention_dropout": chosen.get("attention_dropout")}
+    elif not (timed or context_fits_data):
+        chosen.pop("context", None)  # it is the preset's
+    return chosen | {"dtype": saved.settings["dtype"]} if asked.out else chosen
+
+
 def default_folders(settings: Settings, name: str) -> Iterator[Path]:
     """Those that hold a run of these settings, and then a new one."""
     yield from (saved.run for saved in stored_runs(None) if not _changed(saved.settings, settings))
@@ -97,8 +113,8 @@ def _changed(before: Settings, now: Settings) -> list[str]:
 def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) -> None:
     before = saved.settings
     changed = _changed(before, now | {"steps": min(before["steps"], now["steps"] or 0)} if may_be_longer else now)
-    if changed and saved.is_older and set(changed) <= {"data", "val_data"}:
-        raise ReadOtherwise(saved)
+    if changed and saved.header["format"] < runs.FORMAT and set(changed) <= {"data", "val_data"}:
+        raise DataChangedError(saved.run)
 
     def described(name: str) -> str:
         if name in ("data", "val_data", "init"):
@@ -110,14 +126,6 @@ def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) ->
 
     remedy = "Repeat its flags and --preset to resume, or choose another --out (with --init to build on this run)."
     require(not changed, f"{saved.run} holds a run with other settings: {'; '.join(map(described, changed))}. {remedy}")
-
-
-def require_same_tokens(saved: Saved, batches: Batches) -> None:
-    """An earlier release may have marked other targets in the same pairs or chats."""
-    if saved.is_older and batches.store.has_loss_mask and not runs.read_result(saved.run):
-        targets = sum(int(batches.at(step)[1].sum()) for step in range(saved.step))
-        if targets != saved.header["tokens_trained"]:
-            raise ReadOtherwise(saved)
 
 
 def read_latest(run: Path, settings: Settings) -> tuple[Saved | None, Params, Params]:

@@ -1,131 +1,164 @@
-"""From what a user asked for to a plan, in one direction: read the text, recall an earlier run, choose, and measure."""
+"""`make_plan`: from the settings that a user gave to a `Plan`, with its data and its training step."""
 
+import functools
+import hashlib
 import math
-from dataclasses import fields, replace
-from typing import Any
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from minillm.checkpoint import Checkpoint
-from minillm.core.config import ModelConfig
-from minillm.core.parameters import count_parameters
+from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
+from minillm.core.parameters import Params, count_parameters, params_of
 from minillm.data.batches import Batches
-from minillm.data.corpus import Corpus
+from minillm.data.hold_out import HOLD_OUT
 from minillm.data.store import TokenStore
-from minillm.errors import flag, require
+from minillm.errors import UsageError, flag, require
 from minillm.evaluation.perplexity import SlidingWindow
-from minillm.experiments.model_class import Params, abstract_model, params_of, require_model_class
-from minillm.storage import native
+from minillm.experiments.fingerprint import digest
+from minillm.experiments.model_class import abstract_model, require_model_class, without_heads
+from minillm.model import ModelConfig
+from minillm.storage import loading, native, runs
 from minillm.system import hardware
 from minillm.system.progress import Reporter, log
-from minillm.training import minutes
+from minillm.tokenization.tokenizer import Tokenizer
+from minillm.training import find_run, minutes
 from minillm.training.compiled_step import CompiledStep, require_room
-from minillm.training.config import (
-    OUR_OPTIMIZERS,
-    TUNING_EPOCHS,
-    TUNING_STEPS,
-    TrainConfig,
-    as_flags,
-    model_config,
-    with_defaults,
-)
+from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags, vocab_size
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
-from minillm.training.find_run import Settings
-from minillm.training.plan import OwnCode, Plan, Recipe
-from minillm.training.request import Request
+from minillm.training.find_run import Saved, Settings
+from minillm.training.plan import OwnCode, Plan
+from minillm.training.presets import TUNING_EPOCHS, TUNING_STEPS, fill, model_config, with_defaults
 from minillm.training.tensorboard import tensorboardx
+from minillm.training.validation_split import Texts, TrainValSplit
+
+# These settings identify a run as they are. The others belong to the model, are identified by content, or may change.
+IDENTIFYING = ("steps", *CORE_DEFAULTS, "batch_size", "freeze_trunk", "val_tokens")
 
 
-def prepare(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Recipe, Data]:
-    _check_call(asked, own)
+def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Plan, Data, CompiledStep]:
+    _check_arguments(asked, own)
     deadline = minutes.deadline(asked)
 
-    request = Request(asked, own)  # opens --init's model, and reads the text
-    earlier = request.earlier_run()
-    sides = request.sides(earlier)
-    chosen = request.recalled(earlier) if earlier else _choose(request, sides.train, deadline)
-    config = request.filled(chosen)
-    model, deciding = request.model(config, earlier), request.deciding(chosen, earlier)
+    # 1. Read the inputs.
+    base, given_tokenizer, texts = _load_base(asked, own), _load_tokenizer(asked.tokenizer), Texts(asked)
+    init, stats = base and _hash(params_of(base.model)), texts.text.stats
+    is_base_lost = asked.init and not base  # then the run in --out has everything that is needed to resume it
+    context_fits_data = not asked.context and bool(
+        asked.init or stats.has_loss_mask or stats.are_samples and stats.are_short
+    )
+    defaults: Settings = {"hold_out": minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out}
+    if stats.are_short and not (asked.init or str(asked.preset).startswith("gpt2")):
+        defaults["tokenizer"] = "bytes"  # so that no prompt ends inside a token
+    new_split = functools.cache(lambda: texts.split(defaults["hold_out"], base, asked.drafts_only))
 
-    if earlier:
-        tokenizer = native.read_tokenizer(earlier.folder)
-    else:
-        tokenizer = make_tokenizer(config.tokenizer, sides.train, request.base, request.tokenizer)
-    is_older = bool(earlier and earlier.training["older_batches"])  # it keeps the tokens and padding that it began with
-    store, val_store = (TokenStore.cached(text, tokenizer, progress, is_older) for text in (sides.train, sides.val))
-    if not earlier:
-        tokenizer.unspaced = unspaced(store, is_tuned=bool(config.init))
-    context, window = choose_context(deciding["context"], model, bool(config.init), store, val_store, sides.train.name)
-    if not config.init:
-        model = replace(model, vocab_size=tokenizer.vocab_size, context=context)
-    # A model that is tuned on the text that it was trained on must not meet the same batches again.
-    order = earlier.training["order"] if earlier else config.seed ^ int((deciding["init"] or "0")[:8], 16)
+    def split_for(saved: Saved | None) -> TrainValSplit:
+        """A stored run keeps the validation split that it began with."""
+        if saved and (tail := saved.training["tail"]):
+            most = defaults["hold_out"] or HOLD_OUT
+            return texts.with_a_tail(min(most, tail) if asked.init else most)
+        return texts.split_as(saved.folder) if saved and is_base_lost else new_split()
+
+    def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
+        """A given setting overrides a chosen one, which overrides the preset. The context and steps may remain None."""
+        config, lost = with_defaults(fill(asked, defaults | chosen)), saved if is_base_lost else None
+        model = model_config(config, native.config_of(lost.header) if lost else base.model.config if base else None)
+        model = replace(model, dtype=config.dtype or hardware.fastest_dtype(model.width))
+        identifying = {name: getattr(config, name, None) for name in IDENTIFYING} | dict(
+            model_class=native.class_name(own.model),
+            loss=_name_of(own.loss),
+            optimizer=f"{_name_of(own.optimizer)}()" if own.optimizer else config.optimizer,
+            tokenizer=digest(given_tokenizer.identity)[:12] if given_tokenizer else config.tokenizer,
+            context=chosen.get("context") if context_fits_data else config.context,
+            init=lost.settings["init"] if lost else init,
+            dtype=model.dtype,
+        )
+        return Plan(config, model, own, identifying=identifying, chosen=chosen, name=texts.name)
+
+    def resolve_as(saved: Saved) -> Plan:
+        """Return the plan that continues a stored run. Raise a UsageError if the run has different settings or data."""
+        plan = resolve(find_run.stored_choices(saved, asked, context_fits_data), saved)
+        if not asked.out:  # compare the settings first, because splitting the data takes time
+            find_run.require_same_run(saved, plan.settings, may_be_longer=False)
+        find_run.require_same_run(saved, plan.settings | _data_settings(asked, split_for(saved)))
+        return plan
+
+    # 2. Take the open choices from the stored run that this command refers to, or else make them now.
+    saved, plan = find_run.find(asked.out, texts.name, resolve_as)
+    split = split_for(saved)
+    if plan is None:
+        chosen: Settings = {}
+        if asked.minutes:
+            rule = minutes.choose(asked, split.train, base.model.config if base else None, given_tokenizer, deadline)
+            chosen = {name: x for name, x in resolve(rule).config.given().items() if getattr(asked, name) is None}
+            if "context" not in rule:  # the preset's context may still grow to fit the data
+                chosen.pop("context", None)
+        batch_size, multiple = resolve(chosen).batch_size, jax.device_count() * (asked.accumulate or 1)
+        if batch_size % multiple and not asked.batch_size:
+            chosen["batch_size"] = math.ceil(batch_size / multiple) * multiple
+        plan = resolve(chosen)
+
+    # 3. Tokenize the data, which fixes a new model's vocabulary size and context.
+    tokenizer = (
+        native.read_tokenizer(saved.folder)
+        if saved
+        else make_tokenizer(plan.tokenizer, split.train, base, given_tokenizer)
+    )
+    is_older = bool(saved and saved.training["older_batches"])  # such a run keeps its original tokens and padding
+    store, val_store = (TokenStore.cached(text, tokenizer, progress, is_older) for text in (split.train, split.val))
+    if not saved:
+        tokenizer.unspaced = unspaced(store, is_tuned=bool(asked.init))
+    context, window = choose_context(
+        plan.identifying["context"], plan.model, bool(asked.init), store, val_store, split.train.name
+    )
+    model = plan.model if asked.init else replace(plan.model, vocab_size=tokenizer.vocab_size, context=context)
+    # Fine-tuning a model on its own training text must not repeat the same batches, so the order depends on `init`.
+    order = saved.training["order"] if saved else asked.seed ^ int((init or "0")[:8], 16)
+    identifying = plan.identifying | _data_settings(asked, split)
     least_time = 32 if is_older else min(32, int(store.lengths.max()))
-    batches = Batches(store, context, deciding["batch_size"], order, deciding["weights"], least_time)
-    data = Data(
-        batches, sides, val_store, SlidingWindow.choose(model, window), _usable_params(request.base, model, own)
+    batches = Batches(store, context, plan.batch_size, order, identifying["weights"], least_time)
+    data = Data(batches, split, val_store, SlidingWindow.choose(model, window), _usable_params(base, model, own))
+    measured: Settings = {"context": context, "dtype": model.dtype}
+    chosen = plan.chosen | {name: value for name, value in measured.items() if getattr(asked, name) is None}
+    plan = replace(plan, config=replace(plan.config, **measured), model=model)
+
+    # 4. Build the training step, and choose the number of steps.
+    step_fn = CompiledStep(plan)
+    steps = _count_steps(step_fn, data, deadline)
+    if not (plan.config.steps or asked.epochs or asked.flops):
+        chosen["steps"] = steps
+    if asked.minutes:
+        log.info(f"--minutes {asked.minutes:g} chose: {' '.join(as_flags(chosen))}")
+        chosen["minutes"] = asked.minutes
+    return (
+        replace(plan, steps=steps, chosen=chosen, identifying=identifying | measured | {"steps": steps}),
+        data,
+        step_fn,
     )
 
-    measured = {"context": context, "dtype": model.dtype}
-    recipe = make_recipe(
-        replace(config, context=context, dtype=model.dtype),
-        model=model,
-        own=own,
-        deciding=deciding | measured,
-        chosen=chosen | {name: value for name, value in measured.items() if getattr(asked, name) is None},
-        name=request.texts.name,
-        deadline=deadline,
-    )
-    return recipe, data
 
-
-def make_recipe(config: TrainConfig, **others: Any) -> Recipe:
-    own_fields = {field.name: getattr(config, field.name, None) for field in fields(Recipe)}
-    return Recipe(**own_fields | {"config": config} | others)  # type: ignore[arg-type]
-
-
-def make_plan(recipe: Recipe, step_fn: CompiledStep, data: Data) -> Plan:
-    """The recipe with its number of steps."""
-    config, batches, chosen = recipe.config, data.batches, recipe.chosen
+def _count_steps(step_fn: CompiledStep, data: Data, deadline: float) -> int:
+    config, batches = step_fn.plan.config, data.batches
     if config.steps:
-        steps = config.steps
-    elif config.epochs:
-        steps = math.ceil(config.epochs * batches.per_epoch / batches.size)
-    elif config.flops:
+        return config.steps
+    if config.epochs:
+        return math.ceil(config.epochs * batches.per_epoch / batches.size)
+    if config.flops:
         lengths = [batches.at(step)[1].shape[1] for step in range(32)]
         each = batches.size * np.mean([length * step_fn.flops(length) for length in lengths])
-        steps = round(config.flops / each)
-        require(steps, f"One step takes {each:.3g} FLOPs. Raise --flops, or make the model or the batch smaller.")
-    elif config.minutes:
-        steps = minutes.steps_that_fit(step_fn, data)
-        chosen = chosen | {"steps": steps}
-    else:
-        steps = min(TUNING_STEPS, math.ceil(TUNING_EPOCHS * batches.per_epoch / batches.size))
-        chosen = chosen | {"steps": steps}
+        require(
+            config.flops > each / 2, f"One step takes {each:.3g} FLOPs. Raise --flops, or use a smaller model or batch."
+        )
+        return round(config.flops / each)
     if config.minutes:
-        log.info(f"--minutes {config.minutes:g} chose: {' '.join(as_flags(chosen))}")
-        chosen = chosen | {"minutes": config.minutes}
-    return Plan(**vars(replace(recipe, chosen=chosen, deciding=recipe.deciding | {"steps": steps})), steps=steps)
+        return minutes.steps_that_fit(step_fn, data, deadline)
+    return min(TUNING_STEPS, math.ceil(TUNING_EPOCHS * batches.per_epoch / batches.size))
 
 
-def _choose(request: Request, text: Corpus, deadline: float) -> Settings:
-    """What a new run takes from the clock and the devices. A preset's values do not count: they are as if given."""
-    asked, chosen = request.asked, {}
-    if asked.minutes:
-        base = request.base.model.config if request.base else None
-        rule = minutes.choose(asked, text, base, request.tokenizer, deadline)
-        values = request.filled(rule).given()
-        chosen = {name: value for name, value in values.items() if getattr(asked, name) is None}
-        if "context" not in rule:  # the preset's may yet grow to fit the text
-            chosen.pop("context", None)
-    usual, unit = request.filled(chosen).batch_size or 1, jax.device_count() * (asked.accumulate or 1)
-    if usual % unit and not asked.batch_size:
-        chosen["batch_size"] = math.ceil(usual / unit) * unit
-    return chosen
-
-
-def _check_call(config: TrainConfig, own: OwnCode) -> None:
+def _check_arguments(config: TrainConfig, own: OwnCode) -> None:
     require(isinstance(config, TrainConfig), "train takes its settings as TrainConfig(data=..., ...).")
     require_model_class(own.model)
     for name in OUR_OPTIMIZERS:
@@ -142,6 +175,64 @@ def _check_call(config: TrainConfig, own: OwnCode) -> None:
         model, shares = model_config(config), jax.device_count() if config.shard == "fsdp" else 1
         if 1000 * model.layers * model.width**2 > hardware.memory_per_device():
             require_room(12 * model.layers * count_parameters(replace(model, layers=1)).non_embedding // shares)
+
+
+def _load_base(asked: TrainConfig, own: OwnCode) -> Checkpoint | None:
+    """Return the model that --init names."""
+    base: Any = asked.init
+    if not base:
+        return None
+    if isinstance(base, str | os.PathLike):
+        try:
+            base = loading.read_checkpoint(base, loading.class_for(base, own.model), asked.allow_changed_code)
+        except UsageError as error:
+            if not (asked.out and runs.saved_steps(Path(asked.out).expanduser())):
+                raise
+            log.warning(f"--init cannot be loaded, so {asked.out} resumes from its own checkpoint. ({error})")
+            return None
+    require_checkpoint(base)
+    require_unrounded(params_of(base.model))
+    future = base.model.config.future
+    if future and not future.layers and future.drafts_only != asked.drafts_only:
+        log.info("--init's look-ahead heads are dropped, because they were trained for a different purpose.")
+        return replace(base, model=without_heads(base.model))
+    return base
+
+
+def _load_tokenizer(name: Any) -> Tokenizer | None:
+    """Return the tokenizer that --tokenizer names, if it is read from files."""
+    try:
+        return None if name is None or vocab_size(name) else loading.load_tokenizer(name)
+    except UsageError as error:
+        raise UsageError(f"--tokenizer takes bytes, gpt2, bpe:SIZE, a tokenizer.json or a model. {error}") from None
+
+
+def _hash(params: Params) -> str:
+    result = hashlib.sha256()
+    for array in params.values():
+        result.update(np.ascontiguousarray(array).data)
+    return result.hexdigest()
+
+
+def _name_of(function: object) -> str | None:
+    function = getattr(function, "func", function)  # unwrap a functools.partial
+    return None if function is None else getattr(function, "__name__", type(function).__name__)
+
+
+def _data_settings(asked: TrainConfig, split: TrainValSplit) -> Settings:
+    """Data is identified by its content, so the files may move. The weights are normalized to sum to 1."""
+    text, data = split.train, cast(Any, asked.data)
+    weights = dict.fromkeys(text.sources, 0.0)
+    if asked.weights:
+        is_merged = split.tail and len(text.sources) < len(asked.weights)
+        require(
+            not is_merged, "That model held out the end of all its sources together. With --weights, give --val-data."
+        )
+        for name, weight in zip(data if isinstance(data, tuple) else data.origin[0], asked.weights, strict=True):
+            if weight:
+                require(text.stats.documents.get(name), f"{name} adds no text to train on. Give it a weight of 0.")
+                weights[name] += weight / sum(asked.weights)
+    return dict(data=text.stats.digest, val_data=split.val.stats.digest, weights=asked.weights and [*weights.values()])
 
 
 def _usable_params(base: Checkpoint | None, model: ModelConfig, own: OwnCode) -> Params:

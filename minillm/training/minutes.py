@@ -4,19 +4,25 @@ import math
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from minillm.core.config import ModelConfig
+from minillm.core.train import dropout_rng
 from minillm.data.corpus import Corpus, CorpusStats
+from minillm.experiments.model_outputs import record_outputs
+from minillm.model import ModelConfig
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.tokenization.tokenizer import Tokenizer
+from minillm.training.code_record import check_model
 from minillm.training.compiled_step import CompiledStep
-from minillm.training.config import DRAFTING, PRESETS, TUNING_EPOCHS, TrainConfig, vocab_size
-from minillm.training.dataset import Data, dropout_rng
+from minillm.training.config import TrainConfig, vocab_size
+from minillm.training.dataset import Data
+from minillm.training.presets import DRAFTING, PRESETS, TUNING_EPOCHS
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
 MOST_EPOCHS = 20  # past these, more steps only memorise
@@ -159,7 +165,7 @@ def _fitting_heads(width: int, request: TrainConfig, size: int) -> dict[str, int
     return {"width": width, "heads": min(fitting, key=lambda n: abs(n - max(2, width // size)))}
 
 
-def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
+def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
     """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
     plan, minutes = step_fn.plan, step_fn.plan.config.minutes or 0
 
@@ -174,30 +180,34 @@ def steps_that_fit(step_fn: CompiledStep, data: Data) -> int:
     step_fn.flops(lengths[0])  # this, the state and the first validation are made while the compiler works
     state = step_fn.make_state(data.init)
     first_validation = seconds(lambda: step_fn.objective.validate(state, data))
+    record = partial(record_outputs, tokenizer=data.batches.store.tokenizer)  # as each checkpoint will
+    record(step_fn.objective.trained_model(state))
+    check_model(plan, step_fn)
     for length in dict.fromkeys(lengths):
         step_fn.compile(length)
 
     def take_a_step() -> object:
         nonlocal state
-        state, metrics = step_fn(state, data.batch(len(times) + 1), dropout_rng(plan, 1), 1e-6)
+        state, metrics = step_fn(state, data.batch(len(times) + 1), dropout_rng(np.uint32(0), 0, plan.batch_size), 1e-6)
         return metrics
 
     seconds(take_a_step)  # the first is slower
     one_validation = seconds(lambda: step_fn.objective.validate(state, data))
+    one_record = seconds(lambda: record(step_fn.objective.trained_model(state)))
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
 
-    each, left = sum(times) / len(times), _left(plan.deadline)
+    each, left = sum(times) / len(times), _left(deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
-    saving = (validations + 1) * step_fn.state_bytes / 2e8
+    saving = (validations + 1) * (step_fn.state_bytes / 2e8 + one_record)
     the_rest = 2 * each + 3  # opening the folder, and the report's sample
     fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
     epochs = TUNING_EPOCHS if plan.config.init else MOST_EPOCHS
     enough = max(10, epochs * data.batches.per_epoch // data.batches.size)
-    if data.val_store.has_pairs and data.sides.train.stats.are_short and not plan.config.init:
+    if data.val_store.has_pairs and data.split.train.stats.are_short and not plan.config.init:
         enough = max(enough, FEWEST_FOR_A_RULE)
     if enough < fitting:
         log.info("This run ends early: it would overfit with more passes over the text. More text would help.")

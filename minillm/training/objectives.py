@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,23 +12,25 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from minillm.core.future import FutureEncoder
-from minillm.core.gpt import GPT
 from minillm.core.heads import Planner
-from minillm.core.layers import Activations, cross_entropy
+from minillm.core.layers import Activations
+from minillm.core.loss import cross_entropy
+from minillm.core.parameters import Params
+from minillm.core.train import Batch, Metrics, TrainState, next_token_loss
 from minillm.data.store import TokenStore
 from minillm.errors import NotFinite, require
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import stderr_of_ratio
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
 from minillm.experiments.aux_loss import with_aux_losses
-from minillm.experiments.model_class import Params, assemble
-from minillm.fast.kernels import is_likeliest
-from minillm.fast.tiling import in_chunks
-from minillm.fast.weight_layout import rematerialize
+from minillm.experiments.model_class import assemble
+from minillm.fast.kernels import is_argmax
+from minillm.model import GPT
 from minillm.system import devices
 from minillm.system.progress import Reporter
-from minillm.training.dataset import Batch, Data
-from minillm.training.plan import Metrics, Recipe, TrainState
+from minillm.training.dataset import Data
+from minillm.training.plan import Plan
+from minillm.training.remat import rematerialize
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
 OUR_METRICS = re.compile(
@@ -60,22 +62,22 @@ class Validation(NamedTuple):
         return cls(float(sums.sum() / sizes.sum()), 2 * (stderr_of_ratio(sums, sizes) or math.inf))
 
 
-def choose_objective(plan: Recipe, next_token_loss: Callable[..., Array]) -> "Objective":
+def choose_objective(plan: Plan) -> "Objective":
     future = plan.model.future
     if future and future.drafts_only:
         require(not plan.own.loss, "drafts_only has its own loss, on the model's predictions. Drop loss=.")
-        return Distillation(plan, next_token_loss)
-    return (MultiToken if plan.model.lookahead > 1 else Objective)(plan, next_token_loss)
+        return Distillation(plan)
+    return (MultiToken if plan.model.lookahead > 1 else Objective)(plan)
 
 
 class Objective:
-    """The next token's loss: ours, or a user's."""
+    """Next-token prediction, with the core's loss or a user's."""
 
     measures = "validation loss"
 
-    def __init__(self, plan: Recipe, next_token_loss: Callable[..., Array]):
-        self.plan, self.next_token_loss = plan, next_token_loss
-        self.config = plan.model  # as it trains
+    def __init__(self, plan: Plan):
+        self.plan = plan
+        self.config = plan.model  # the model's config during training
         self.trains_trunk = not plan.freeze_trunk
         self.own_metrics: set[str] = set()
         if plan.own.loss:
@@ -87,20 +89,34 @@ class Objective:
                 require(shape == (2, 3), f"For targets of shape (2, 3), the {name} had {shape}. {remedy}")
             self.own_metrics = set(values) - {"loss"}
 
-    def following(self, plan: Recipe) -> "Objective":
-        return type(self)(plan, self.next_token_loss)
-
     def model(self, params: Params) -> GPT:
         # Under FSDP each device gathers the weights. Left to itself, XLA would gather every device's rows instead.
         model = assemble(self.config, devices.constrain(params, None), self.plan.own.model)
+        model.kernels = replace(model.kernels, training=not self.config.plain)
         if self.plan.remat:
             rematerialize(model)
         return model
 
+    def loss_fn(
+        self, params: Params, micro_batch: Batch, rng: Array, batch: Batch, micro_batches: int
+    ) -> tuple[Array, Metrics]:
+        """Return a micro-batch's part of the batch's loss and metrics, including any auxiliary losses."""
+        run = partial(self.run, micro_batch=micro_batch, rng=rng, batch=batch)
+        (loss, metrics), aux_losses = with_aux_losses(run, self.model(params))
+        for name, value in aux_losses.items():
+            taken = name in metrics or OUR_METRICS.fullmatch(name)
+            require(not taken, f"The AuxLoss {name!r} needs another name, since metrics.jsonl has that one already.")
+            metrics[name] = value / micro_batches
+            loss += metrics[name]
+        return loss, metrics
+
+    def run(self, model: GPT, micro_batch: Batch, rng: Array | None, batch: Batch) -> tuple[Array, Metrics]:
+        return self.loss(model, model.forward(micro_batch.inputs, None, None, rng)[0], micro_batch, batch)
+
     def loss(self, model: GPT, activations: Activations, micro_batch: Batch, batch: Batch) -> tuple[Array, Metrics]:
         """What is minimised, and what is logged."""
         if not self.plan.own.loss:
-            loss = self.next_token_loss(model, activations, micro_batch, batch)
+            loss = next_token_loss(model, activations.features, micro_batch, batch.loss_weights.sum())
             return loss, {"loss": loss}
         values = _named(self.plan.own.loss(model.logits(activations.features), micro_batch.targets))
         shares = _shares(micro_batch, batch, 0)
@@ -130,7 +146,7 @@ class Objective:
 
     def report(self, state: TrainState, data: Data, progress: Reporter) -> Report:
         """On all the validation text."""
-        model, breakdown = self.trained_model(state), Breakdown(data.sides.val, data.val_store)
+        model, breakdown = self.trained_model(state), Breakdown(data.split.val, data.val_store)
         exact = self.measure(model, data, 1).exact if data.val_store.has_pairs else None
         return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data), exact
 
@@ -144,13 +160,15 @@ class MultiToken(Objective):
     def loss(self, model: GPT, activations: Activations, micro_batch: Batch, batch: Batch) -> tuple[Array, Metrics]:
         def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
             logits = model.logits(hidden)
-            return cross_entropy(logits, targets), is_likeliest(logits, targets)
+            return cross_entropy(logits, targets), is_argmax(logits, targets)
 
         total, metrics = super().loss(model, activations, micro_batch, batch)
         ahead = _ahead(model, activations, micro_batch.targets)
         weight = 0.3 if isinstance(model.future, FutureEncoder) else 1.0  # of the heads' mean loss
         for offset, hidden in enumerate(ahead, 1):
-            losses, right = in_chunks(score, hidden, jnp.roll(micro_batch.targets, -offset, axis=1), model.config)
+            losses, right = model.kernels.in_chunks(
+                model, score, hidden, jnp.roll(micro_batch.targets, -offset, axis=1)
+            )
             shares = _shares(micro_batch, batch, offset)
             loss = (shares * losses).sum()
             metrics |= {f"loss_{offset + 1}": loss, f"accuracy_{offset + 1}": (shares * right).sum()}
@@ -170,8 +188,8 @@ class Distillation(Objective):
 
     measures = "the heads' validation loss"
 
-    def __init__(self, plan: Recipe, next_token_loss: Callable[..., Array]):
-        super().__init__(plan, next_token_loss)
+    def __init__(self, plan: Plan):
+        super().__init__(plan)
         self.config = replace(plan.model, dropout=0.0)  # the model runs as it decodes
         self.trains_trunk = False
 
@@ -214,18 +232,7 @@ def token_order_loss(model: GPT, hidden: Array, micro_batch: Batch, batch: Batch
     coming = jnp.stack([jnp.roll(micro_batch.targets, -offset, axis=1) for offset in offsets], -1)
     shares = jnp.stack([_shares(micro_batch, batch, offset) for offset in offsets], -1)
     wanted = jax.nn.softmax(-jnp.array(offsets, float))
-    return (shares * wanted * in_chunks(losses_of, hidden, coming, model.config)).sum()
-
-
-def plus_aux_losses(run: Callable[[GPT], tuple[Array, Metrics]], model: GPT, count: int) -> tuple[Array, Metrics]:
-    """The loss and the metrics of one of `count` micro-batches, with its part of the mean of what modules sow."""
-    (loss, metrics), sown = with_aux_losses(run, model)
-    for name, value in sown.items():
-        taken = name in metrics or OUR_METRICS.fullmatch(name)
-        require(not taken, f"The AuxLoss {name!r} needs another name, since metrics.jsonl has that one already.")
-        loss += value / count
-        metrics[name] = value / count
-    return loss, metrics
+    return (shares * wanted * model.kernels.in_chunks(model, losses_of, hidden, coming)).sum()
 
 
 def _named(returned: Any) -> Metrics:

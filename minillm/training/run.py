@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,23 +15,27 @@ import jax
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, misfit
-from minillm.core.parameters import count_parameters
+from minillm.core.parameters import Params, count_parameters, named_leaves
+from minillm.core.train import Batch, TrainState
 from minillm.errors import RunError, require
 from minillm.evaluation.perplexity import Evaluation
-from minillm.experiments import model_outputs, source
-from minillm.experiments.model_class import Params, assemble, named_arrays
+from minillm.experiments.model_class import assemble
+from minillm.experiments.model_outputs import record_outputs
+from minillm.experiments.same_code import ACROSS_VERSIONS, CodeRecord, code_difference, version_changes
+from minillm.legacy.resuming import require_same_targets
 from minillm.storage import best, compatibility, runs
 from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training import find_run
-from minillm.training.compiled_step import by_name, on_host
-from minillm.training.dataset import Batch, coverage
+from minillm.training.code_record import hash_schedule, record_code
+from minillm.training.compiled_step import CompiledStep, by_name, on_host
+from minillm.training.dataset import Data, coverage
 from minillm.training.objectives import OUR_METRICS, Drafts, Report
-from minillm.training.plan import Metrics, OnValidation, TrainState
-from minillm.training.probe import with_noise
+from minillm.training.plan import Plan
 from minillm.training.run_folder import RunFolder
-from minillm.training.run_identity import Program
+
+OnValidation = Callable[[Checkpoint], Mapping[str, Any] | None]  # returns more metrics, or None
 
 
 @dataclass(frozen=True)
@@ -59,36 +63,42 @@ class TrainResult:
 @dataclass
 class Run:
     folder: RunFolder
-    program: Program
+    plan: Plan
+    data: Data
+    step_fn: CompiledStep
+    code: CodeRecord
     on_validation: OnValidation | None
     progress: Reporter
     signals: contextlib.ExitStack  # puts their handlers back
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, program: Program, on_validation: OnValidation | None, progress: Reporter) -> Iterator["Run"]:
-        """In --out, or else the first folder that holds a run of these settings and this code, or else a new one."""
-        plan, out = program.plan, program.plan.config.out
+    def open(
+        cls, plan: Plan, data: Data, step_fn: CompiledStep, on_validation: OnValidation | None, progress: Reporter
+    ) -> Iterator["Run"]:
+        """Use --out, or else the first folder that holds a run with these settings and this code, or else a new one."""
+
+        def has_other_code(path: Path) -> bool:
+            return not (saved := find_run.latest(path)) or bool(code_difference(saved.training["program"], code))
+
+        out, code = plan.out, record_code(plan, data, step_fn)
         paths = [Path(out).expanduser()] if out else find_run.default_folders(plan.settings, plan.name)
-        if plan.config.allow_changed_code and not out:  # a run of this very code comes first
-            paths = sorted(
-                paths, key=lambda path: not (saved := find_run.latest(path)) or bool(program.difference(saved))
-            )
+        if plan.allow_changed_code and not out:
+            paths = sorted(paths, key=has_other_code)
         for path in paths:
             with RunFolder(path).claimed() as folder, contextlib.ExitStack() as signals:
-                run = cls(folder, program, on_validation, progress, signals)
+                run = cls(folder, plan, data, step_fn, code, on_validation, progress, signals)
                 if not (cause := run._resume()):
                     try:
                         yield run
                     finally:
-                        program.step_fn.free()
+                        step_fn.free()
                     return
             cause = f"{path} holds a run of other code: {cause}"
             require(not out, f"{cause} To keep the two apart, choose another out (--out).")
             log.warning(f"{cause} This run gets another folder; out (--out) names one.")
 
     def __post_init__(self) -> None:
-        self.plan, self.step_fn, self.data = self.program.plan, self.program.step_fn, self.program.data
         self.earlier_code: list[str] = []  # the programs that it went on from by --allow-changed-code
         self.stored_result: TrainResult | None = None  # of a run that has finished
         self.step = self.resumed_from = self.saved_step = 0
@@ -113,9 +123,9 @@ class Run:
         require(agreed, "The processes differ in flags, text or step. Give them one command and one shared --out.")
         require(plan.last_step >= self.step, f"{path} is already at step {self.step}. Raise or drop --pause-at.")
         if not saved:
-            self._require_causal()
             return None
-        find_run.require_same_tokens(saved, self.data.batches)
+        if not runs.read_result(path):
+            require_same_targets(path, saved.header, self.data.batches)
         if cause := self._other_code(saved, params, opt_state):
             return cause
 
@@ -134,16 +144,20 @@ class Run:
 
     def _other_code(self, saved: find_run.Saved, params: Params, opt_state: Params) -> str | None:
         """--allow-changed-code carries an unfinished run on. With --init, it needs --out to say which."""
-        plan, step_fn, before = self.plan, self.step_fn, saved.training["program"] or {}
-        self.earlier_code = before.get("earlier", [])
+        plan, step_fn, before = self.plan, self.step_fn, saved.training["program"]
+        self.earlier_code = before["earlier"]
         wanted = jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), by_name(step_fn.shapes))
         if cause := misfit(params | opt_state, wanted):
             return compatibility.explained(cause, saved.folder)
-        if not before:  # a run of an earlier format is known by what it computes
+        cause = code_difference(before, self.code | {"schedule": hash_schedule(plan, saved.settings["steps"])})
+        if (changes := version_changes(before, self.code)) and not cause:
             config, tokenizer = replace(plan.model, dtype="float32"), self.data.batches.store.tokenizer
-            cause = compatibility.difference(saved.folder, config, params, tokenizer, plan.own.model)
-        if not (cause := cause or self.program.difference(saved)):
+            if not (cause := compatibility.difference(saved.folder, config, params, tokenizer, plan.own.model)):
+                log.warning(f"{saved.run} and this command have different versions: {changes}. {ACROSS_VERSIONS}")
+        if not cause:
             return None
+        if not before["versions"]:
+            cause += " (an upgrade of JAX or Flax can also cause this, and that run did not record their versions)"
         cause = compatibility.explained(cause, saved.folder)
         if saved.step == plan.steps:
             return cause
@@ -153,19 +167,7 @@ class Run:
             )
         log.warning(f"{saved.run} goes on under other code: {cause}")
         self.earlier_code = [*self.earlier_code, f"{before.get('step')} up to step {saved.step}"]
-        self._require_causal()
         return None
-
-    def _require_causal(self) -> None:
-        plan, step_fn = self.plan, self.step_fn
-        if not source.is_stock(step_fn.model):
-            params, shardings = on_host(step_fn.random_params(step_fn.roles, 0)), by_name(step_fn.shardings)
-            params = {name: devices.place(x, shardings[name]) for name, x in with_noise(params, step_fn).items()}
-            require(
-                model_outputs.is_causal(assemble(plan.model, params, plan.own.model), plan.context),
-                f"{plan.own.model.__name__} is not causal: a later token changes an earlier one's logits. It could "
-                "copy the answer, so its loss would mean nothing. Check the mask, and all else that mixes positions.",
-            )
 
     def _report_again(self, stored: dict[str, Any]) -> TrainResult:
         path = self.folder.path
@@ -199,7 +201,6 @@ class Run:
     def _compile(self) -> None:
         length = self.data.batch(self.step + 1).loss_weights.shape[1]
         self.step_fn.begin_compiling(length, self.step_fn.counts(length)[0])
-        self.code = self.program.record | {"earlier": self.earlier_code}  # traced while the compiler works
         self.step_fn.flops(length)
         self.step_fn.compile(length)
 
@@ -216,13 +217,13 @@ class Run:
     def _flops_of(self, batch: Batch) -> int:
         return batch.loss_weights.size * self.step_fn.flops(batch.loss_weights.shape[1])
 
-    def log(self, step: int, batch: Batch, lr: float, metrics: Metrics) -> None:
+    def log(self, batch: Batch, metrics: dict[str, Any]) -> None:
         """Metrics are fetched a step late, so that the device never waits for the host."""
         self._write_row()
-        self.step = step
+        self.step = step = metrics["step"]
         self.tokens += int(batch.loss_weights.sum())
         self.flops += self._flops_of(batch)
-        self.row = {"step": step, "learning_rate": lr, "tokens": self.tokens, "flops": self.flops} | metrics
+        self.row = {"step": step, "tokens": self.tokens, "flops": self.flops} | metrics
         if jax.process_count() == 1 or step % 10 == 0:  # hosts must agree, which costs a round trip
             self.stopping = devices.on_any_host(self.stop.is_set())
         if self.plan.validates_at(step):
@@ -281,7 +282,7 @@ class Run:
         """With copies of the weights, since the next step uses the state up."""
         params = {name: x.copy() for name, x in on_host(state.params | state.frozen).items()}
         model, tokenizer = assemble(self.plan.model, params, self.plan.own.model), self.data.batches.store.tokenizer
-        return Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
+        return Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.split.seen)
 
     def _checkpoints_due(self) -> list[str]:
         plan, step = self.plan, self.step
@@ -298,19 +299,19 @@ class Run:
         self._require_finite(0 if all(np.isfinite(x).all() for x in arrays.values()) else math.nan, "Weights are")
         model = assemble(plan.model, arrays, plan.own.model)
         tokenizer = self.data.batches.store.tokenizer
-        checkpoint = Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.sides.seen)
-        predictions = model_outputs.record(self.step_fn.objective.trained_model(state), tokenizer)
-        opt_state = {name: arrays[name] for name in named_arrays(state.opt_state)}
+        checkpoint = Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.split.seen)
+        predictions = record_outputs(self.step_fn.objective.trained_model(state), tokenizer)
+        opt_state = {name: arrays[name] for name in named_leaves(state.opt_state)}
         training = {
-            "settings": plan.deciding,
+            "settings": plan.identifying,
             "chosen": self.chosen,
-            "tail": self.data.sides.tail,
+            "tail": self.data.split.tail,
             "older_batches": self.data.batches.store.doubles_start,
             "order": self.data.batches.seed,
             "keep": self.keep,
             "best_step": self.best.step,
             "best_loss": self.best.loss,
-            "program": self.code,
+            "program": self.code | {"earlier": self.earlier_code},
         }
         for kind in self._checkpoints_due():
             self.folder.save(kind, checkpoint, predictions, opt_state, training)
@@ -328,7 +329,7 @@ class Run:
         path, best_step = self.folder.path, self.best.step or self.step
         if self.folder.writer and runs.earlier_runs(path):
             best_step = runs.read_header(best.best_checkpoint(path, weights=False))["step"]
-        pair = next(self.data.sides.val.documents()) if self.data.val_store.has_pairs else None
+        pair = next(self.data.split.val.documents()) if self.data.val_store.has_pairs else None
         return dict(
             example=pair and {"prompt": pair.prompt, "completion": "".join(pair.blocks)},
             run=str(path),

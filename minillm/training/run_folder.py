@@ -12,9 +12,8 @@ import filelock
 import jax
 
 from minillm.checkpoint import Checkpoint
+from minillm.core.parameters import Params
 from minillm.errors import UsageError, require
-from minillm.experiments import source
-from minillm.experiments.model_class import Params
 from minillm.experiments.model_outputs import Predictions
 from minillm.storage import best, native, runs
 from minillm.system import disk
@@ -77,7 +76,7 @@ class RunFolder:
             disk.remove_folder(path / runs.SOURCE)
         if not (path / runs.SOURCE).exists():
             with disk.new_folder(path / runs.SOURCE) as folder:
-                for name, text in source.AS_IMPORTED.items():
+                for name, text in runs.CORE_SOURCE.items():
                     (folder / name).write_bytes(text)
 
         if is_longer and (runs.read_result(path) or max(runs.saved_steps(path), default=0) > step):
@@ -128,7 +127,7 @@ class RunFolder:
             self.events.add(row)
 
     def save(
-        self, kind: str, checkpoint: Checkpoint, predictions: Predictions | None, opt_state: Params, training: Settings
+        self, kind: str, checkpoint: Checkpoint, predictions: Predictions, opt_state: Params, training: Settings
     ) -> None:
         """Write a checkpoint, and only then remove what it makes needless."""
         if not self.writer:

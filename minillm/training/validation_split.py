@@ -22,7 +22,7 @@ from minillm.system.progress import log
 from minillm.training.config import TrainConfig
 
 
-class Sides(NamedTuple):
+class TrainValSplit(NamedTuple):
     train: Corpus
     val: Corpus
     seen: Seen  # once the run has trained
@@ -53,7 +53,7 @@ class Texts:
             _warn_of_overlap(self.units, given)
         self.with_a_tail = functools.cache(self._with_a_tail)
 
-    def split(self, most: int | None, base: Checkpoint | None, is_drafting: bool = False) -> Sides:
+    def split(self, most: int | None, base: Checkpoint | None, is_drafting: bool = False) -> TrainValSplit:
         """`base` is the checkpoint that the run is tuned from. New heads on a frozen model have seen nothing yet."""
         seen = base._seen if base else Seen()
         training = runs.read_header(base.folder)["training"] if base and base.folder and base.folder.is_dir() else None
@@ -79,7 +79,7 @@ class Texts:
             )
         return self._dealt(held, seen)
 
-    def split_as(self, checkpoint: Path) -> Sides:
+    def split_as(self, checkpoint: Path) -> TrainValSplit:
         """Without --init's record, a run's own says which units it was never trained on."""
         seen = native.read_seen(checkpoint)
         keys = hold_out.keys_of(self.units.values())
@@ -89,10 +89,10 @@ class Texts:
         """In itself, or as in `train.txt val.txt`, in a source that is nothing else."""
         return self.is_given or source in self.val.sources or bool(self.val.sources.keys() - self.units.keys())
 
-    def _dealt(self, held: np.ndarray, seen: Seen) -> Sides:
+    def _dealt(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
         text, seen = self.text, seen.after(self.units.values(), held)
         if not len(held):
-            return Sides(text, self.val, seen)
+            return TrainValSplit(text, self.val, seen)
         train, val = {}, {}
         for name in self.order:
             parts = [self.val.sources[name]] if name in self.val.sources else []
@@ -102,11 +102,13 @@ class Texts:
                 parts.append(only(text.sources[name], units, is_held))
             val[name] = joined(parts)
         names = (f"the {part} part of {text.name}" for part in ("training", "held-out"))
-        return Sides(Corpus(next(names), train, text.files), Corpus(next(names), val, text.files), seen)
+        return TrainValSplit(Corpus(next(names), train, text.files), Corpus(next(names), val, text.files), seen)
 
-    def _with_a_tail(self, most: int) -> Sides:
+    def _with_a_tail(self, most: int) -> TrainValSplit:
         train, val = (self.text, self.val) if self.val.sources else split_off_the_tail(self.text, most)
-        return Sides(train, val, Seen().after(self.units.values(), hold_out.keys_of(survey(val).values())), most)
+        return TrainValSplit(
+            train, val, Seen().after(self.units.values(), hold_out.keys_of(survey(val).values())), most
+        )
 
 
 def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Corpus]]:

@@ -26,10 +26,10 @@ from minillm import (
     save,
     score,
 )
-from minillm.core.layers import KVCache
-from minillm.experiments.model_class import assemble, params_of
-from minillm.experiments.source import is_stock
-from minillm.fast.weight_layout import transposed, untranspose
+from minillm.core.kv_cache import KVCache
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import assemble
+from minillm.fast.weight_layout import with_transposed_weights
 from minillm.storage.loading import on_device
 from minillm.system import hardware
 from minillm.system.progress import quoted
@@ -131,7 +131,6 @@ def test_each_site_equals_a_change_of_the_weights():
     ]:
         changed = intervene(checkpoint, changes).model
         close(forward(changed, TOKENS), forward(edited(checkpoint, edits).model, TOKENS))
-        assert not is_stock(changed)
     np.testing.assert_array_equal(forward(checkpoint.model, TOKENS), before)
 
 
@@ -168,15 +167,15 @@ def test_scoring_and_every_decoder_take_an_intervention(caplog):
     for options in dict(strategy=Greedy(), speculative=True), dict(strategy=Beam(width=2)):
         ours, expected = (generate(one, "the", max_new_tokens=6, **options)[0] for one in both)
         assert ours.tokens == expected.tokens and ours.logprob == pytest.approx(expected.logprob, abs=1e-4)
-    assert "other results" not in caplog.text  # the KV cache and packing were kept
+    assert "different results" not in caplog.text  # the KV cache and packing were kept
 
 
 def test_an_intervention_survives_bfloat16_and_transposed_matrices(monkeypatch):
     monkeypatch.setattr(hardware, "platform", lambda: "cpu")
     checkpoint = on_device(random_checkpoint(width=256, layers=1, scale=0.05), "bfloat16")
-    stored = transposed(intervene(checkpoint, {"h.0.heads": silence, "h.0": lambda x: x}).model, 1)
-    assert stored.h[0].attn.c_proj.transposed
-    ours = jax.jit(lambda model: untranspose(model)(TOKENS[:1, :1]))(stored)
+    stored = with_transposed_weights(intervene(checkpoint, {"h.0.heads": silence, "h.0": lambda x: x}).model, 1)
+    assert len(stored.matrices) == 4
+    ours = jax.jit(lambda model: model.logits(model.forward(jnp.array(TOKENS[:1, :1]))[0].features))(stored)
     close(ours, forward(silenced_by_rows(checkpoint).model, TOKENS[:1, :1]), 2e-2)
 
 

@@ -22,7 +22,6 @@ from minillm import (
     save,
 )
 from minillm.fast.int8 import Int8Matrix
-from minillm.fast.kernels import matmul
 from minillm.storage.loading import on_device
 
 
@@ -34,7 +33,7 @@ def test_a_product_is_close_whatever_the_scales_of_rows_and_columns(seed, is_tab
     )
     matrix[3], x = matrix[3] * is_table, np.float32(random.standard_normal((3, 16)) * [[0], [1e-3], [1e3]])
     rounded = Int8Matrix.of(matrix, True).T if is_table else Int8Matrix.of(matrix.T, False)
-    error = jax.jit(matmul, static_argnums=2)(x, rounded, "int8") - x @ matrix.T
+    error = jax.jit(random_model(dtype="int8").kernels.matmul)(x, rounded) - x @ matrix.T
     assert (np.linalg.norm(error, axis=1) <= 0.02 * np.linalg.norm(x @ matrix.T, axis=1)).all()
 
 

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from jaxtyping import TypeCheckError
 
 from minillm import GPT, FutureConfig, ModelConfig, UsageError
-from minillm.core.layers import rope, sinusoids, token_ids
-from minillm.experiments.model_class import assemble, params_of
-from minillm.fast.weight_layout import lengthen
+from minillm.core.kv_cache import add_slots
+from minillm.core.layers import check_token_ids
+from minillm.core.parameters import params_of
+from minillm.core.positions import rope, sinusoids
+from minillm.experiments.model_class import assemble
 
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 32))
 
@@ -86,7 +88,7 @@ def test_a_later_token_changes_no_earlier_prediction_in_any_head(positions):
 def test_long_sequences_attend_as_the_cache_does():
     model, tokens = random_model(context=600), jnp.array(np.random.default_rng(1).integers(0, 257, (1, 600)))
     cached = jax.jit(
-        lambda: model.logits(model.forward(tokens, caches=lengthen(model.forward(tokens[:, :1])[1], 639))[0].features)
+        lambda: model.logits(model.forward(tokens, caches=add_slots(model.forward(tokens[:, :1])[1], 639))[0].features)
     )()
     np.testing.assert_allclose(forward(model, tokens), cached, atol=1e-4)
 
@@ -145,7 +147,7 @@ def test_ids_outside_the_vocabulary_are_refused():
     with pytest.raises(UsageError, match="0 to 256"):
         random_model()(np.array([[257]]))
     with pytest.raises(UsageError, match=r"as \[batch, time\]"):
-        token_ids(np.array([1, 2]), 257)
+        check_token_ids(np.array([1, 2]), 257)
 
 
 def test_shape_annotations_are_checked():

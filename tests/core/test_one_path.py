@@ -18,20 +18,26 @@ from hypothesis import strategies as st
 
 import minillm
 import minillm.training.train
-from minillm import GPT, Attention, Beam, Checkpoint, Greedy, Sample, generate, perplexity, score
-from minillm.core import layers
+from minillm import Attention, Beam, Checkpoint, Greedy, Sample, generate, perplexity, score
+from minillm.core import gpt, layers, loss
+from minillm.core.parameters import params_of
 from minillm.evaluation import packing
-from minillm.experiments.model_class import assemble, params_of
-from minillm.fast import kernels, tiling, weight_layout
+from minillm.experiments.model_class import assemble
+from minillm.fast import attention, kernels, weight_layout
 from minillm.system import hardware
 
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 EDITS = {
     "norm": (layers.LayerNorm, "__call__", "standardize(x, self.epsilon)", "jnp.tanh(9 * x)"),
     "linear": (layers.Linear, "__call__", "matmul(x.", "matmul(jnp.abs(x)."),
-    "attention": (Attention, "formula", "mask[:, None], scores,", "mask[:, None], scores + positions_in(mask)[1],"),
-    "logits": (GPT, "logits", "return matmul(", "return 3 * matmul("),
-    "loss": (layers, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
+    "attention": (
+        Attention,
+        "formula",
+        "mask[:, None], scores,",
+        "mask[:, None], scores + positions_from_mask(mask)[1],",
+    ),
+    "logits": (gpt.GPT, "logits", "return self.kernels", "return 3 * self.kernels"),
+    "loss": (loss, "cross_entropy", "logsumexp(logits) - ", "100 * logsumexp(logits) - 100 * "),
 }
 
 
@@ -60,7 +66,7 @@ def as_written(model):
 @pytest.mark.parametrize("part", [x if x == "attention" else pytest.param(x, marks=pytest.mark.slow) for x in EDITS])
 def test_an_edit_reaches_training_scoring_tasks_and_every_decoder(monkeypatch, caplog, part):
     """The model is wide enough, and the limits low enough, for every faster branch to be taken."""
-    monkeypatch.setattr(tiling, "SPAN", 16)
+    monkeypatch.setattr(attention, "SPAN", 16)
     monkeypatch.setattr(hardware, "logits_at_once", lambda: 5000)
     future = minillm.FutureConfig(layers=0, lookahead=2, drafts_only=True)
     shape = dict(width=256, layers=1, scale=0.05, positions="learned", mlp_width=8 + list(EDITS).index(part))
@@ -125,12 +131,14 @@ def normal(*shape):
 @pytest.mark.parametrize("rows", [1, 5, 70])
 def test_matmul_in_each_arrangement(dtype, rows):
     arrays = normal(1, rows, 8), normal(8, 6)
-    assert_same_values_and_gradients(lambda a, b: kernels.matmul(a, b, dtype, True), jnp.matmul, dtype, *arrays)
+    assert_same_values_and_gradients(
+        lambda a, b: minillm.ModelConfig(dtype=dtype).kernels.matmul_transposed(a, b.T), jnp.matmul, dtype, *arrays
+    )
 
 
 @pytest.mark.parametrize("time", [19, 37], ids=["unrolled", "in a loop"])
 def test_attention_in_spans(monkeypatch, time):
-    monkeypatch.setattr(tiling, "SPAN", 4)
+    monkeypatch.setattr(attention, "SPAN", 4)
     spans, whole = (random_model(**LLAMA, plain=plain).h[0].attn for plain in (False, True))
     arrays = normal(2, 4, time, 8), normal(2, 2, time, 8), normal(2, 2, time, 8)[::-1]
     assert_same_values_and_gradients(
@@ -141,15 +149,15 @@ def test_attention_in_spans(monkeypatch, time):
 @pytest.mark.parametrize("at_once", [10**9, 4000, 600], ids=["whole", "in chunks", "recomputed"])
 def test_the_loss_is_optaxs(monkeypatch, at_once):
     monkeypatch.setattr(hardware, "logits_at_once", lambda: at_once)
-    monkeypatch.setattr(tiling, "MOST_KEPT", 2 * at_once)
+    monkeypatch.setattr(kernels, "MAX_STORED_LOGITS", 2 * at_once)
     table, hidden, config = normal(16, 257), normal(2, 12, 16), minillm.ModelConfig(width=16)
     targets = jnp.array(np.where(np.arange(12) % 2, (hidden @ table).argmax(-1), np.arange(24).reshape(2, 12)))
 
     def ours(table, hidden):
         def score(x, targets):
-            return layers.cross_entropy(x @ table, targets) + 10 * kernels.is_likeliest(x @ table, targets)
+            return loss.cross_entropy(x @ table, targets) + 10 * kernels.is_argmax(x @ table, targets)
 
-        return tiling.in_chunks(score, hidden, targets, config)
+        return config.kernels.in_chunks(random_model(), score, hidden, targets)
 
     def theirs(table, hidden):
         logits = hidden @ table
@@ -160,8 +168,8 @@ def test_the_loss_is_optaxs(monkeypatch, at_once):
 
 def test_a_cpu_decodes_a_wide_model_from_transposed_matrices_unless_plain():
     fast, plain = (random_model(width=256, layers=1, scale=0.05, dtype="bfloat16", plain=x) for x in (False, True))
-    assert (weight_layout.transposed(fast, 1) is fast) == (hardware.platform() != "cpu")
-    assert weight_layout.transposed(plain, 1) is plain and not fast.h[0].mlp.c_fc.transposed
+    assert (weight_layout.with_transposed_weights(fast, 1) is fast) == (hardware.platform() != "cpu")
+    assert weight_layout.with_transposed_weights(plain, 1) is plain and not fast.h[0].mlp.c_fc.kernels.transposed
     [ours], [expected] = (
         generate(Checkpoint(x, BYTES), "a b", strategy=Greedy(), max_new_tokens=5) for x in (fast, plain)
     )
@@ -177,13 +185,13 @@ def test_remat_changes_no_gradient():
 
 
 def test_a_formula_that_spans_would_get_wrong_runs_whole(monkeypatch, caplog):
-    monkeypatch.setattr(tiling, "SPAN", 8)
-    tiling._note.cache_clear()
+    monkeypatch.setattr(attention, "SPAN", 8)
+    attention._warn_once.cache_clear()
     window = "jnp.arange(time)[:, None] - jnp.arange(k.shape[2]) < 9"
     edit(monkeypatch, Attention, "formula", "jnp.where(mask[:, None],", f"jnp.where(mask[:, None] & ({window}),")
     model, text = random_model(layers=1, mlp_width=7), "the cat sat on the mat, and then"
-    loss = perplexity(Checkpoint(model, BYTES), text, start_token=False).loss
-    assert loss == pytest.approx(-as_written(model)([*text.encode()]).mean(), rel=1e-5)
+    result = perplexity(Checkpoint(model, BYTES), text, start_token=False)
+    assert result.loss == pytest.approx(-as_written(model)([*text.encode()]).mean(), rel=1e-5)
     assert "runs as written" in caplog.text
 
 

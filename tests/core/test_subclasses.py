@@ -39,7 +39,7 @@ from minillm import (
     score,
     train,
 )
-from minillm.fast import tiling
+from minillm.fast import attention
 from minillm.storage import runs
 from minillm.training.validation_split import Texts
 
@@ -176,7 +176,7 @@ def by_hand(self, q, k, v, mask, rng):
 
 @pytest.mark.slow
 def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(monkeypatch, caplog):
-    monkeypatch.setattr(tiling, "SPAN", 16)
+    monkeypatch.setattr(attention, "SPAN", 16)
     modified = with_attention(score_mod=lambda self, scores, queries, keys: all_three(scores, queries - keys))
     model, reference = (
         random_model(model_class=x, layers=1, future=FUTURE) for x in (modified, with_attention(attend=by_hand))

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, predict, stream
 from minillm.core import sampling
-from minillm.generation.generate import keys_and_values
+from minillm.core.decode import fill_caches
+from minillm.generation import stop_texts
 from minillm.generation.texts import Text
 from minillm.tokenization.tokenizer import Tokenizer
 
@@ -109,7 +110,8 @@ def test_an_edit_to_top_p_takes_effect_by_default(monkeypatch):
     checkpoint, options = random_checkpoint(layers=1), dict(seed=0, max_new_tokens=9)
     greedy = tokens_of(generate(checkpoint, "a", strategy=Greedy(), **options))
     assert tokens_of(generate(checkpoint, "a", strategy=Sample(top_p=0.9), **options)) != greedy
-    monkeypatch.setattr(sampling, "top_p", lambda ranked, p: sampling.top_k(ranked, 1))
+    monkeypatch.setattr(sampling, "top_p", lambda logprobs, p: sampling.top_k(logprobs, 1))
+    checkpoint = random_checkpoint(layers=1, dropout=0.5)  # the same weights, which JAX has not compiled for yet
     assert tokens_of(generate(checkpoint, "a", strategy=Sample(top_p=0.9), **options)) == greedy
 
 
@@ -186,9 +188,9 @@ def test_the_gpus_loop_gives_the_same_tokens(monkeypatch, strategy):
 def test_stop_texts_and_characters_may_straddle_tokens(text, stops):
     tokenizer = Tokenizer.from_merged([b"ab", b"aba", b"\xa9a", b"b\xc3"])
     tokens, shown = tokenizer.encode(text), []
-    transcript = Text(tokenizer, "", [], stops, len(tokens))
+    transcript = Text(tokenizer, "", [0], stops, len(tokens))
     for token in tokens:
-        transcript.add(token, -1.0)
+        transcript.append(token, -1.0, False)
         shown.append(transcript.text)
     prefixes = [tokenizer.decode(tokens[:n]) for n in range(len(tokens) + 1)]
     used = next((n for n, prefix in enumerate(prefixes) if any(stop in prefix for stop in stops)), None)
@@ -247,5 +249,14 @@ def test_a_space_at_the_end_of_a_prompt_and_a_typed_line_break_get_notes(caplog)
 def test_predict_takes_a_very_long_prompt():
     checkpoint = random_checkpoint(context=65536, layers=1, width=4, heads=2)
     assert len(predict(checkpoint, "ab" * 1500).candidates) == 10
-    longest = keys_and_values.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
+    longest = fill_caches.lower(checkpoint.model, np.zeros((1, 65536), np.int32), 65536).compile()
     assert longest.memory_analysis().temp_size_in_bytes < 2**30  # all its scores would take 32 times that
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=8), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1))
+def test_the_automaton_finds_exactly_the_stop_texts(tokens, stops):
+    pieces, stops = (b"a", b"b", b"abab", b"ca", b""), tuple(stop.encode() for stop in stops)
+    table, state = stop_texts._transitions(pieces, stops), 0
+    for token in tokens:
+        state = table[state, token]
+    assert (state == len(table) - 1) == any(stop in b"".join(pieces[token] for token in tokens) for stop in stops)

@@ -1,30 +1,30 @@
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import random_checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import Beam, Sample, UsageError
 from minillm.core import sampling
 from minillm.core.penalties import no_repeat_ngram, repetition_penalty
-from minillm.core.sampling import draw
-from minillm.generation.rules import Filters
+from minillm.core.sampling import sample
+from minillm.generation.generate import decoding_config
+from minillm.generation.options import Options
 
-apply = jax.jit(sampling.filtered)
+apply = jax.jit(sampling.apply_filters)
 
 
-def filtered(probabilities, shortlists=(), **settings):
-    filters = replace(Filters.of(Sample(**settings)), shortlists=shortlists)
-    return np.array(jax.nn.softmax(apply(jnp.log(jnp.array([probabilities])), filters)[0]))
+def filtered(probabilities, **settings):
+    config = decoding_config(random_checkpoint(), Options(Sample(**settings)))
+    return np.array(jax.nn.softmax(apply(config, jnp.log(jnp.array([probabilities])))[0]))
 
 
 def test_draws_follow_the_distribution_across_a_large_vocabulary():
     chances, count = {3: 0.3, 200: 0.1, 300: 0.35, 699: 0.25}, 4000
     scores = jnp.full(700, -jnp.inf).at[jnp.array(list(chances))].set(jnp.log(jnp.array(list(chances.values()))))
-    drawn = np.array(jax.jit(jax.vmap(draw, (None, 0)))(scores, jax.random.split(jax.random.key(0), count)))
+    drawn = np.array(jax.jit(jax.vmap(sample, (None, 0)))(scores, jax.random.split(jax.random.key(0), count)))
     assert {token: np.mean(drawn == token) for token in chances} == pytest.approx(chances, abs=0.03)
 
 
@@ -50,9 +50,15 @@ def test_filters_keep_what_sorting_would(counts, temperature, top_k, top_p, min_
     order = order[np.cumsum(weights[order]) - weights[order] < (top_p or 1) * weights[order].sum()]
     order = order[weights[order] >= (min_p or 0) * weights.max()]
     expected = np.where(np.isin(np.arange(12), order), weights, 0) / weights[order].sum()
-    for shortlists in (), (3, 7):
-        result = filtered(counts, shortlists, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-        np.testing.assert_allclose(result, expected, rtol=1e-4)
+    result = filtered(counts, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    np.testing.assert_allclose(result, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("k", [1, 3, 4, 7, 8, 12])
+def test_shortlists_keep_what_a_full_sort_would(k):
+    logprobs = jnp.array(np.random.default_rng(k).standard_normal((2, 12)), jnp.float32)
+    short, full = (sampling.keep_most_likely(logprobs, lambda x: jnp.arange(x.shape[-1]) < k, x) for x in ((3, 7), ()))
+    assert np.array_equal(short, full) and np.isfinite(full).sum() == 2 * k
 
 
 def test_the_repetition_penalty_acts_once_and_ignores_padding():

@@ -25,9 +25,10 @@ from minillm import (
     load_tokenizer,
     perplexity,
 )
-from minillm.core.sampling import filtered
-from minillm.experiments.model_class import params_of
-from minillm.generation.rules import Filters
+from minillm.core.parameters import params_of
+from minillm.core.sampling import apply_filters
+from minillm.generation.generate import decoding_config
+from minillm.generation.options import Options
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 
 pytestmark = pytest.mark.compare
@@ -138,6 +139,7 @@ def test_random_beams_that_often_end_early(hf, tmp_path):
 
 
 def test_filters_keep_what_transformers_keeps(hf):
+    gpt2 = Checkpoint(random_model(vocab_size=50257), BYTES)
     rng = np.random.default_rng(0)
     for _ in range(12):
         logits = np.float32(3 * rng.standard_normal((2, 50257)))
@@ -149,7 +151,7 @@ def test_filters_keep_what_transformers_keeps(hf):
         for warper, value in zip(warpers, vars(sample).values(), strict=True):
             expected = warper(value)(None, expected)
         np.testing.assert_array_equal(
-            np.isinf(jax.jit(filtered)(logits, Filters.of(sample))),
+            np.isinf(jax.jit(apply_filters)(decoding_config(gpt2, Options(sample)), logits)),
             expected.isinf(),
         )
 

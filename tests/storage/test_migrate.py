@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 from minillm import Corpus, Greedy, ModelConfig, TrainConfig, UsageError, generate, load, perplexity, train
-from minillm.experiments.model_class import params_of
+from minillm.core.parameters import params_of
 from minillm.storage import native, runs
 from minillm.training.compiled_step import by_name
 from minillm.training.run import Run
@@ -26,7 +26,9 @@ def expected_of(fixture):
 
 
 LEARNED = expected_of("format-1-learned")
-LATER = [(fixture, name) for fixture in ("format-2", "format-3", "format-4") for name in expected_of(fixture)]
+LATER = [
+    (fixture, name) for fixture in ("format-2", "format-3", "format-4", "format-5") for name in expected_of(fixture)
+]
 MINUTES_AT_12 = 3.537422741369606  # format 2's run under its release; by its last step, rounding has grown too large
 
 
@@ -60,7 +62,7 @@ def own_code(name):
 
 def test_every_checkpoint_opens_array_by_array_and_owes_nothing_to_todays_defaults():
     headers = sorted(FIXTURES.rglob(runs.HEADER))
-    assert len(headers) == 25
+    assert len(headers) == 42
     for folder in (file.parent for file in headers):
         header = runs.read_header(folder)
         assert header["model"].keys() == native.stored_config(ModelConfig()).keys()
@@ -124,16 +126,13 @@ def test_a_finished_run_is_reported_and_trains_longer_with_the_tail_that_it_held
     assert train(replace(config, steps=20)).validation.loss == pytest.approx(expected["loss_at_20"], 1e-4)
 
 
-@pytest.mark.slow
-def test_format_4_resumes_under_other_random_numbers_and_not_under_other_code(enter, monkeypatch):
-    enter("format-4")
-    expected = expected_of("format-4")["its own tail"]
-    config = TrainConfig(**expected["settings"] | dict(out="finished"))
-    with jax.threefry_partitionable(False):
-        assert train(config).resumed_from == 12
-    monkeypatch.setattr(optax, "scale_by_adam", lambda b2, adam=optax.scale_by_adam: adam(b2=0.99))
-    with pytest.raises(UsageError, match="other code: a check of its optimizer"):
-        train(config)
+@pytest.mark.parametrize(("fixture", "name"), [("format-4", "its own tail"), ("format-5", "prose with dropout")])
+def test_an_older_run_does_not_resume_under_an_edited_model(enter, monkeypatch, fixture, name):
+    enter(fixture)
+    expected = expected_of(fixture)[name]
+    monkeypatch.setattr(jax.nn, "gelu", lambda x, approximate: jax.nn.relu(x))
+    with pytest.raises(UsageError, match="other code"):
+        train(TrainConfig(**expected["settings"], out=expected["run"]))
 
 
 @pytest.mark.parametrize("out", [False, True])

@@ -11,7 +11,8 @@ from flax import nnx
 from helpers import FUTURE, LLAMA, PROSE, edit_json, forward, random_checkpoint
 
 from minillm import Checkpoint, Greedy, UsageError, export, generate, load, save
-from minillm.experiments.model_class import assemble, params_of
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import assemble
 from minillm.storage import runs
 from minillm.tokenization.tokenizer import train_bpe
 

@@ -53,5 +53,5 @@ if __name__ == "__main__":
     mlir.register_lowering(cudnn._dot_product_attention_fwd_p, mlir.lower_fun(forward), platform="cpu")
     mlir.register_lowering(cudnn._dot_product_attention_bwd_p, mlir.lower_fun(backward), platform="cpu")
     fused, _ = step(plain=False), step(plain=False)
-    cached = len(list(Path(sys.argv[1]).glob("*train_step*")) or list(Path(sys.argv[1]).glob("*unknown*")))
+    cached = len(list(Path(sys.argv[1]).glob("*run_step*")) or list(Path(sys.argv[1]).glob("*unknown*")))
     print(json.dumps({"rows": sorted(rows_seen), "fused": fused, "cached_programs": cached, "plain": step(True)}))

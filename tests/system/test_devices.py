@@ -6,7 +6,6 @@ import json
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,16 +29,14 @@ from helpers import (
 from minillm import Attention, Beam, Greedy, Sample, generate, save
 from minillm.cli import runtime
 from minillm.cli.parser import parse
-from minillm.core import beam
-from minillm.core.layers import KVCache
+from minillm.core import beam, decode
+from minillm.core.kv_cache import KVCache
+from minillm.core.train import Batch
 from minillm.evaluation.spans import final_hidden_states, losses_at
-from minillm.fast import tiling
-from minillm.generation import generate
-from minillm.generation.generate import keys_and_values
+from minillm.fast import attention
 from minillm.system import devices
 from minillm.training.compiled_step import CompiledStep
-from minillm.training.dataset import Batch
-from minillm.training.train import train_step
+from minillm.training.step import run_step
 
 
 def on_devices(count, *arguments):
@@ -151,14 +148,14 @@ def test_the_training_step_and_the_scorer_lower(platform):
 
     def step(state, batch):
         rng = jax.random.split(jax.random.key(0), 4)
-        return train_step(replace(step_fn.plan, accumulate=2), step_fn.objective, state, batch, rng, 0.1)
+        return run_step(step_fn.objective, 2, True, state, batch, rng, 0.1)
 
     def score(model, tokens):
         return losses_at(model, final_hidden_states(model, tokens), tokens, tokens)
 
     for text in lowered(platform, step, step_fn.shapes, batch), lowered(platform, score, model, tokens[0]):
         assert ("__cudnn$" in text) == (platform == "cuda")
-    prefill = functools.partial(keys_and_values, length=64)
+    prefill = functools.partial(decode.fill_caches, slots=64)
     assert ("__cudnn$" in lowered(platform, prefill, model, tokens[0])) == (platform == "cuda")
     assert "__cudnn$" not in lowered(platform, score, model, tokens[0, :, :1])  # its backward pass refuses one token
     kept = jax.eval_shape(lambda tokens: jax.tree.leaves((prefill(model, tokens), model(tokens))), tokens[0])
@@ -181,7 +178,7 @@ def test_cudnn_stands_in_only_for_the_formula_that_it_computes(platform, name, c
         formula=lambda self, q, *rest: Attention.formula(self, on_queries(q, 1.1), *rest),
         score_mod=lambda self, scores, q_idx, kv_idx: on_scores(scores, q_idx - kv_idx),
     )
-    tiling._note.cache_clear()
+    attention._warn_once.cache_clear()
     model = random_model(model_class=variant, dtype="bfloat16", layers=1)
     text = lowered(platform, final_hidden_states, model, np.zeros((2, 32), np.int32))
     assert ("__cudnn$" in text) == ("runs as written" not in caplog.text) == (name == "the same")
@@ -206,13 +203,14 @@ def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatc
     def empty(model, tokens, slots):
         return [KVCache(*jax.numpy.zeros((2, len(tokens), 2, slots, 8)))] * 2
 
-    monkeypatch.setattr(generate, "keys_and_values", empty)
-    monkeypatch.setattr(generate, "can_cache", lambda *_, **__: True)
-    monkeypatch.setattr(generate, "run", lower_instead(generate.run, 0, 1))
-    monkeypatch.setattr(beam, "search", lower_instead(beam.search, 5, 8))
+    monkeypatch.setattr(decode, "fill_caches", empty)
+    monkeypatch.setattr("minillm.generation.generate.check_cache", lambda *_, **__: True)
+    for module in "generate", "speculative":
+        monkeypatch.setattr(f"minillm.generation.{module}.run_steps", lower_instead(decode.run_steps, 0, 0))
+    monkeypatch.setattr(beam, "search", lower_instead(beam.search, 6, 8))
     checkpoint = random_checkpoint(future=FUTURE, dtype="bfloat16", layers=1)
     with pytest.raises(Lowered, match="stablehlo.while") as caught:
-        generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, **options)
+        generate(checkpoint, "a", max_new_tokens=8, no_repeat_ngram=2, stop="ab", **options)
     assert "callback" not in str(caught.value)
 
 

@@ -10,10 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
+import optax
 import pytest
 from helpers import PROSE, SMALL, finish, flags, random_checkpoint, random_model, spawn, step_for
 
 from minillm import GPT, TrainConfig, UsageError, perplexity, train
+from minillm.experiments.aux_loss import AuxLoss
 from minillm.system import devices, hardware
 
 
@@ -102,16 +104,28 @@ def test_windows_is_sent_to_wsl2(monkeypatch):
     assert "WSL2" in hardware.gpu_remedy() and "pip install" not in hardware.gpu_remedy()
 
 
-def test_only_our_own_small_model_is_cut_to_fit_the_cache():
-    """A user's class may have a statistic of the whole batch."""
-
+def test_a_small_model_is_split_to_fit_the_cache_unless_it_uses_a_statistic_of_the_whole_batch():
     class Own(GPT):
         pass
 
-    def count(**settings):
-        return step_for(random_model(vocab_size=4096, context=64, **settings), batch_size=32).counts(64)[0]
+    class Centred(GPT):
+        def logits(self, features):
+            return super().logits(features - features.mean(0))
 
-    assert (count(), count(model_class=Own), count(plain=True), count(width=512)) == (8, 1, 1, 1)
+    class Sowing(GPT):
+        def logits(self, features):
+            self.sow(AuxLoss, "hinge", jax.nn.relu(-jax.numpy.square(features).mean()))  # it is 0 in the check
+            return super().logits(features)
+
+    def count(loss=None, **settings):
+        return step_for(random_model(vocab_size=4096, context=64, layers=1, **settings), loss, batch_size=32).counts(
+            64
+        )[0]
+
+    per_target = optax.softmax_cross_entropy_with_integer_labels
+    assert count() == count(model_class=Own) == count(per_target) == 8
+    assert count(plain=True) == count(width=512) == count(model_class=Centred) == count(model_class=Sowing) == 1
+    assert count(lambda *x: per_target(*x) / per_target(*x).mean()) == 1
 
 
 @pytest.mark.slow

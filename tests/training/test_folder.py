@@ -16,7 +16,7 @@ from minillm import (
     load,
     train,
 )
-from minillm.experiments.model_class import params_of
+from minillm.core.parameters import params_of
 from minillm.storage import runs
 
 

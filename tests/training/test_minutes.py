@@ -11,8 +11,8 @@ from minillm import TrainConfig
 from minillm.data.corpus import CorpusStats
 from minillm.training import minutes
 from minillm.training.compiled_step import CompiledStep
-from minillm.training.config import TUNING_EPOCHS, fill, model_config, with_defaults
 from minillm.training.objectives import Objective
+from minillm.training.presets import TUNING_EPOCHS, fill, model_config, with_defaults
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from helpers import LLAMA, PROSE, SMALL, flags, forward, random_checkpoint, stor
 
 from minillm import FutureConfig, Greedy, Sample, TrainConfig, UsageError, export, generate, load, save, train
 from minillm.core import heads
-from minillm.experiments.model_class import assemble, params_of
-from minillm.fast.weight_layout import with_quick_heads
+from minillm.core.parameters import params_of
+from minillm.experiments.model_class import assemble
+from minillm.fast.weight_layout import with_int8_heads
 from minillm.generation import speculative
 
 DRAFTER = FutureConfig(layers=0, lookahead=4, drafts_only=True)
@@ -107,8 +108,8 @@ def test_a_wide_models_rounded_heads_guess_as_the_exact_ones_do():
 
     def draft(model, table):
         ahead = model.future.look_ahead(model, 0, hidden, jax.numpy.arange(9)[None], [hidden] * 2)
-        return heads.draft_logits(ahead, table, model.config)
+        return model.kernels.matmul_transposed(ahead, table)
 
-    exact, rounded = jax.jit(draft)(model, model.output_matrix), jax.jit(draft)(*with_quick_heads(model))
+    exact, rounded = jax.jit(draft)(model, model.output_matrix), jax.jit(draft)(*with_int8_heads(model))
     assert np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max()
     assert jax.default_backend() != "cpu" or np.abs(rounded - exact).max() > 1e-5

@@ -16,8 +16,8 @@ from helpers import (
 )
 
 from minillm import Corpus, TrainConfig, UsageError, compare, load, perplexity, save, train
+from minillm.core.parameters import params_of
 from minillm.data.batches import Batches
-from minillm.experiments.model_class import params_of
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
 

@@ -9,12 +9,12 @@ from helpers import FUTURE, PROSE, SMALL, first_step, next_logprobs, random_chec
 
 from benchmarks.steps import batch_of, plan_for
 from minillm import FutureConfig, TrainConfig, UsageError, load, perplexity, save, train
-from minillm.experiments.model_class import assemble, params_of
+from minillm.core.parameters import params_of
+from minillm.core.train import Batch, dropout_rng, learning_rate
+from minillm.experiments.model_class import assemble
 from minillm.storage import native, runs
 from minillm.storage.runs import read_metrics
 from minillm.system import hardware
-from minillm.training.dataset import Batch, dropout_rng
-from minillm.training.train import learning_rate
 from minillm.training.validation_split import Texts
 
 BATCH = np.random.default_rng(0).integers(0, 257, (8, 17))

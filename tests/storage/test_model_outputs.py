@@ -1,5 +1,7 @@
 """A checkpoint knows its code. tests/test_edits.py tries the same on edited copies of the source."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,9 @@ import pytest
 from helpers import BYTES, FUTURE, LLAMA, forward, random_checkpoint, random_model
 
 from minillm import GPT, Attention, Checkpoint, FutureConfig, UsageError, count_parameters, export, load, save
-from minillm.core import layers
+from minillm.core.parameters import params_of
+from minillm.core.positions import rope
 from minillm.experiments import model_outputs, stock
-from minillm.experiments.model_class import params_of
 
 SHAPES = [
     dict(positions="learned", future=FUTURE),
@@ -25,9 +27,10 @@ def test_the_judge_computes_what_the_model_does(shape):
     np.testing.assert_allclose(judged, forward(model, tokens[None])[0], atol=1e-4)
 
 
-def test_unedited_code_opens_a_model_without_running_it(tmp_path, monkeypatch):
-    monkeypatch.delattr(model_outputs, "predictions")
+def test_a_check_that_has_passed_once_does_not_run_the_model_again(tmp_path, monkeypatch):
     save(random_checkpoint(), tmp_path / "a")
+    export(load(tmp_path / "a"), tmp_path / "first")
+    monkeypatch.delattr(model_outputs, "predictions")
     export(load(tmp_path / "a"), tmp_path / "b")
     assert count_parameters(load(tmp_path / "b")) == count_parameters(random_model())
     assert repr(load(tmp_path / "a")) == "Checkpoint(GPT of 2 layers × 16, context 32, 257 tokens, step 0)"
@@ -78,6 +81,24 @@ def test_on_a_tpu_the_check_runs_on_the_host(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: asked.append(backend) or jax.devices())
     assert model_outputs.predictions(model, 8) == pytest.approx(
-        model_outputs.predictions(model, 8, as_stock=True), abs=1e-4
+        model_outputs.predictions(model, 8, use_reference=True), abs=1e-4
     )
-    assert "cpu" in asked and "pow" not in str(jax.make_jaxpr(layers.rope)(jnp.ones((2, 4)), jnp.arange(2)))
+    assert "cpu" in asked and "pow" not in str(jax.make_jaxpr(rope)(jnp.ones((2, 4)), jnp.arange(2)))
+
+
+def test_a_result_is_not_reused_for_other_weights(tmp_path, monkeypatch):
+    for name, scale in ("small", 0.01), ("large", 0.9):
+        export(random_checkpoint(layers=1, scale=scale), tmp_path / name)
+    monkeypatch.setattr(Attention, "score_mod", lambda self, scores, *_: scores.clip(-1, 1))
+    assert load(tmp_path / "small")  # its scores never reach the cap
+    with pytest.raises(UsageError, match="other code"):
+        load(tmp_path / "large")
+
+
+@pytest.mark.parametrize(("name", "value"), [("epsilon", 0.5), ("extra", functools.partial(abs))])
+@pytest.mark.parametrize("write", [save, export])
+def test_no_file_loses_a_patch_of_an_instance(tmp_path, write, name, value):
+    model = jax.tree.map(lambda x: x, random_model())
+    vars(model.ln_f)[name] = value
+    with pytest.raises(UsageError, match=f"ln_f.{name} is not what GPT builds"):
+        write(Checkpoint(model, BYTES), tmp_path / "a")

@@ -24,12 +24,12 @@ from minillm import (
 from minillm.checkpoint import read_arrays
 from minillm.core import layers
 from minillm.data import batches
+from minillm.experiments.fingerprint import fingerprint
 from minillm.storage import runs
 from minillm.system.progress import quiet
-from minillm.training import dataset, run_identity
-from minillm.training.make_plan import make_plan, prepare
+from minillm.training import code_record
+from minillm.training.make_plan import make_plan
 from minillm.training.plan import OwnCode
-from minillm.training.train import compile_step, learning_rate
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
     first, second, again = (train(config, loss=x, progress=heard.append) for x in (*losses, losses[1]))
     assert (second.run, again.run, again.resumed_from) == (first.run + "-2", second.run, 20)
     assert first.validation.loss != second.validation.loss == again.validation.loss
-    with pytest.raises(UsageError, match="other code.*traces to another program.*another out"):
+    with pytest.raises(UsageError, match="other code.*traced training step is different.*another out"):
         train(replace(config, out=first.run), loss=losses[1])
 
     rows = runs.read_metrics(tmp_path / first.run)
@@ -74,7 +74,7 @@ def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, 
     slope[0] = 0.1
     with pytest.raises(UsageError, match="other code"):
         train(replace(config, pause_at=None), model=model)
-    with pytest.raises(UsageError, match="other code: today's Variant predicts otherwise"):
+    with pytest.raises(UsageError, match="other code: the current Variant gives different logits"):
         load(config.out, model=model)
     assert load(config.out, model=model, allow_changed_code=True)
     slope[0] = 0.0
@@ -84,7 +84,7 @@ def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, 
 def test_an_edit_of_how_the_weights_begin_is_noticed(config, monkeypatch):
     train(config := replace(config, optimizer="adamw", steps=2))
     monkeypatch.setattr(layers, "INIT_STD", 0.021)
-    with pytest.raises(UsageError, match="its weights begin otherwise"):
+    with pytest.raises(UsageError, match="its initialization is different"):
         train(config)
 
 
@@ -126,12 +126,13 @@ def test_a_model_that_sees_ahead_is_refused(config):
 
 def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, monkeypatch):
     train(config := replace(config, optimizer="adamw", steps=2, dropout=0.1))
-    training, adam = sys.modules["minillm.training.train"], optax.scale_by_adam
+    training, adam = sys.modules["minillm.core.train"], optax.scale_by_adam
     for owner, name, edit, what in [
-        (training, "learning_rate", lambda plan, step: plan.learning_rate, "schedule"),
+        (training, "learning_rate", lambda plan, step: plan.learning_rate, "learning rate schedule"),
         (batches, "_shuffle", lambda *_: (0, 0, 1), "batches"),
-        (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "step"),
-        (dataset, "_keys", lambda *x, real=dataset._keys: real(*x)[::-1], "step"),
+        (optax, "scale_by_adam", lambda b2: adam(b2=0.99), "traced training step"),
+        (training, "dropout_rng", lambda *x, real=training.dropout_rng: real(*x)[::-1], "traced training step"),
+        (training, "training_loop", lambda *x, real=training.training_loop: real(*x), "training loop"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: its {what}"):
             patch.setattr(owner, name, edit)
@@ -154,9 +155,7 @@ def test_a_device_that_rounds_a_users_products_is_not_taken_for_other_code(confi
 
 
 def record_of(config, **own):
-    recipe, batches = prepare(config, OwnCode(**own), quiet)
-    step_fn = compile_step(recipe)
-    return run_identity.Program(train, learning_rate, step_fn, make_plan(recipe, step_fn, batches), batches).record
+    return code_record.record_code(*make_plan(config, OwnCode(**own), quiet))
 
 
 def small_changes(rng):
@@ -217,16 +216,43 @@ def test_changed_code_resumes_only_on_purpose_and_is_then_no_seed_of_either(conf
     assert sorted(len(group.models) for group in groups) == [1, 1, 2]
 
 
-def test_after_an_upgrade_unedited_code_resumes_though_it_traces_otherwise(config, tmp_path, monkeypatch):
-    own = replace(config, out=tmp_path / "own", pause_at=1), optax.adam
-    train(replace(config, pause_at=1)), train(own[0], optimizer=own[1])
-    monkeypatch.setattr(run_identity, "fingerprint", lambda _: "another")
-    with pytest.raises(UsageError, match="other code"):
-        train(config)
-    monkeypatch.setattr(run_identity, "version", lambda _: "99")
-    assert train(replace(config, pause_at=2)).resumed_from == 1
-    with pytest.raises(UsageError, match="other code.*--allow-changed-code"):
-        train(own[0], optimizer=own[1])
+@pytest.fixture
+def upgrade(monkeypatch):
+    """Pretend that the libraries have new versions, under which all code traces differently."""
+
+    def upgrade():
+        monkeypatch.setattr(code_record, "fingerprint", lambda traced: "new " + fingerprint(traced))
+        monkeypatch.setattr(code_record, "version", lambda _: "99")
+
+    return upgrade
+
+
+def test_after_an_upgrade_a_users_class_resumes_with_a_note_unless_it_was_edited(config, upgrade, caplog):
+    slope = [0.1]
+    model = with_attention(score_mod=lambda self, scores, queries, keys: scores - slope[0] * (queries - keys))
+    train(replace(config, pause_at=1), model=model)
+    upgrade()
+    slope[0] = 0.5
+    with pytest.raises(UsageError, match="other code.*different logits.*--allow-changed-code"):
+        train(config, model=model)
+    slope[0] = 0.1
+    assert train(replace(config, pause_at=2), model=model).resumed_from == 1
+    assert f"jax {jax.__version__} and 99" in caplog.text
+
+
+@pytest.mark.slow
+def test_seeds_from_before_and_after_an_upgrade_are_one_group_and_an_edit_is_not(
+    config, tmp_path, upgrade, monkeypatch
+):
+    def run(seed):
+        return train(replace(config, steps=2, seed=seed, out=tmp_path / str(seed))).run
+
+    folders = [run(0), run(1)]
+    upgrade()
+    folders.append(run(2))
+    assert [len(group.models) for group in compare(folders).groups] == [3]
+    monkeypatch.setattr(jax.nn, "gelu", lambda x, approximate: jax.nn.relu(x))
+    assert sorted(len(group.models) for group in compare([*folders[:2], run(3)]).groups) == [1, 2]
 
 
 def test_a_run_trains_and_resumes_under_a_tpus_random_numbers(config):

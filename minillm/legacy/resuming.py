@@ -1,0 +1,24 @@
+"""Detecting that an unfinished run of an earlier release would now be trained on different data."""
+
+from pathlib import Path
+
+from minillm.data.batches import Batches
+from minillm.errors import UsageError
+from minillm.legacy.migrate import Header
+
+
+class DataChangedError(UsageError):
+    def __init__(self, run: Path):
+        super().__init__(
+            f"{run} holds a run of an earlier release, and its files now give different text. They have changed, "
+            f"or that release read them differently (see CHANGELOG.md). To build on the run, use --init {run} with a "
+            "new --out. Or finish it with that release."
+        )
+
+
+def require_same_targets(run: Path, header: Header, batches: Batches) -> None:
+    """Formats 1 to 4 store no hash of their batches, and may have masked other tokens of the same examples."""
+    if header["format"] < 5 and batches.store.has_loss_mask:
+        targets = sum(int(batches.at(step)[1].sum()) for step in range(header["step"]))
+        if targets != header["tokens_trained"]:
+            raise DataChangedError(run)

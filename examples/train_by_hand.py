@@ -16,7 +16,7 @@ from minillm.core.beam import beam_search
 from minillm.core.config import Hyperparameters, ModelConfig
 from minillm.core.decode import Sequence, generate
 from minillm.core.gpt import GPT
-from minillm.core.parameters import count_parameters
+from minillm.core.parameters import count_by_group
 from minillm.core.perplexity import perplexity
 from minillm.core.sampling import DecodingConfig
 from minillm.core.train import Batch, train
@@ -28,7 +28,7 @@ train_tokens, val_tokens = np.split(tokens, [len(tokens) * 9 // 10])  # hold out
 
 config = ModelConfig(vocab_size=256, context=64, layers=2, heads=4, width=64)
 untrained = GPT(config, key=jax.random.key(0))
-print(f"{count_parameters(untrained).total:,} parameters")
+print(f"{sum(count_by_group(untrained).values()):,} parameters")
 
 
 def get_batch(step: int) -> Batch:

@@ -6,8 +6,6 @@ from .core.gpt import MLP as MLP
 from .core.gpt import Attention as Attention
 from .core.gpt import Block as Block
 from .core.layers import Activations as Activations
-from .core.parameters import ParameterCount as ParameterCount
-from .core.parameters import count_parameters as count_parameters
 from .data.corpus import Corpus as Corpus
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
@@ -17,6 +15,8 @@ from .evaluation.breakdown import SourceScore as SourceScore
 from .evaluation.breakdown import TokenScore as TokenScore
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
+from .evaluation.parameter_count import ParameterCount as ParameterCount
+from .evaluation.parameter_count import count_parameters as count_parameters
 from .evaluation.perplexity import Evaluation as Evaluation
 from .evaluation.perplexity import perplexity as perplexity
 from .evaluation.tasks import ExampleScore as ExampleScore

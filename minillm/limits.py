@@ -1,6 +1,5 @@
 """The allowed values of a model's settings. This file does not import JAX, so that `minillm --help` is fast."""
 
-DTYPES = ("float32", "bfloat16", "int8")  # int8 is for inference only
 MAX_CONTEXT = 2**16
 MODEL_LIMITS: dict[str, tuple[float, float]] = {
     "vocab_size": (2, 2**22),

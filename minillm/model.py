@@ -8,10 +8,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from minillm.core import config, gpt
 from minillm.core.layers import Activations, check_token_ids
-from minillm.errors import UsageError, check_choice, check_range, flag, require
+from minillm.errors import UsageError, check_range, flag, require
 from minillm.experiments import inspection
 from minillm.fast.kernels import FastKernels
-from minillm.limits import DTYPES, MODEL_LIMITS
+from minillm.limits import MODEL_LIMITS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,6 @@ class ModelConfig(config.ModelConfig):
             require(value is not None or getattr(ModelConfig, name) is None, f"A model's {name} must be set.")
             if name in MODEL_LIMITS:
                 check_range(name, value, *MODEL_LIMITS[name])
-        check_choice("dtype", self.dtype, DTYPES)
         if self.future:
             check_range("future_layers", self.future.layers, *MODEL_LIMITS["future_layers"])
             check_range("lookahead", self.lookahead, *MODEL_LIMITS["lookahead"])

@@ -7,8 +7,8 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
+from minillm.core.config import DTYPES
 from minillm.errors import UsageError, flag
-from minillm.limits import DTYPES
 from minillm.training.config import CORE_DEFAULTS, FUTURE, SHAPE, TrainConfig
 
 MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name such as openai-community/gpt2"

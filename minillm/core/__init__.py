@@ -16,8 +16,8 @@ Read the files in this order:
     optimizer.py    AdamW and Muon
     perplexity.py   evaluation with a sliding window
     checkpoint.py   saving and loading weights
-    sampling.py     choosing the next token: greedy, temperature, top-k, top-p and min-p
     penalties.py    the repetition penalty and n-gram blocking
+    sampling.py     choosing the next token: greedy, temperature, top-k, top-p and min-p
     kv_cache.py     the cache of keys and values that makes decoding fast
     decode.py       the compiled decoding loop
     beam.py         beam search

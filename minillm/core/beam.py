@@ -46,7 +46,11 @@ class BeamCache(NamedTuple):
 
     All the hypotheses of a prompt share one cache. Each step fills one new slot for each hypothesis, and a mask records
     which slots hold that hypothesis's own tokens. So reordering the hypotheses reorders only the mask, and no key or
-    value is ever copied.
+    value is ever copied. With two beams, the slots are:
+
+        the prompt without its last token | step 1: beam 0, beam 1 | step 2: beam 0, beam 1 | ...
+
+    The slots of a discarded hypothesis are never reused.
     """
 
     caches: list[KVCache]
@@ -56,6 +60,7 @@ class BeamCache(NamedTuple):
     def feed(self, model: GPT, live: Hypotheses) -> tuple[Float[Array, "batch beams vocab"], "BeamCache"]:
         """Run the model on the last token of each hypothesis, and return the logits."""
         _, num_beams, slots = self.mask.shape
+        # Hypothesis i stores its token in slot next_slot + i, and attends to that slot from now on.
         mask = self.mask | (jnp.arange(slots) == self.next_slot + jnp.arange(num_beams)[:, None])
         last_tokens = jnp.take_along_axis(live.tokens, live.length[..., None] - 1, axis=2, mode="clip")[..., 0]
         # To the model, a prompt's hypotheses look like `num_beams` tokens of one sequence, with an unusual mask.
@@ -87,6 +92,7 @@ def beam_search(
     """Extend each sequence with its best hypothesis. Of `config`, only the penalties and the end tokens apply.
 
     `should_stop(tokens, length, num_new)` is a hook that can end a hypothesis for another reason, such as a stop text.
+    It runs inside compiled code, so it must be wrapped in `jax.tree_util.Partial`.
     """
     fits = all(x.length + x.max_new_tokens <= model.config.context for x in sequences)
     require(fits, "Beam search cannot go past the model's context. Use a shorter prompt or fewer new tokens.")
@@ -108,7 +114,10 @@ def search(
     num_beams: int,
     max_steps: int,
 ) -> Hypotheses:
-    """Return the best finished hypothesis of each prompt. `limit` is each prompt's maximum number of new tokens."""
+    """Return the best finished hypothesis of each prompt. `limit` is each prompt's maximum number of new tokens.
+
+    The arrays of the result have no `count` axis, so `copy_to_host` can read them like those of a `State`.
+    """
 
     def step(now: Search) -> Search:
         num_new = now.num_new + 1
@@ -133,8 +142,9 @@ def search(
         cache = cache._replace(mask=jnp.take_along_axis(cache.mask, parents[..., None], axis=1))
 
         # Stop early when the best live hypothesis, if it ended now, would not beat the worst finished hypothesis.
-        cannot_improve = score[:, 0] / num_new**length_penalty <= finished.score[:, -1]
-        return Search(live, finished, now.done | cannot_improve | at_limit, num_new, cache)
+        # This is Hugging Face's heuristic. With a length penalty above 0, a longer hypothesis could still have won.
+        should_end = score[:, 0] / num_new**length_penalty <= finished.score[:, -1]
+        return Search(live, finished, now.done | should_end | at_limit, num_new, cache)
 
     # At the start nothing has finished, and the only live hypothesis is the prompt itself, with a score of 0.
     copies = [jnp.repeat(x[:, None], num_beams, axis=1) for x in (state.tokens, state.logprobs, state.length)]
@@ -167,6 +177,7 @@ def extend(
     )
 
     # Take enough candidates that `num_beams` remain, even if every hypothesis is extended by every end token.
+    # As in Hugging Face, that is at least 2 · num_beams, and the penalties apply to log-probabilities, not logits.
     count = (1 + max(1, len(config.end_tokens))) * num_beams
     score, index = jax.lax.top_k(totals.reshape(batch, -1), count)
     parents, token = jnp.divmod(index, totals.shape[1])  # index = parent · vocab_size + token

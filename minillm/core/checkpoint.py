@@ -24,15 +24,19 @@ HEADER, WEIGHTS = "checkpoint.json", "weights.safetensors"
 
 def save(model: GPT, folder: str | Path) -> None:
     """Write the model to a new folder. An existing folder is an error, so that nothing is ever overwritten."""
+    header = {"model": config_to_dict(model.config), "class": None if type(model) is GPT else type(model).__name__}
     Path(folder).mkdir(parents=True)
-    Path(folder, HEADER).write_text(json.dumps({"model": config_to_dict(model.config)}, indent=1), "utf-8")
+    Path(folder, HEADER).write_text(json.dumps(header, indent=1), "utf-8")
     safetensors.numpy.save_file(to_numpy(params_of(model)), Path(folder, WEIGHTS))
 
 
-def load(folder: str | Path) -> GPT:
+def load(folder: str | Path, model_class: type[GPT] = GPT) -> GPT:
+    """Only the name of a subclass of GPT is stored, and not its code. So pass the class itself."""
     header = json.loads(Path(folder, HEADER).read_bytes())
-    require(not header.get("class"), f"{folder} holds a subclass of GPT. Load it with minillm.load.")
-    model = empty_model(config_from_dict(header["model"]))
+    require(
+        header.get("class") in (None, model_class.__name__), f"Load {folder} with model_class={header.get('class')}."
+    )
+    model = empty_model(config_from_dict(header["model"]), model_class)
     return with_params(model, jax.device_put(safetensors.numpy.load_file(Path(folder, WEIGHTS))))
 
 

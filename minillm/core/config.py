@@ -8,6 +8,7 @@ from .errors import require
 
 POSITIONS = ("rope", "sinusoidal", "learned")
 BLOCKS = ("gpt2", "llama")
+DTYPES = ("float32", "bfloat16", "int8")  # int8 marks weights that the minillm package has quantized for inference
 FUTURE_INPUTS = ("all", "last")
 OPTIMIZERS = ("muon", "adamw")
 
@@ -38,6 +39,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require(self.positions in POSITIONS, f"`positions` must be one of {POSITIONS}, not {self.positions!r}.")
         require(self.block in BLOCKS, f"`block` must be one of {BLOCKS}, not {self.block!r}.")
+        require(self.dtype in DTYPES, f"`dtype` must be one of {DTYPES}, not {self.dtype!r}.")
         require(self.width % self.heads == 0, f"`width` {self.width} must be a multiple of `heads` {self.heads}.")
         require(self.heads % self.num_kv_heads == 0, f"`kv_heads` {self.kv_heads} must divide `heads` {self.heads}.")
         if self.positions == "rope":
@@ -90,7 +92,7 @@ class Hyperparameters:
     optimizer: str = "muon"  # one of OPTIMIZERS
     weight_decay: float = 0.1  # applied to matrices and embeddings, but not to biases and norms
     clip: float = 1.0  # the maximum norm of the gradient (grad_clip); 0 turns clipping off
-    embedding_rate: float = 1.0  # a multiplier on the learning rate of the token embedding
+    embedding_rate: float = 1.0  # a multiplier on the learning rate of the token embedding (but not on its decay)
     seed: int = 0  # the random seed of dropout
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ from .errors import NotFinite, require
 from .gpt import GPT
 from .kernels import padded_length
 from .kv_cache import KVCache, add_slots
-from .layers import Activations
+from .layers import Activations, check_token_ids
 from .penalties import Lengths, Scores, Tokens
 from .sampling import DecodingConfig, choose_token
 
@@ -34,9 +34,10 @@ class Sequence:
     """One prompt, and the tokens that have been generated for it. A subclass can also stop at a given text."""
 
     def __init__(self, prompt: list[int], max_new_tokens: int):
-        require(len(prompt), "A prompt needs at least one token, such as the end-of-text token.")
+        require(len(prompt) and max_new_tokens >= 0, "Give at least one prompt token, and 0 or more new tokens.")
         self.prompt, self.max_new_tokens = list(prompt), max_new_tokens
-        self.capacity = max_new_tokens  # the number of new tokens that the next prefill makes room for
+        # The number of new tokens that prefill makes room for. A subclass may start lower, to keep the cache small.
+        self.capacity = max_new_tokens
         self.tokens: list[int] = []  # the generated tokens, without an end token
         self.logprob = 0.0  # their total log-probability
         self.finish = None if max_new_tokens else "length"  # why it has finished: "end" (an end token) or "length"
@@ -76,7 +77,10 @@ class State:
         return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)
 
     def feed(self, model: GPT, tokens: Tokens) -> tuple[Activations, Self]:
-        """Run the model on `tokens`, which start at each sequence's last token, and add them to the KV caches."""
+        """Run the model on `tokens`, and add them to the KV caches.
+
+        `tokens[:, 0]` is each sequence's last token. Only speculative decoding puts more tokens after it.
+        """
         positions = (self.length - 1 - self.start)[:, None] + jnp.arange(tokens.shape[1])
         activations, caches = model.forward(tokens, positions, self.caches)
         return activations, replace(self, caches=caches)
@@ -97,6 +101,7 @@ class State:
 
 def generate(model: GPT, prompts: list[list[int]], max_new_tokens: int, config: DecodingConfig) -> list[list[int]]:
     """Continue each prompt until an end token or `max_new_tokens`, and return the new tokens."""
+    require(config.top_k > 0 and config.top_p > 0 and config.min_p <= 1, "These filters would remove every token.")
     sequences = [Sequence(prompt, max_new_tokens) for prompt in prompts]
     for _ in decode(model, sequences, config, run_steps, pause_every=max_new_tokens):
         pass
@@ -108,14 +113,18 @@ def decode(model: GPT, sequences: list, config: DecodingConfig, run: Callable, p
 
     It yields after at most `pause_every` tokens, so that the caller can print the text as it is generated.
     """
-    state, room = None, np.zeros(len(sequences))  # `room` is the length that each sequence can reach in this state
+    state, limits = None, np.zeros(len(sequences))
     while not all(sequence.finish for sequence in sequences):
-        # Prefill at the start, and again when a sequence has used up its room, so that its window must slide.
-        if state is None or any(x.length >= most and not x.finish for x, most in zip(sequences, room, strict=True)):
+        # Prefill at the start, and again whenever a sequence has reached its limit, so that its window must slide.
+        if state is None or any(x.length >= limit and not x.finish for x, limit in zip(sequences, limits, strict=True)):
             state = prefill(model, sequences)
-            room = np.minimum(np.array(state.start) + model.config.context + 1, state.tokens.shape[1])
-        wanted = [0 if x.finish else min(x.length + pause_every, len(x.prompt) + x.max_new_tokens) for x in sequences]
-        state = replace(state, max_length=jax.device_put(np.minimum(wanted, room).astype(np.int32)))
+            # A sequence can grow until its window is full, or until `state.tokens` has no columns left.
+            # The + 1 is the newest token, which has not been fed to the model yet.
+            limits = np.minimum(np.array(state.start) + model.config.context + 1, state.tokens.shape[1])
+
+        # Set the length at which each sequence pauses. A length of 0 keeps a finished sequence inactive.
+        pauses = [0 if x.finish else min(x.length + pause_every, len(x.prompt) + x.max_new_tokens) for x in sequences]
+        state = replace(state, max_length=jax.device_put(np.minimum(pauses, limits).astype(np.int32)))
         state = run(model, config, state)
         copy_to_host(state, sequences, config)
         yield
@@ -131,13 +140,20 @@ def step(model: GPT, config: DecodingConfig, state: State) -> State:
 
 @partial(jax.jit, donate_argnames="state")  # donating lets the compiled code reuse the memory of the old state
 def run_steps(model: GPT, config: DecodingConfig, state: State, custom_step: Callable | None = None) -> State:
-    """The compiled loop: repeat `step` while any sequence is active."""
+    """The compiled loop: repeat `step` while any sequence is active.
+
+    A `custom_step` replaces `step`. To pass a function into compiled code, wrap it in `jax.tree_util.Partial`.
+    """
     body = partial(custom_step or step, model, config)
     return model.kernels.while_loop(lambda state: state.active.any(), body, state)
 
 
 def prefill(model: GPT, sequences: list) -> State:
-    """Put the sequences into arrays, and fill the KV caches. The first step then feeds the last token again."""
+    """Put the sequences into arrays, and fill the KV caches.
+
+    Prefill computes no logits, so that the first new token is generated like all the others. The first step feeds the
+    prompt's last token again, and simply overwrites that token's slot in the cache.
+    """
     context = model.config.context
     longest_prompt, capacity = max(len(x.prompt) for x in sequences), max(x.capacity for x in sequences)
     columns = padded_length(longest_prompt, 32) + padded_length(capacity, 32)
@@ -146,9 +162,9 @@ def prefill(model: GPT, sequences: list) -> State:
     start = np.array([window_start(x.length, context) for x in sequences], np.int32)
 
     # The model reads tokens[start:length] of each sequence, padded to a common size.
-    size = min(context, padded_length((length - start).max(), 32))
+    size = min(context, columns, padded_length((length - start).max(), 32))
     window = np.take_along_axis(tokens, np.minimum(start[:, None] + np.arange(size), columns - 1), axis=1)
-    caches = fill_caches(model, window, min(context, columns))
+    caches = fill_caches(model, check_token_ids(window, model.config.vocab_size), min(context, columns))
     logprobs, max_length = np.zeros(tokens.shape, np.float32), np.zeros_like(length)
     return jax.device_put(State(tokens, logprobs, length, max_length, start, caches))  # type: ignore[arg-type]
 
@@ -163,8 +179,9 @@ def fill_caches(model: GPT, tokens: Tokens, slots: int) -> list[KVCache]:
 def window_start(length: int, context: int) -> int:
     """Return the index of the first token that the model sees, when it continues a sequence of this length.
 
-    Once a sequence is longer than the context, its oldest tokens are dropped, as in nanoGPT. That changes every
-    position, so the caches must be filled again. To do that rarely, the window jumps a quarter of the context at once.
+    Once a sequence is longer than the context, its oldest tokens are dropped, as in nanoGPT. The cached keys and
+    values were computed from those tokens, so the caches must be filled again. To do that rarely, the window jumps a
+    quarter of the context at once.
     """
     jump = max(1, context // 4)
     excess = max(0, length - context)

@@ -6,8 +6,10 @@ Notes for readers who know PyTorch:
 
 - An `nnx.Module` is like a `torch.nn.Module`, and `__call__` takes the place of `forward`.
 - An annotation such as `Float[Array, "batch time width"]` documents the shape of an array.
-- JAX has no global random state. `rngs` supplies the random numbers that initialize the weights. `rng` supplies those
-  for dropout, and `rng=None` turns dropout off, like `model.eval()`.
+- A model is a "pytree": a nested container of arrays. It can be passed to `jax.jit`, and rebuilt with other arrays.
+- JAX arrays are immutable. `x.at[i].set(y)` returns a copy of x in which x[i] is y, and `x.at[i].get()` is x[i].
+- JAX has no global random state. A random `key` is an explicit seed, and the same key always gives the same numbers.
+  `rngs` hands out keys for the initial weights. `rng` holds the keys for dropout, and `rng=None` turns dropout off.
 - `self.kernels` (kernels.py) only affects speed and rounding. Read `self.kernels.matmul(a, b)` as `a @ b`.
 """
 
@@ -71,7 +73,9 @@ class GPT(nnx.Module):
         # Embed the tokens and add their positions. RoPE adds nothing here, because it is applied inside attention.
         x = self.wte(tokens)
         if self.wpe is not None:
-            x = x + self.wpe(positions.clip(0, config.context - 1))  # padding tokens may lie past the last position
+            x = x + self.wpe(
+                positions.clip(0, config.context - 1)
+            )  # a finished sequence in a batch may run past the end
         elif config.positions == "sinusoidal":
             # The sinusoids have amplitude 1, so the much smaller embeddings are scaled up to match.
             x = x * math.sqrt(config.width) + sinusoids(positions, config.width)
@@ -139,12 +143,12 @@ class Attention(nnx.Module):
         batch, time, _ = x.shape
         qkv = self.c_attn(x).reshape(batch, time, -1, config.head_dim)
         parts = jnp.split(qkv, [config.heads, config.heads + config.num_kv_heads], axis=2)  # split at these indices
-        q, k, v = (part.swapaxes(1, 2) for part in parts)  # each is [batch, heads, time, head_dim]
+        q, k, v = (part.swapaxes(1, 2) for part in parts)  # [batch, heads, time, head_dim], with kv_heads for k and v
         if config.positions == "rope":
             q = rope(q, positions[:, None], config.rope_base, config.rope_scaling)
             k = rope(k, positions[:, None], config.rope_base, config.rope_scaling)
 
-        if cache is None:  # training or prefill: the tokens attend only to each other
+        if cache is None:  # training, or the first pass over a prompt: the tokens attend only to each other
             cache, mask = KVCache(k, v), None
         else:  # decoding: the new tokens also attend to the earlier tokens in the cache
             cache, mask = cache.update(k, v, positions)
@@ -155,7 +159,7 @@ class Attention(nnx.Module):
         return self.c_proj(heads.swapaxes(1, 2).reshape(x.shape).astype(x.dtype)), cache
 
     def attend(self, q: Array, k: Array, v: Array, mask: Mask | None, rng: DropoutRng) -> Array:
-        """Apply `formula`. A mask of None stands for the causal mask, for which a faster kernel may exist."""
+        """Apply `formula`. A mask of None means the causal mask, which the kernel builds before it calls `formula`."""
         if mask is None:
             return self.kernels.causal_attention(self, q, k, v, rng)
         return self.formula(q, k, v, mask, rng)
@@ -169,7 +173,7 @@ class Attention(nnx.Module):
         q = q.reshape(*grouped, head_dim).astype(jnp.float32)
         scores = self.kernels.matmul(q / math.sqrt(head_dim), k.swapaxes(2, 3))
         scores = scores.reshape(batch, heads, time, -1)  # [batch, heads, queries, keys]
-        scores = self.score_mod(scores, *positions_from_mask(mask))
+        scores = self.score_mod(scores, *positions_from_mask(mask))  # this does nothing unless it is overridden
         probs = jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf))
         probs = dropout(probs, self.config.dropout, rng)
         return self.kernels.matmul(probs.reshape(*grouped, k.shape[2]), v).reshape(batch, heads, time, -1)
@@ -194,7 +198,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Hidden) -> Hidden:
         x = self.c_fc(x)
-        x = self.kernels.apply(self.activation, x)  # self.activation(x)
+        x = self.kernels.apply(self.activation, x)  # the same as self.activation(x)
         return self.c_proj(x)
 
 

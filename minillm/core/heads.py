@@ -4,7 +4,8 @@ The GPT's final hidden state at position t predicts token t + 1. The first head 
 embedding of token t + 1, and returns a hidden state that predicts token t + 2. The second head continues from there,
 and so on. All of them use the GPT's own LM head.
 
-The heads never change the prediction of the next token. The minillm package uses them in two ways:
+The next token's logits do not pass through the heads, and nothing else in this folder runs them. The minillm package
+uses them in two ways:
 
 - As extra training losses, which teach the model to plan ahead (minillm/training/objectives.py).
 - To draft tokens for speculative decoding (minillm/generation/speculative.py).
@@ -30,7 +31,10 @@ DRAFT_VOCABULARY = 4096
 
 
 def build_future(config: ModelConfig, block_class: Callable, rngs: nnx.Rngs) -> "LookAhead | None":
-    """Build the module that `config.future` describes, for `GPT.future`."""
+    """Build the module that `config.future` describes, for `GPT.future`.
+
+    It is an EncoderWithHeads if `layers` is above 0, a Drafter if `drafts_only` is set, and otherwise a Planner.
+    """
     if config.future is None:
         return None
     all_layers = config.future.input == "all"
@@ -55,7 +59,8 @@ class Head(nnx.Module):
         context = standardize(hidden) + (self.mix(states)[0] if self.mix else 0)
         x = jnp.concatenate([context, standardize(embedding)], axis=-1)
         output = self.c_proj(jax.nn.gelu(self.c_fc(x)))
-        return output if self.mix else hidden + output  # only a head without a mix has a residual connection
+        # A head without a mix only refines `hidden`. A head with a mix builds a new state from all the layers.
+        return output if self.mix else hidden + output
 
 
 class LookAhead(nnx.Module):

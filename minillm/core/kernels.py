@@ -21,7 +21,7 @@ class Kernels:
 
     def matmul(self, a: Array, b: Array) -> Array:
         """a @ b, in the precision that the config asks for."""
-        return multiply(self.config.dtype, a.dtype, a, b)
+        return matmul_in(self.config.dtype, a.dtype, a, b)
 
     def matmul_transposed(self, a: Array, b: Array) -> Array:
         """a @ b.T, which is what the LM head computes."""
@@ -40,15 +40,18 @@ class Kernels:
         return x
 
     def in_chunks(self, model: Any, function: Callable[[Array, Array], Any], features: Array, targets: Array) -> Any:
-        """function(features, targets), for a loss. A faster version may compute the logits a chunk at a time."""
+        """function(features, targets), for a loss. A faster version inspects `model`, and may work in chunks."""
         return function(features, targets)
 
     def while_loop(self, condition: Callable, step: Callable, state: Any) -> Any:
-        """A compiled `while condition(state): state = step(state)`. A faster version may take a few extra steps."""
+        """A compiled `while condition(state): state = step(state)`.
+
+        A faster version tests the condition less often, so `step` must not change the result once it is false.
+        """
         return jax.lax.while_loop(condition, step, state)
 
 
-def multiply(dtype: str, result_dtype: Any, a: Array, b: Array) -> Array:
+def matmul_in(dtype: str, result_dtype: Any, a: Array, b: Array) -> Array:
     """a @ b. With a `dtype` of bfloat16, the inputs are rounded to that type first, as in mixed-precision training."""
     if dtype == "bfloat16":
         return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=result_dtype)

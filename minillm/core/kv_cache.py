@@ -29,8 +29,7 @@ class KVCache:
         batch, heads = k.shape[:2]
         # Three index arrays that broadcast to [batch, heads, time]: every sequence, every head, and each token's slot.
         index = jnp.arange(batch)[:, None, None], jnp.arange(heads)[:, None], slots[:, None]
-        # JAX arrays are immutable. `x.at[i].set(y)` is its form of `x[i] = y`, which the compiler does in place.
-        # With mode="drop", an index past the end is ignored.
+        # The compiler makes these writes in place. With mode="drop", an index past the end is ignored.
         k = self.k.at[index].set(k.astype(self.k.dtype), mode="drop")
         v = self.v.at[index].set(v.astype(self.v.dtype), mode="drop")
         return replace(self, k=k, v=v), mask
@@ -48,7 +47,7 @@ class TreeCache(KVCache):
     mask: Mask
 
     def slots_and_mask(self, positions: Positions) -> tuple[Positions, Mask]:
-        """Each token is stored in the last slot that it may attend to."""
+        """Slots fill from left to right, and a token attends to itself. So its slot is the last True in its mask."""
         return (jnp.arange(self.k.shape[2]) * self.mask).max(-1), self.mask
 
 

@@ -66,7 +66,7 @@ def check_token_ids(tokens: ArrayLike, vocab_size: int) -> Array:
     if not isinstance(tokens, jax.core.Tracer):  # inside `jax.jit`, arrays are placeholders that have no values
         ids = np.asarray(tokens)
         is_batch = ids.ndim == 2 and ids.dtype.kind in "iu"
-        require(is_batch, "Give ids as [batch, time], such as [tokenizer.encode(text)].")
+        require(is_batch, "Give ids as [batch, time], a list of lists such as [[1, 2, 3]].")
         require(((ids >= 0) & (ids < vocab_size)).all(), f"Token ids must be from 0 to {vocab_size - 1}.")
     return jnp.asarray(tokens)
 

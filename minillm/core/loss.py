@@ -15,7 +15,7 @@ def token_losses(
     def losses(features: Array, targets: Array) -> Array:
         return cross_entropy(model.logits(features), targets)
 
-    return model.kernels.in_chunks(model, losses, features, targets)  # losses(features, targets)
+    return model.kernels.in_chunks(model, losses, features, targets)  # the same as losses(features, targets)
 
 
 def cross_entropy(logits: Float[Array, "*shape vocab"], targets: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -38,7 +38,8 @@ def target_logit(logits: Array, targets: Array) -> Array:
 
 # The derivatives of these two functions are written by hand, only to save memory. The logits are the largest array in
 # a training step, and automatic differentiation would store two more arrays of that size.
-# Each rule maps a small change `dx` of the logits `x` to the change of the result. The gradient of logsumexp is
-# softmax(x), and the gradient of target_logit is a one-hot vector.
+# `custom_jvp` (for Jacobian-vector product) is like a custom `torch.autograd.Function`. There is one rule for each
+# argument, called as rule(dx, result, *arguments). It maps a small change `dx` of that argument to the change of the
+# result. The gradient of logsumexp is softmax(x), and that of target_logit is one-hot. `targets` has none.
 logsumexp.defjvps(lambda dx, result, x: (jnp.exp(x - result[..., None]) * dx).sum(-1))
 target_logit.defjvps(lambda dx, result, x, targets: (jax.nn.one_hot(targets, x.shape[-1]) * dx).sum(-1), None)

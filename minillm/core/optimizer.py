@@ -6,6 +6,9 @@ Both move each parameter by −lr · (direction + weight_decay · parameter). Th
 - Muon takes a running mean of a matrix's gradient and orthogonalizes it, which sets all its singular values near 1.
   The rare directions in the gradient are then learned as quickly as the common ones.
 
+Here Muon works on square tiles of each matrix (see `to_tiles`). A matrix that starts at zero, of which only the future
+encoder has any, uses AdamW, because Muon would give it a full-sized update however small its gradient is.
+
 The optax library does the arithmetic. An optax optimizer is a pair of functions, `init` and `update`. It stores
 nothing itself: the running averages are passed in and out as `opt_state`.
 """
@@ -92,6 +95,7 @@ def orthogonalize_all(matrices: Params, width: int, orthogonalize_stack: Callabl
         stack = (orthogonalize_stack or orthogonalize)(jnp.concatenate(list(tiles.values())))
         ends = list(accumulate(map(len, tiles.values())))  # where each matrix's tiles end in the stack
         for name, own in zip(tiles, jnp.split(stack, ends), strict=False):
+            # This is the inverse of `to_tiles`.
             result[name] = own.reshape(grids[name].shape).swapaxes(1, 2).reshape(matrices[name].shape)
     return result
 
@@ -99,8 +103,10 @@ def orthogonalize_all(matrices: Params, width: int, orthogonalize_stack: Callabl
 def to_tiles(matrix: Array, width: int) -> Float[Array, "down across rows columns"]:
     """Cut a matrix into a grid of width × width tiles. A matrix that does not divide evenly stays as one tile.
 
-    For example, `c_attn` becomes three tiles: the separate projections of the queries, the keys and the values.
+    Standard Muon orthogonalizes whole matrices. Tiles are for speed: they give most matrices the same shape, so that
+    they fit in one stack. Without grouped-query attention, they also separate the query, key and value projections.
     """
     rows, columns = matrix.shape[-2:]
     tile = (width, width) if rows % width == columns % width == 0 else (rows, columns)
+    # [down, rows, across, columns] becomes [down, across, rows, columns].
     return matrix.reshape(-1, tile[0], columns // tile[1], tile[1]).swapaxes(1, 2)

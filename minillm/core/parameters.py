@@ -3,18 +3,17 @@
 The optimizer and the checkpoint files work on this dictionary. The model object only gives it structure.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 
 from .config import ModelConfig
-from .errors import require
 from .gpt import GPT
 
 Params = dict[str, Any]  # from a name such as "h.0.attn.c_attn.weight" to an array
-MATRICES = ("table", "matrix", "zero_init")  # the roles of the two-dimensional parameters
+MATRICES = ("table", "matrix", "zero_init")  # the roles that get weight decay
+TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
 
 
 def params_of(model: GPT) -> Params:
@@ -57,43 +56,20 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     }
 
 
-def empty_model(config: ModelConfig) -> GPT:
+def empty_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
     """Build a model that has shapes in place of arrays, like PyTorch's meta device. It takes no memory."""
-    return jax.eval_shape(lambda: GPT(config, key=jax.random.key(0)))
+    return jax.eval_shape(lambda: model_class(config, key=jax.random.key(0)))
 
 
-@dataclass(frozen=True)
-class ParameterCount:
-    total: int
-    non_embedding: int  # the total without the token embedding, the position embedding and the LM head
-    future: int  # the parameters of the future encoder and the look-ahead heads
-    estimate: int  # the rule of thumb 12 · layers · width² + 2 · vocab_size · width
-    groups: dict[str, int]  # the exact count for each kind of parameter
-    estimate_groups: dict[str, int]  # the estimate for each kind, which shows where the rule of thumb is off
-
-
-TABLES = {"wte": "token embedding", "wpe": "position embedding", "lm_head": "output matrix"}
-
-
-def count_parameters(model: Any) -> ParameterCount:
-    """Count the parameters of a GPT, of a ModelConfig, or of a checkpoint that holds a GPT as its `model`."""
-    model = empty_model(model) if isinstance(model, ModelConfig) else getattr(model, "model", model)
-    require(isinstance(model, GPT), "count_parameters takes a Checkpoint, a GPT or a ModelConfig.")
-
+def count_by_group(model: GPT) -> dict[str, int]:
+    """Count the trainable parameters exactly, by kind. To count without allocating, pass `empty_model(config)`."""
     groups = dict.fromkeys([*TABLES.values(), "attention", "mlp", "biases", "layer norms", "future encoder"], 0)
     params = params_of(model)
     for name, role in roles_of(model).items():
         if role != "constant":
             group = _group(name.split("."), role)
             groups[group] = groups.get(group, 0) + params[name].size
-    total = sum(groups.values())
-    non_embedding = total - sum(groups[name] for name in TABLES.values())
-
-    # In each block, attention has four matrices of width × width, and the MLP has two of width × 4 · width.
-    table = model.config.vocab_size * model.config.width
-    squares = model.config.layers * model.config.width**2
-    estimate = {"token embedding": table, "output matrix": table, "attention": 4 * squares, "mlp": 8 * squares}
-    return ParameterCount(total, non_embedding, groups["future encoder"], sum(estimate.values()), groups, estimate)
+    return groups
 
 
 def _group(path: list[str], role: str) -> str:

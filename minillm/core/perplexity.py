@@ -26,7 +26,7 @@ def perplexity(model: GPT, tokens: Sequence[int], window: int | None = None, str
     """
     window = window or model.config.context
     stride = stride or max(1, window // 2)
-    require(stride <= window and len(tokens) > 1, "Give at least two tokens, and a stride no larger than the window.")
+    require(0 < stride <= window and len(tokens) > 1, "Give at least two tokens, and a stride from 1 to the window.")
     check_token_ids(np.array([tokens]), model.config.vocab_size)
 
     total_loss = 0.0

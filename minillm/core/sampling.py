@@ -26,6 +26,7 @@ class DecodingConfig:
     """
 
     greedy: bool = field(default=False, metadata=STATIC)  # always take the most likely token
+    # These five are numbers, which become arrays inside compiled code. Each default turns its filter off.
     temperature: Any = 1.0
     top_k: Any = math.inf
     top_p: Any = 1.0
@@ -33,7 +34,7 @@ class DecodingConfig:
     repetition_penalty: Any = None
     no_repeat_ngram: int = field(default=0, metadata=STATIC)  # 0 turns it off
     end_tokens: tuple[int, ...] = field(default=(), metadata=STATIC)  # end-of-sequence (EOS) tokens
-    vocab_size: int | None = field(default=None, metadata=STATIC)  # the tokenizer's, if the model has unused ids
+    vocab_size: int | None = field(default=None, metadata=STATIC)  # never choose an id this large or larger
     seed: Any = 0
     first_index: Any = 0  # if prompts are decoded in several batches, the index of this batch's first prompt
 

@@ -57,19 +57,20 @@ def train(model: GPT, get_batch: Callable[[int], Batch], settings: Hyperparamete
     roles, arrays = roles_of(model), params_of(model)
     params = {name: x for name, x in arrays.items() if roles[name] != "constant"}
     frozen = {name: x for name, x in arrays.items() if roles[name] == "constant"}
-    optimizer = partial(make_optimizer, settings, roles, model.config.width)  # a function of the learning rate
+    # An optimizer holds no state, so each step builds a new one from its learning rate, at no cost.
+    optimizer = partial(make_optimizer, settings, roles, model.config.width)
 
     def loss_fn(params: Params, batch: Batch, rng: Array) -> tuple[Array, Metrics]:
         current = with_params(model, params)
         activations, _ = current.forward(batch.inputs, rng=rng)
-        loss = next_token_loss(current, activations.features, batch, batch.loss_weights.sum())
+        loss = next_token_loss(current, activations.features, batch, jnp.maximum(1, batch.loss_weights.sum()))
         return loss, {"loss": loss}
 
     @jax.jit
     def step_fn(state: TrainState, batch: Batch, rng: Array, lr: Array) -> tuple[TrainState, Metrics]:
         return train_step(state, batch, rng, loss_fn, optimizer(lr), settings.clip)
 
-    initial = TrainState(params, frozen, optimizer(0.0).init(params), step=0)
+    initial = TrainState(params, frozen, optimizer(0.0).init(params), step=0)  # any learning rate will do here
     for state, _, metrics in training_loop(step_fn, initial, get_batch, settings):
         yield with_params(model, state.params | state.frozen), metrics
 
@@ -116,7 +117,7 @@ def train_step(
         grads = optax.tree.scale(jnp.minimum(1, clip / norm), grads)
 
     updates, opt_state = optimizer.update(grads, state.opt_state, state.params, step=state.step)
-    params = optax.apply_updates(state.params, updates)  # params + updates
+    params = optax.apply_updates(state.params, updates)  # add the updates to the parameters
     return TrainState(params, state.frozen, opt_state, state.step + 1), metrics | {"gradient_norm": norm}
 
 

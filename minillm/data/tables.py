@@ -75,7 +75,9 @@ def _has_bare_quotes(path: Path, reading: ReadOptions, table: Table) -> bool:
 
     def widths(**dialect: Any) -> Counter[int]:
         records = _records(path, read_lines(path, reading), "\t", table.line, **dialect)
-        return Counter(len(cells) for _, cells in records if set(cells) != {'""'})  # an empty row, quoted
+        return Counter(
+            len(cells) for _, cells in records if "strict" in dialect or set(cells) != {'""'}
+        )  # skip a quoted empty row
 
     if len(by_line := widths(quoting=BARE)) > 1:
         return False

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from minillm.core.parameters import count_parameters
 from minillm.data.corpus import Corpus
 from minillm.data.files import ReadOptions
 from minillm.data.store import TokenStore
 from minillm.errors import flag, require
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import Difference, Estimate, difference
+from minillm.evaluation.parameter_count import count_parameters
 from minillm.evaluation.perplexity import Evaluation, SlidingWindow, evaluate
 from minillm.evaluation.tasks import ExampleScore, TaskResult, evaluate_task, is_task_file
 from minillm.experiments.model_class import require_model_class

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from minillm.core.kernels import Kernels, multiply
+from minillm.core.kernels import Kernels, matmul_in
 from minillm.experiments.aux_loss import records_aux_loss
 from minillm.fast.attention import fast_attention
 from minillm.fast.int8 import Int8Matrix
@@ -37,7 +37,7 @@ class FastKernels(Kernels):
         if isinstance(b, Int8Matrix):
             return b.__rmatmul__(a)
         dtype = self.config.dtype
-        product = functools.partial(_bfloat16_matmul if dtype == "bfloat16" else multiply, dtype, a.dtype)
+        product = functools.partial(_bfloat16_matmul if dtype == "bfloat16" else matmul_in, dtype, a.dtype)
         if b.ndim > 2:
             return product(a, b)
         rows = a.reshape(-1, len(b))
@@ -86,9 +86,9 @@ class FastKernels(Kernels):
 
 
 def _with_gradients(gradients: Callable) -> Callable:
-    """Return the core's `multiply` with a custom backward pass."""
-    function = jax.custom_vjp(multiply, nondiff_argnums=(0, 1))
-    function.defvjp(lambda dtype, result_dtype, a, b: (multiply(dtype, result_dtype, a, b), (a, b)), gradients)
+    """Return the core's `matmul_in` with a custom backward pass."""
+    function = jax.custom_vjp(matmul_in, nondiff_argnums=(0, 1))
+    function.defvjp(lambda dtype, result_dtype, a, b: (matmul_in(dtype, result_dtype, a, b), (a, b)), gradients)
     return function
 
 
@@ -98,7 +98,7 @@ def _cpu_matmul(dtype: str, result_dtype: np.dtype, inputs: tuple[Array, Array],
 
     This is faster for the LM head, but not for the smaller matrices in the blocks.
     """
-    (a, b), barrier, product = inputs, jax.lax.optimization_barrier, functools.partial(multiply, dtype, result_dtype)
+    (a, b), barrier, product = inputs, jax.lax.optimization_barrier, functools.partial(matmul_in, dtype, result_dtype)
     return product(grad, b.T), barrier(product(barrier(a.T), grad))
 
 
@@ -106,7 +106,7 @@ def _cpu_matmul(dtype: str, result_dtype: np.dtype, inputs: tuple[Array, Array],
 def _bfloat16_matmul(dtype: str, _: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     """JAX's own backward pass would not round a float32 gradient, so two of three matmuls would run in float32."""
     a, b = inputs
-    return multiply(dtype, a.dtype, grad, b.mT), multiply(dtype, b.dtype, a.mT, grad)
+    return matmul_in(dtype, a.dtype, grad, b.mT), matmul_in(dtype, b.dtype, a.mT, grad)
 
 
 def is_argmax(logits: Array, targets: Array) -> Array:

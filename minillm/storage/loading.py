@@ -12,6 +12,7 @@ from flax import nnx
 from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.convert import huggingface, llama_cpp
 from minillm.convert.huggingface_tokenizer import Files, read_tokenizer
+from minillm.core.config import DTYPES
 from minillm.core.layers import Linear
 from minillm.core.parameters import MATRICES, params_of, roles_of
 from minillm.data.hold_out import Seen
@@ -20,7 +21,6 @@ from minillm.experiments.model_class import assemble, require_model_class, requi
 from minillm.experiments.model_outputs import record_outputs
 from minillm.fast.int8 import Int8Matrix
 from minillm.legacy.migrate import Header
-from minillm.limits import DTYPES
 from minillm.model import GPT, ModelConfig
 from minillm.storage import best, compatibility, native, runs
 from minillm.system.disk import Place

@@ -103,7 +103,8 @@ class CompiledStep:
 
         def is_additive(program: Callable) -> bool:
             params, only_first = self.test_params(), batch.loss_weights * np.array([[True], [False]])
-            parts = [batch, *(Batch(rows[[row, row]], only_first) for row in (0, 1))]
+            # The first sequence is scored next to a copy of itself, and the second next to the first.
+            parts = [batch, Batch(rows[[0, 0]], only_first), Batch(rows, only_first[::-1])]
             (whole, aux_losses), (one, _), (other, _) = jax.device_get([program(params, part) for part in parts])
             whole, one, other = (np.array(jax.tree.leaves(x)) for x in (whole, one, other))
             return not aux_losses and bool(np.allclose(one + other, whole, rtol=1e-5, atol=0))

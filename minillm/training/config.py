@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from minillm.core.config import BLOCKS, FUTURE_INPUTS, OPTIMIZERS, POSITIONS, Hyperparameters, ModelConfig
+from minillm.core.config import BLOCKS, DTYPES, FUTURE_INPUTS, OPTIMIZERS, POSITIONS, Hyperparameters, ModelConfig
 from minillm.errors import UsageError, check_choice, check_range, flag, require
-from minillm.limits import DTYPES, MODEL_LIMITS
+from minillm.limits import MODEL_LIMITS
 from minillm.system.disk import Paths, Place, as_paths
 
 if TYPE_CHECKING:  # importing these at run time would slow down `minillm --help`

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
-from minillm.core.parameters import Params, count_parameters, params_of
+from minillm.core.parameters import Params, params_of
 from minillm.data.batches import Batches
 from minillm.data.hold_out import HOLD_OUT
 from minillm.data.store import TokenStore
 from minillm.errors import UsageError, flag, require
+from minillm.evaluation.parameter_count import count_parameters
 from minillm.evaluation.perplexity import SlidingWindow
 from minillm.experiments.fingerprint import digest
 from minillm.experiments.model_class import abstract_model, require_model_class, without_heads

@@ -15,9 +15,10 @@ import jax
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, misfit
-from minillm.core.parameters import Params, count_parameters, named_leaves
+from minillm.core.parameters import Params, named_leaves
 from minillm.core.train import Batch, TrainState
 from minillm.errors import RunError, require
+from minillm.evaluation.parameter_count import count_parameters
 from minillm.evaluation.perplexity import Evaluation
 from minillm.experiments.model_class import assemble
 from minillm.experiments.model_outputs import record_outputs

@@ -108,7 +108,7 @@ def test_a_users_attention_shows_in_the_weights():
 def test_weights_that_would_not_fit_are_refused_with_a_way_on(monkeypatch):
     model = random_model()
     monkeypatch.setattr(hardware, "memory_per_device", lambda: 4 * (4 * 2 * 2 * 2 * 11**2) - 1)
-    with pytest.raises(UsageError, match="quarter of memory.*attention=False"):
+    with pytest.raises(UsageError, match="quarter of the memory.*attention=False"):
         model.inspect(TOKENS)
     assert jax.eval_shape(lambda: model.inspect(TOKENS, attention=False).attention) is None
     assert len(jax.eval_shape(lambda: model.inspect(TOKENS[:, 1:]).attention)) == 2
@@ -189,7 +189,7 @@ def test_patching_one_position_holds_in_scoring_and_decoding(caplog):
     assert completion.tokens == tokens[2:] and completion.logprob == pytest.approx(logprob, abs=1e-4)
     expected = [next_logprobs(patched.model, list(text))[ord("s")] for text in (b"tree", b"lake")]
     close([x.logprob for x in score(patched, [("tree", "s"), ("lake", "s")])], expected)
-    assert "from a KV cache" in caplog.text and "share a row" in caplog.text
+    assert "with a KV cache" in caplog.text and "share a row" in caplog.text
 
 
 def test_mistakes_with_an_intervention_are_refused(tmp_path):

@@ -91,8 +91,8 @@ def test_repeats_between_markers_fall_on_one_side(tmp_path):
 )
 def test_units_do_not_depend_on_the_blocks_that_are_read(tmp_path, monkeypatch, text):
     [whole] = chunks.survey(Corpus.from_texts(text)).values()
-    for module in "files", "units":
-        monkeypatch.setattr(f"minillm.text.{module}.BLOCK", 5000)
+    for module in "files", "chunks":
+        monkeypatch.setattr(f"minillm.data.{module}.BLOCK", 5000)
     [in_blocks] = chunks.survey(Corpus.from_files(files := write(tmp_path, a=text))).values()
     assert list(whole.digests) == list(in_blocks.digests) and in_blocks.sizes.sum() == len(text)
     [trained], [held] = split(files)

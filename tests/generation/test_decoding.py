@@ -190,7 +190,8 @@ def test_stop_texts_and_characters_may_straddle_tokens(text, stops):
     tokens, shown = tokenizer.encode(text), []
     transcript = Text(tokenizer, "", [0], stops, len(tokens))
     for token in tokens:
-        transcript.append(token, -1.0, False)
+        if not transcript.finish:
+            transcript.append(token, -1.0, False)
         shown.append(transcript.text)
     prefixes = [tokenizer.decode(tokens[:n]) for n in range(len(tokens) + 1)]
     used = next((n for n, prefix in enumerate(prefixes) if any(stop in prefix for stop in stops)), None)

@@ -115,7 +115,8 @@ def test_a_paused_run_opens_and_reaches_its_releases_loss(enter, fixture, name):
         result = train(TrainConfig(**expected["settings"], pause_at=pause_at), **model, **functions)
         assert (Path(result.run), result.resumed_from) == (Path(expected["run"]), pause_at // 2)
     loss = expected.get("loss_at_12") or (MINUTES_AT_12 if name == "minutes" else expected["final_loss"])
-    assert ((result.drafts or result.validation).loss, result.steps) == (pytest.approx(loss, 1e-4), expected["steps"])
+    measured = result.validation if fixture == "format-5" else result.drafts or result.validation
+    assert (measured.loss, result.steps) == (pytest.approx(loss, 1e-4), expected["steps"])
 
 
 def test_a_finished_run_is_reported_and_trains_longer_with_the_tail_that_it_held_out(enter):

@@ -49,8 +49,8 @@ def test_the_loss_is_next_token_alone_and_each_head_has_its_own_target():
     @jax.jit
     def third(ids):  # position t, given tokens t + 1 and t + 2, predicts token t + 3
         features = model.forward(ids[None, :-3])[0].features[0]
-        second = model.future.look_ahead(model, 0, features, ids[1:-2], ())
-        logits = model.logits(model.future.look_ahead(model, 1, second, ids[2:-1], ()))
+        second = model.future.look_ahead(model, 0, features, ids[1:-2], [])
+        logits = model.logits(model.future.look_ahead(model, 1, second, ids[2:-1], []))
         return optax.softmax_cross_entropy_with_integer_labels(logits, ids[3:]).mean()
 
     assert metrics["loss_3"] == pytest.approx(float(third(ids)), 1e-5)
@@ -102,7 +102,10 @@ def test_a_step_of_adamw_is_optaxs_with_clipping_and_no_decay_on_norms_or_biases
 
     states = ours.make_state(jax.tree.map(np.array, weights)), weights, theirs.init(weights)
     for step in 1, 2:
-        states = ours(states[0], batch_of(BATCH), dropout_rng(ours.plan, step), 0.01)[0], *reference(*states[1:])
+        states = (
+            ours(states[0], batch_of(BATCH), dropout_rng(np.uint32(0), step, len(BATCH)), 0.01)[0],
+            *reference(*states[1:]),
+        )
     for name, expected in states[1].items():
         assert np.median(np.abs(states[0].params[name] - expected)) < 1e-6, name  # Adam magnifies a gradient of 0
         np.testing.assert_allclose(states[0].opt_state[f"momentum.{name}"], states[2][1][0].mu[name], atol=1e-7)

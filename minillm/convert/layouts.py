@@ -95,8 +95,11 @@ def to_ours(config: ModelConfig, theirs: Params) -> Params:
     shapes, parts = params_of(abstract_model(config)), layout(config)
     ours = {part.ours: np.empty(shapes[part.ours].shape, np.float32) for part in parts.values()}
     for name, part in parts.items():
-        array = theirs.pop(name)
-        ours[part.ours][..., part.columns] = array.T if part.transposed else array
+        array = theirs.pop(name).T if part.transposed else theirs.pop(name)
+        if architecture(config) == "gpt2":  # its arrays are the same as ours, so no copy is needed
+            ours[part.ours] = np.asarray(array, np.float32)
+        else:
+            ours[part.ours][..., part.columns] = array
     return ours
 
 

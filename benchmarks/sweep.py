@@ -12,7 +12,8 @@ from benchmarks.common import Study, command, table
 from minillm import TrainConfig
 from minillm.system import hardware
 from minillm.training.config import as_flags, vocab_size
-from minillm.training.minutes import QUICK_EMBEDDING, work_of_a_step
+from minillm.training.minutes import work_of_a_step
+from minillm.training.presets import QUICK_EMBEDDING
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)

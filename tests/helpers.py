@@ -18,11 +18,11 @@ from minillm import (
     FutureConfig,
     ModelConfig,
 )
-from minillm.convert.huggingface_tokenizer import LLAMA_3_WORDS, definition_of
+from minillm.convert.huggingface_tokenizer import LLAMA_3_WORDS
 from minillm.core.parameters import params_of
 from minillm.experiments.model_class import abstract_model, assemble
 from minillm.storage import runs
-from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.foreign import ForeignTokenizer, definition_of
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 from minillm.training.compiled_step import CompiledStep
 

@@ -131,7 +131,7 @@ def evaluate(args: Namespace) -> None:
 
 def task(args: Namespace) -> None:
     with _rows_file(args, "per_example") as write:
-        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS])
+        options = given(args, [*TASK_FLAGS, *PAIR_FLAGS, "beams"])
         checkpoint, on_example = _scoring_checkpoint(args), write if args.per_example else None
         result = minillm.evaluate_task(
             checkpoint, args.data, on_example=on_example, every_row=True, progress=True, **options
@@ -200,7 +200,8 @@ def _prompts(args: Namespace) -> list[str]:
     require(not args.prompt, "--prompt and --prompts both give the prompts. Keep one.")
     path = Path(args.prompts).expanduser()
     require(
-        path.is_file() and not holds_rows(path), f"--prompts {path} must be a text file, with a prompt on each line."
+        path.is_file() and not holds_rows(path, ReadOptions()),
+        f"--prompts {path} must be a text file, with a prompt on each line.",
     )
     prompts = [
         document.fields["text"] for document in file_documents(path, ReadOptions(lines=True))() if document.fields
@@ -215,14 +216,15 @@ def generate(args: Namespace) -> None:
     checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
         log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
+    gap = "\t" * checkpoint.tokenizer.separator  # otherwise the answer would run on from the prompt
     if not (args.json or is_a_list or prompts[1:]):
         if args.dtype == "bfloat16" and hardware.platform() == "cpu":
             log.info("On a CPU, one prompt usually decodes faster in float32. For speed, use --dtype int8.")
-        return views.streamed(prompts[0], minillm.stream(checkpoint, prompts[0], **options))
+        return views.streamed(prompts[0] + gap, minillm.stream(checkpoint, prompts[0], **options))
     results = minillm.generate(checkpoint, prompts, progress=True, **options, **given(args, ["samples"]))
     if args.json:
         return _print_completions(results)
-    views.completions(results, is_a_list)
+    views.completions(results, is_a_list, gap)
 
 
 def predict(args: Namespace) -> None:
@@ -240,6 +242,7 @@ def params(args: Namespace) -> None:
         model = model_config(config, base)
     else:
         require(not args.tokenizer or args.vocab_size is None, "Give --tokenizer or --vocab-size, not both.")
+        require(args.tokenizer != "symbols", "The size of symbols depends on the data. Give --vocab-size, or a run.")
         size = vocab_size(config.tokenizer) or minillm.load_tokenizer(args.tokenizer).vocab_size
         model = replace(model_config(config), vocab_size=size if args.vocab_size is None else args.vocab_size)
     present(args, minillm.count_parameters(model), lambda count: views.parameters(count, model))

@@ -51,7 +51,9 @@ class Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
         if getattr(namespace, self.dest) is not None:
-            parser.error(f"{name} is given twice. For pairs, use --prompt-field and --text-field, once each")
+            parser.error(
+                f"{name} is given twice. Give it once; --prompt-field takes several fields, separated by spaces"
+            )
         setattr(namespace, self.dest, value)
 
 
@@ -77,7 +79,7 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
         elif name in ("out", "init"):
             options = {"metavar": "FOLDER" if name == "out" else "MODEL"}
         elif name in ("text_field", "prompt_field"):
-            options = {"action": Once, "metavar": "NAME"}
+            options = {"action": Once, "metavar": "FIELD", "nargs": "+" if name == "prompt_field" else None}
         elif choices := known[name].metadata["choices"]:
             options = {"choices": choices}
         elif name == "tokenizer":
@@ -199,6 +201,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="a benchmark's files, or your own rows",
     )
     add_task_options(task)
+    add("--beams", type=int, metavar="N", help="answer prompts by beam search with N beams (default: greedy decoding)")
     add("--per-example", metavar="FILE", help="write each row with its result, as .csv or JSON Lines")
     add_settings(task, PAIR_FLAGS, text_field="with --prompt-field, the field of a pair's completion")
 
@@ -248,6 +251,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     plot("lens", "the likeliest next token after each layer, for up to 64 tokens", "model", "--prompt", "--out")
     curves = plot("runs", "training and validation curves", "--out")
     curves.add_argument("runs", nargs="+", metavar="RUN")
+    curves.add_argument("--log-x", action="store_true", help="use a logarithmic x axis (default: only for flops)")
     for drawing in curves, compare:
         drawing.add_argument("--x", choices=["steps", "tokens", "flops", "seconds"], help="the axis (default: steps)")
     return parser.parse_args(arguments or ["--help"])

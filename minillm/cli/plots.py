@@ -12,7 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from minillm.checkpoint import Checkpoint
 from minillm.cli import inner_plots
@@ -26,6 +26,7 @@ from minillm.system import disk
 from minillm.system.progress import log, printable, quoted
 
 MOST_TOKENS = 256  # that `layers` can label
+EXACT_CURVES = ("val_exact", 1, "o-"), ("train_exact", 1, "--")  # the metric, its scale and its line style
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def draw(args: Namespace) -> None:
         if args.kind == "positions":
             positions(figure)
         elif args.kind == "runs":
-            runs(figure, args.runs, args.x)
+            runs(figure, args.runs, args.x, args.log_x)
         else:
             checkpoint = load(args.model, allow_changed_code=args.allow_changed_code)
             if args.kind == "attention":
@@ -111,17 +112,21 @@ def axis_of(run: str, x: str | None) -> dict[int, float]:
     return places
 
 
-def _label_x(axes: Axes, x: str | None) -> None:
+def _label_x(axes: Axes, x: str | None, is_log: bool) -> None:
     axes.set_xlabel(x or "steps")
-    if x == "flops":
+    if is_log:
         axes.set_xscale("log")
-        axes.xaxis.set(major_formatter="{x:.0e}", minor_formatter=LogFormatter())  # its own labels would be TeX
+        low, high = axes.get_xlim()
+        # The default labels would be TeX. Ticks between the powers of ten are labeled only if there is room.
+        ticks = LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=6)
+        axes.xaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
-def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
+def runs(figure: Figure, folders: Sequence[str], x: str | None, log_x: bool) -> None:
+    is_log = log_x or x == "flops"
     metrics = {folder: read_metrics(Path(folder).expanduser()) for folder in folders}
     has_pairs = any("val_exact" in row for rows in metrics.values() for row in rows)
-    left, right, *third = figure.subplots(1, 3 if has_pairs else 2)
+    left, right, *third = figure.subplots(1, 3 if has_pairs else 2, sharex=True)
     right.sharey(left)
     saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
     per_byte = len({load_tokenizer(folder).identity for folder in saved}) > 1
@@ -132,17 +137,17 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None) -> None:
         places, unit = axis_of(folder, x), _bits_per_byte_of_a_nat(folder) if per_byte else 1
         rows = [row for row in metrics[folder] if row["step"] in places]
         points = np.array([(places[row["step"]], unit * row["loss"]) for row in rows], float)
-        means = np.array([group.mean(0) for group in np.array_split(points, min(len(points), 100))])
-        lines += left.plot(*means.T)
-        validated = [(places[row["step"]], unit * row["val_loss"]) for row in rows if "val_loss" in row]
-        right.plot(*np.array(validated, float).reshape(-1, 2).T, "o-")
-        for axes in third:
-            exact = [(places[row["step"]], row["val_exact"]) for row in rows if "val_exact" in row]
-            axes.plot(*np.array(exact, float).reshape(-1, 2).T, "o-")
-            axes.set(ylabel="val_exact", ylim=(-0.03, 1.03))
-    for axes, title in zip([left, right, *third], ["Training", "Validation", "Answers that are right"], strict=False):
+        edges = np.unique((np.geomspace if is_log else np.linspace)(1, len(points), 100).astype(int))
+        lines += left.plot(*np.array([group.mean(0) for group in np.split(points, edges[:-1])]).T)  # smoothed
+        curves = [(right, "val_loss", unit, "o-"), *((axes, *x) for axes in third for x in EXACT_CURVES)]
+        for axes, name, scale, style in curves:
+            measured = [(places[row["step"]], scale * row[name]) for row in rows if name in row]
+            axes.plot(*np.array(measured, float).reshape(-1, 2).T, style, markersize=3, color=lines[-1].get_color())
+    for axes in third:
+        axes.set(ylabel="val_exact (solid), train_exact (dashed)", ylim=(-0.03, 1.03))
+    for axes, title in zip([left, right, *third], ["Training", "Validation", "Exact match"], strict=False):
         axes.set_title(title)
-        _label_x(axes, x)
+        _label_x(axes, x, is_log)
     left.set_ylabel("bits per byte" if per_byte else "loss (nats per token)")
     right.legend(lines, map(printable, folders))
 
@@ -162,6 +167,6 @@ def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, 
         kept = [entry for entry in result.models if Path(entry.model).parent == Path(run) and entry.step in place]
         points = sorted((float(place[entry.step]), getattr(entry.result or entry.task, measure)) for entry in kept)
         lines += axes.plot(*np.reshape(points, (-1, 2)).T, "o-")
-    _label_x(axes, x)
+    _label_x(axes, x, x == "flops")
     axes.set(ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
     axes.legend(lines, map(printable, places))

@@ -74,14 +74,23 @@ def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
 
 
 def task(result: "minillm.TaskResult") -> None:
-    order = "examples", "accuracy", "chance", "accuracy_stderr", "accuracy_normalized", "perplexity"
+    order = (
+        "examples",
+        "accuracy",
+        "chance",
+        "accuracy_stderr",
+        "accuracy_normalized",
+        "perplexity",
+        "edit_distance",
+        "token_error_rate",
+    )
     titles = {name: name.replace("_", " ").capitalize() for name in order if getattr(result, name) is not None}
     if not result.files:
         return _table(["", ""], ((title, _cell(getattr(result, name))) for name, title in titles.items()))
     folder = os.path.commonprefix(list(result.files)).rfind(os.sep) + 1
     parts = [*((file[folder:], part) for file, part in result.files.items()), ("Total", result)]
     rows = ([file, *(_cell(getattr(part, name)) for name in titles)] for file, part in parts)
-    _table(["", *(title.split()[-1].capitalize() for title in titles.values())], rows)
+    _table(["", *(title.removeprefix("Accuracy ").capitalize() for title in titles.values())], rows)
 
 
 def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm.Completion] | None") -> None:
@@ -143,13 +152,13 @@ def streamed(prompt: str, pieces: Iterable[str]) -> None:
     print()
 
 
-def completions(results: Sequence["minillm.Completion"], is_a_list: bool) -> None:
+def completions(results: Sequence["minillm.Completion"], is_a_list: bool, gap: str) -> None:
     """A list has one on each line, if none has a line break."""
     one_a_line = is_a_list and not any("\n" in result.prompt + result.text for result in results)
     for number, result in enumerate(results, 1):
         if not one_a_line:
             print(f"--- {number} of {len(results)} ---")
-        print(printable(result.prompt + result.text))
+        print(printable(result.prompt + gap + result.text))
 
 
 def parameters(count: "minillm.ParameterCount", config: "minillm.ModelConfig") -> None:

@@ -10,12 +10,17 @@ import tokenizers
 from minillm.errors import UsageError, require
 from minillm.system import disk
 from minillm.system.progress import log
-from minillm.tokenization.foreign import Definition, ForeignTokenizer, splitters
-from minillm.tokenization.tokenizer import BYTES, END_OF_TEXT, Tokenizer, recover_merges, spell
+from minillm.tokenization.foreign import (
+    SPECIAL_TOKEN,
+    Definition,
+    ForeignTokenizer,
+    byte_level_bpe,
+    definition_of,
+    splitters,
+)
+from minillm.tokenization.tokenizer import BYTES, END_OF_TEXT, TRAITS, Tokenizer, spell
 
 ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # in the order that they get new ids
-SAMPLES = "minillm_samples"  # in tokenizer_config.json, for when an export is opened here again
-_SPECIAL = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,29 +39,6 @@ class Files(NamedTuple):
             return dict(json.loads(file.read_bytes())) if file else {}
         except (ValueError, TypeError) as error:
             raise UsageError(f"{file} is not a valid JSON object ({error}). Download or save it again.") from None
-
-
-def _byte_level(vocabulary: dict[str, int], merges: list[str]) -> Definition:
-    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    added = [{"id": vocabulary[END_OF_TEXT], "content": END_OF_TEXT, **_SPECIAL}] if END_OF_TEXT in vocabulary else []
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
-    return {"version": "1.0", "added_tokens": added, "pre_tokenizer": step, "decoder": dict(step), "model": model}
-
-
-def definition_of(tokenizer: Tokenizer) -> Definition:
-    if isinstance(tokenizer, ForeignTokenizer):
-        return tokenizer.definition
-    merges = [f"{spell(left)} {spell(right)}" for left, right in recover_merges(tokenizer)]
-    return _byte_level(tokenizer.vocabulary, merges)
-
-
-def with_words(tokenizer: Tokenizer, pattern: str) -> Tokenizer:
-    """The same merges, within words of another pattern than GPT-2's."""
-    definition = definition_of(tokenizer)
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
-    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    return ForeignTokenizer(definition, tokenizer.start, tokenizer.ends, False)
 
 
 def merges_of(definition: Definition) -> list[str]:
@@ -83,7 +65,7 @@ def _add_named_tokens(definition: Definition, settings: dict[str, Any]) -> None:
     listed = {token["content"] for token in added}
     for token in [*named, *(more.values() if isinstance(more, dict) else more)]:
         if isinstance(content := _content(token), str) and content and content not in listed:
-            options = {name: token.get(name, x) if isinstance(token, dict) else x for name, x in _SPECIAL.items()}
+            options = {name: token.get(name, x) if isinstance(token, dict) else x for name, x in SPECIAL_TOKEN.items()}
             added.append({"id": ids.setdefault(content, len(ids)), "content": content, **options})
             listed.add(content)
 
@@ -93,7 +75,7 @@ def _read_definition(files: Files) -> Definition:
         return definition
     if (vocabulary := files.json("vocab.json")) and (file := files.find("merges.txt")):
         merges = [line for line in file.read_text("utf-8").splitlines() if line and not line.startswith("#version")]
-        return _byte_level(vocabulary, merges)
+        return byte_level_bpe(vocabulary, merges)
     raise UsageError(f"{files.source} has no tokenizer. Add tokenizer.json, or vocab.json and merges.txt.")
 
 
@@ -141,7 +123,8 @@ def _read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
     ends = candidates(generation.get("eos_token_id"), config.get("eos_token_id"), eos, ids.get(END_OF_TEXT))
     require(ends, f"{source} names no end token. Set eos_token_id in its config.json.")
     before, after = _template(definition)
-    simple = len(before) < 2 and not after and not settings.get("add_eos_token")
+    traits = {name: settings.get(f"minillm_{name}", getattr(Tokenizer, name)) for name in TRAITS}  # from our export
+    simple = len(before) < 2 and (traits["separator"] or not (after or settings.get("add_eos_token")))
     require(
         simple,
         f"{source}: of the tokens that a tokenizer adds, only one start token is implemented, not add_eos_token.",
@@ -149,12 +132,11 @@ def _read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
     starts_prompts = bool(before or settings.get("add_bos_token"))
     start = candidates(before, bos if starts_prompts else None, config.get("bos_token_id"), bos, ends)[0]
 
-    samples = settings.get(SAMPLES) is True  # then the start token was added for that reason
-    starts_prompts &= not samples
+    starts_prompts &= not traits["samples"]  # in that case, the start token is added because of this trait
     ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition)
     tokenizer = Tokenizer.from_vocabulary(ids) if ours else ForeignTokenizer(definition, start, ends, starts_prompts)
     tokenizer.roles = {role: content for role in ROLES if (content := _content(settings.get(role))) in ids}
-    tokenizer.chat_template, tokenizer.samples = _read_chat_template(files, settings), samples
+    vars(tokenizer).update(traits, chat_template=_read_chat_template(files, settings))
     return tokenizer
 
 
@@ -177,9 +159,15 @@ def _template(definition: Definition) -> tuple[list[int], list[int]]:
 def word_splitting(definition: Definition) -> str | None:
     """llama.cpp's name for how a plain byte-level BPE cuts text into words, or None for any other tokenizer."""
     model, (*first, last) = definition["model"], splitters(definition)
-    changes = [definition.get("normalizer"), model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")]
+    changes = [model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")]
     changes += [x.get(flag) for x in definition.get("added_tokens", []) for flag in ("lstrip", "rstrip", "single_word")]
-    if any(changes) or "merges" not in model or last.get("type") != "ByteLevel" or last.get("add_prefix_space"):
+    if (
+        any(changes)
+        or definition.get("normalizer") not in (None, {"type": "NFC"})
+        or "merges" not in model
+        or last.get("type") != "ByteLevel"
+        or last.get("add_prefix_space")
+    ):
         return None
     if not last.get("use_regex", True):
         return "llama-bpe" if [step.get("pattern") for step in first] == [{"Regex": LLAMA_3_WORDS}] else None
@@ -192,6 +180,7 @@ def _like_gpt2s(definition: Definition) -> bool:
     by_id = [x for x in sorted(vocabulary, key=vocabulary.__getitem__) if len(x) > 1 and x != END_OF_TEXT]
     return (
         word_splitting(definition) == "gpt-2"
+        and not definition.get("normalizer")
         and all(token["content"] == END_OF_TEXT for token in definition.get("added_tokens", []))
         and all(spell(byte) in vocabulary for byte in BYTES)
         and [pair.replace(" ", "") for pair in merges_of(definition)] == by_id
@@ -201,19 +190,21 @@ def _like_gpt2s(definition: Definition) -> bool:
 def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
     library = tokenizers.Tokenizer.from_str(json.dumps(definition_of(tokenizer)))
     start, end = map(library.id_to_token, (tokenizer.start, tokenizer.end_of_text))
-    if tokenizer.starts_prompts:
-        special = [(start, tokenizer.start)]
-        library.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=special)
+    if tokenizer.starts_prompts or tokenizer.separator:
+        template = [start] * tokenizer.starts_prompts + ["$A"] + [end] * tokenizer.separator
+        special = list({start: tokenizer.start, end: tokenizer.end_of_text}.items())
+        library.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
     disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
     # Naming an ordinary token here would make it an added one, and cut texts differently.
     added = [token.content for token in library.get_added_tokens_decoder().values()]
     settings: dict[str, Any] = {
         role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added
     }
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    settings |= {f"minillm_{name}": x for name, x in tokenizer.traits.items() if x}
     if tokenizer.samples:
-        settings |= {"add_bos_token": True, SAMPLES: True}
-    if not isinstance(tokenizer, ForeignTokenizer):
+        settings["add_bos_token"] = True
+    if not (isinstance(tokenizer, ForeignTokenizer) or tokenizer.separator):
         disk.write_json(folder / "vocab.json", tokenizer.vocabulary)
         merges = merges_of(definition_of(tokenizer))
         (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *merges, ""]).encode())

@@ -7,12 +7,13 @@ import numpy as np
 
 from minillm.checkpoint import Checkpoint
 from minillm.convert import layouts
-from minillm.convert.huggingface_tokenizer import definition_of, merges_of, word_splitting
+from minillm.convert.huggingface_tokenizer import merges_of, word_splitting
 from minillm.core.positions import frequencies
 from minillm.errors import import_extra, require
 from minillm.model import ModelConfig
 from minillm.system import disk
 from minillm.tokenization.chat_template import chat_ends
+from minillm.tokenization.foreign import definition_of
 from minillm.tokenization.tokenizer import Tokenizer
 
 BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
@@ -74,6 +75,9 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     require(
         splitting,
         "llama.cpp cuts words only as GPT-2, SmolLM and Llama 3 do, and this model otherwise. Export a folder instead.",
+    )
+    require(
+        not tokenizer.separator, "llama.cpp cannot append this model's separator to a prompt. Export a folder instead."
     )
     ends = chat_ends(tokenizer)
     require(len(ends) <= 3, "GGUF cannot hold more than three end tokens.")

@@ -94,7 +94,7 @@ def beam_search(
     `should_stop(tokens, length, num_new)` is a hook that can end a hypothesis for another reason, such as a stop text.
     It runs inside compiled code, so it must be wrapped in `jax.tree_util.Partial`.
     """
-    fits = all(x.length + x.max_new_tokens <= model.config.context for x in sequences)
+    fits = all(x.length + x.max_new_tokens <= model.config.context + 1 for x in sequences)  # the last is not fed
     require(fits, "Beam search cannot go past the model's context. Use a shorter prompt or fewer new tokens.")
     limit = np.array([x.max_new_tokens for x in sequences], np.int32)
     max_steps = padded_length(limit.max(), 32)

@@ -1,4 +1,4 @@
-"""Training batches: a function of a seed and the step alone, so that resuming needs no state."""
+"""Training batches. Each one depends only on the seed and the step, so resuming needs no stored state."""
 
 import functools
 import math
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.core.kernels import padded_length
 from minillm.data.store import TokenStore
 from minillm.errors import require
 
@@ -17,18 +16,21 @@ from minillm.errors import require
 class Source(NamedTuple):
     """Where a source, or all of them, lies in the store."""
 
+    name: str
     documents: range
     tokens: range
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batches:
+    """Windows of `context` tokens from continuous text."""
+
     store: TokenStore
     context: int
     size: int
     seed: int
     weights: Sequence[float] | None = None  # each source's share of the sequences; without them, all are one text
-    least_time: int = 32  # that a batch of pairs is padded to
+    name: str = "the text"
 
     @functools.cached_property
     def extents(self) -> np.ndarray:
@@ -39,12 +41,11 @@ class Batches:
         store, counts = self.store, list(self.store.sources.values())
         documents = np.cumsum([0, *counts]) if self.weights else np.array([0, sum(counts)])
         tokens = np.append(self.extents[:, 0], len(store))[documents]
-        texts = [Source(range(*a), range(*b)) for a, b in zip(pairwise(documents), pairwise(tokens), strict=True)]
-        for name, text, weight in zip(store.sources, texts, self.weights or [], strict=False):
-            few = f"{name} has {len(text.tokens)} tokens to train on, and the context is {self.context}."
-            is_enough = store.has_loss_mask or len(text.tokens) > self.context
-            require(is_enough or not weight, f"{few} Give more text, or lower --context.")
-        return texts
+        names = store.sources if self.weights else [self.name]
+        return [
+            Source(name, range(*a), range(*b))
+            for name, a, b in zip(names, pairwise(documents), pairwise(tokens), strict=True)
+        ]
 
     @property
     def per_epoch(self) -> int:
@@ -52,8 +53,13 @@ class Batches:
         weighted = zip(self.texts, self.weights or [1], strict=True)
         return sum(self._sequences_in(text) for text, weight in weighted if weight)
 
+    def check_size(self) -> None:
+        for text, weight in zip(self.texts, self.weights or [1], strict=True):
+            few = f"Too little text: {text.name} has {len(text.tokens) - 1} tokens, and the context is {self.context}."
+            require(len(text.tokens) > self.context or not weight, f"{few} Give more text, or lower --context.")
+
     def _sequences_in(self, text: Source) -> int:
-        return max(1, len(text.documents) if self.store.has_loss_mask else len(text.tokens) // self.context - 1)
+        return max(1, len(text.tokens) // self.context - 1)
 
     def _drawn(self, steps: int) -> list[int]:
         """How many sequences each text has given after so many steps. Each takes its share of what is left."""
@@ -67,18 +73,22 @@ class Batches:
         epochs = [drawn / self._sequences_in(text) for drawn, text in zip(self._drawn(steps), self.texts, strict=True)]
         return {name: epochs[number if self.weights else 0] for number, name in enumerate(self.store.sources)}
 
+    def _draws(self, step: int) -> list[tuple[Source, range]]:
+        """Return the sequences of each source that make up a step's batch, numbered from the start of training."""
+        ranges = map(range, self._drawn(step), self._drawn(step + 1))
+        return [(text, numbers) for text, numbers in zip(self.texts, ranges, strict=True) if numbers]
+
+    @property
+    def lengths(self) -> list[int]:
+        """The sequence lengths that occur. Each is compiled separately."""
+        return [self.context]
+
     def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's place in the store, and a weight for each target: [size, time + 1] and [size, time]."""
-        spans = zip(self.texts, self._drawn(step), self._drawn(step + 1), strict=True)
-        drawn = [(text, number) for text, begin, end in spans for number in range(begin, end)]
-        if self.store.has_loss_mask:
-            return self._pairs([self._visited(text, text.documents, 1, number) for text, number in drawn])
-        if self.store.has_short_samples:
-            places = np.array([self._samples(text, number) for text, number in drawn])
-        else:
-            begins = [self._visited(text, text.tokens, self.context, number) for text, number in drawn]
-            places = np.array(begins)[:, None] + np.arange(self.context + 1)
-        return places, np.ones((self.size, self.context), np.float32)
+        """Return each token's index in the store, [size, time + 1], and each target's loss weight, [size, time]."""
+        begins = []
+        for text, numbers in self._draws(step):
+            begins += [self._visited(text, text.tokens, self.context, number) for number in numbers]
+        return np.array(begins)[:, None] + np.arange(self.context + 1), np.ones((self.size, self.context), np.float32)
 
     def _visited(self, text: Source, items: range, each: int, number: int) -> int:
         """An epoch visits every sequence of `each` items once, by a stride that shares no factor with their count.
@@ -89,35 +99,6 @@ class Batches:
         epoch, index = divmod(number, sequences)
         offset, first, stride = _shuffle(self.seed, epoch, sequences, max(1, len(items) - sequences * each))
         return items[offset + (first + index * stride) % sequences * each]
-
-    def _samples(self, text: Source, number: int) -> np.ndarray:
-        """One after another from a start token, as a prompt is. They are shuffled, so none tells of the next."""
-        sequences, count = self._sequences_in(text), len(text.documents)
-        epoch, index = divmod(number, sequences)
-        first, order, places = index * count // sequences, _permutation(self.seed, epoch, count), list[int]()
-        while len(places) <= self.context:
-            begin, _, end = self.extents[text.documents[order[first % count]]].tolist()
-            if not places:  # a sample that is longer than the context is entered anywhere
-                begin += number % max(1, end - begin - self.context)
-            elif self.store.tokenizer.start in self.store.tokenizer.ends:  # the last one's end is this one's start
-                begin += 1
-            places += range(begin, min(end, begin + self.context + 1))
-            first += 1
-        return np.array(places[: self.context + 1])
-
-    def _pairs(self, chosen: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Only answers count. A pair or chat that is too long loses its first prompt's beginning, then its end."""
-        begin, body, end = self.extents[chosen].T
-        begin = np.clip(end - 1 - self.context, begin, body - 1)
-        longest = (end - 1 - begin).max()
-        time = min(self.context, self.least_time if longest <= self.least_time else padded_length(longest, 32))
-        places = begin[:, None] + np.arange(time + 1)
-        return places, (self.store.mask(begin + 1, time) & (places[:, 1:] < end[:, None])).astype(np.float32)
-
-
-@functools.lru_cache(16)
-def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
 
 
 @functools.lru_cache(64)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,13 +15,13 @@ from typing import Any, NamedTuple
 from minillm.data.documents import (
     Document,
     Documents,
+    check_text_files,
     file_documents,
     row_documents,
-    suggest_lines,
     wanted_fields,
     with_documents,
 )
-from minillm.data.files import BLOCK, LONGEST_RUN, ReadOptions, holds_rows
+from minillm.data.files import BLOCK, FASTA, LONGEST_RUN, Fields, ReadOptions, format_of, holds_rows
 from minillm.data.rows import python_rows
 from minillm.data.splits import SCORED, Found, choose_row_split, find_scored
 from minillm.errors import UsageError, as_strings, require
@@ -58,11 +59,21 @@ class CorpusStats:
     chats: bool
     are_samples: bool  # whether all are rows or lines of text, each with a beginning and an end of its own
     splits: dict[str, set[str | None]]  # that each source's rows say they belong to
+    has_spaces: bool
+    prompt_ends: set[str]  # the last characters of the prompts
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
 
     @property
+    def count(self) -> int:
+        return sum(self.documents.values())
+
+    @property
+    def are_pairs(self) -> bool:
+        return self.has_loss_mask and not self.chats
+
+    @property
     def are_short(self) -> bool:
-        return self.characters <= SHORT * sum(self.documents.values())
+        return self.characters <= SHORT * self.count
 
 
 class Corpus:
@@ -82,8 +93,8 @@ class Corpus:
         cls,
         data: Paths,
         *,
-        text_field: str | None = None,
-        prompt_field: str | None = None,
+        text_field: str | int | None = None,
+        prompt_field: Fields = None,
         encoding: str | None = None,
         lines: bool = False,
     ) -> "Corpus":
@@ -101,12 +112,12 @@ class Corpus:
         found = _readable(found, reading)
         sources = {source: joined([file_documents(x, reading) for x in files]) for source, files in found.items()}
         files = list(filter(Path.exists, chain(*found.values())))
-        suggest_lines(files, reading)
+        check_text_files(files, reading)
         return cls(name, sources, files)
 
     @classmethod
     def from_rows(
-        cls, rows: Iterable[Mapping[str, Any]], *, text_field: str | None = None, prompt_field: str | None = None
+        cls, rows: Iterable[Mapping[str, Any]], *, text_field: str | int | None = None, prompt_field: Fields = None
     ) -> "Corpus":
         """Dictionaries, read as a file's rows are: texts, pairs or chats. They are held in memory."""
         reading = ReadOptions(text_field, prompt_field)
@@ -133,7 +144,7 @@ class Corpus:
         """One pass over the text, which also finds any mistake in the files before slower work begins."""
         digest, characters, counts, kinds = hashlib.sha256(), 0, dict.fromkeys(self.sources, 0), {}
         splits: dict[str, set[str | None]] = {name: set() for name in self.sources}
-        all_rows = True
+        all_rows, has_spaces, ends = True, False, set()
         for name, documents in self.sources.items():
             for document in documents():
                 all_rows &= document.fields is not None
@@ -146,10 +157,21 @@ class Corpus:
                 for piece in cut(document):
                     digest.update(piece.encoded())
                     characters += piece.size
+                    has_spaces = has_spaces or " " in piece.text + (document.prompt or "")
+                if document.prompt is not None:
+                    ends.add(unicodedata.normalize("NFC", document.prompt[-4:])[-1:])
         require(characters, f"{self.name} is empty. Give data that holds text.")
         is_text = "plain text" in kinds
         return CorpusStats(
-            characters, counts, not is_text, "a chat" in kinds, all_rows and is_text, splits, digest.hexdigest()
+            characters,
+            counts,
+            not is_text,
+            "a chat" in kinds,
+            all_rows and is_text,
+            splits,
+            has_spaces,
+            ends,
+            digest.hexdigest(),
         )
 
     def documents(self) -> Iterator[Document]:
@@ -203,10 +225,11 @@ def joined(parts: list[Documents]) -> Documents:
 
 
 def require_options_apply(reading: ReadOptions, files: list[Path]) -> None:
-    applies = any(map(holds_rows, files)) or not (reading.text_field or reading.prompt_field)
-    require(applies, "--text-field and --prompt-field apply to JSON, CSV, Parquet and Arrow only.")
-    has_text = not (files and all(map(holds_rows, files)))
-    require(has_text or not reading.lines, "--lines applies to text files, and these hold rows already. Drop it.")
+    tables = [file for file in files if holds_rows(file, reading)]
+    applies = tables or not (reading.text_field or reading.prompt_field)
+    require(applies, "--text-field and --prompt-field apply only to tables, and to JSON, Parquet and Arrow files.")
+    has_lines = len(tables) < len(files) or any(format_of(file) in FASTA for file in files) or not files
+    require(has_lines or not reading.lines, "--lines applies to text files, and these hold rows already. Drop it.")
 
 
 def _readable(found: Found, reading: ReadOptions) -> Found:

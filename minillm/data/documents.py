@@ -1,5 +1,6 @@
 """What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
 
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import chain, islice
@@ -7,9 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.data.files import (
+    COLUMNAR,
+    JSON,
     WIKITEXT,
     ReadOptions,
     format_of,
+    has_columns,
     holds_rows,
     is_code,
     lines_of,
@@ -27,15 +31,16 @@ from minillm.tokenization.chat_template import Turn, is_learned
 
 CHATS = "messages", "conversation", "conversations"
 ASIDES = "input", "context"  # what a prompt is about
-Form = tuple[str | None, str]  # the fields of a row's prompt, if it is a pair, and of its text
+Form = tuple[str, ...]  # the fields of a row's prompt, if it has one, followed by the field of its text
 FORMS: list[Form] = [
-    (None, "text"),
+    ("text",),
     ("prompt", "completion"),
-    ("instruction", "output"),  # Alpaca's
-    ("instruction", "response"),  # Dolly's
-    *((None, name) for name in CHATS),
+    ("instruction", "output"),  # Alpaca
+    ("instruction", "response"),  # Dolly
+    *((name,) for name in CHATS),
     ("prompt", "response"),
 ]
+BY_NUMBER = "--text-field 1 for texts, or --prompt-field 1 --text-field 2 for prompts and completions"
 
 
 class Document(NamedTuple):
@@ -45,10 +50,10 @@ class Document(NamedTuple):
     prompt: str | None = None  # of a pair, whose blocks are its completion
     turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
     given: Callable[[], Mapping[str, Any]] = dict  # its row, as the user has it
-    form: Form = None, "text"
+    form: Form = ("text",)
 
     def own_fields(self, with_text: bool) -> dict[str, Any]:
-        left_out = [] if with_text else [name.casefold() for name in self.form if name]
+        left_out = [] if with_text else [name.casefold() for name in self.form]
         return {name: x for name, x in self.given().items() if str(name).strip().casefold() not in left_out}
 
     @property
@@ -65,45 +70,59 @@ Documents = Callable[[], Iterable[Document]]  # each call reads them anew
 
 def _forms(reading: ReadOptions) -> list[Form]:
     if reading.text_field:
-        return [(reading.prompt_field, reading.text_field)]
-    return [(reading.prompt_field or prompt, text) for prompt, text in FORMS]
+        return [(*reading.prompt_field, reading.text_field)]
+    return [(*(reading.prompt_field or form[:-1]), form[-1]) for form in FORMS]
 
 
 def wanted_fields(reading: ReadOptions) -> Names:
-    return tuple(filter(None, chain(*_forms(reading), ASIDES, PREAMBLE, ["tools", "split"])))
+    return tuple(chain(*_forms(reading), ASIDES, PREAMBLE, ["tools", "split"]))
 
 
 @cache
 def _forms_in(reading: ReadOptions, *names: str) -> list[Form]:
-    return [form for form in _forms(reading) if {None, *names}.issuperset(form)]
+    return [form for form in _forms(reading) if set(names).issuperset(form)]
 
 
 def form_of(row: Record, reading: ReadOptions) -> Form:
     """The first form whose text the row fills."""
     forms = _forms_in(reading, *row.fields)
     if not forms:
-        prompt, text = ["NAME", "NAME", *row.fields][-2:]
-        likely = next((name for name in row.fields if str(name).lower() in ("content", "body", "sentence")), text)
-        lacking = f"no field {reading.text_field or 'text'!r}{' with a prompt' if reading.prompt_field else ''}"
+        missing = next(name for name in _forms(reading)[0] if name not in row.fields)
         raise UsageError(
-            f"{row.place}: {lacking}, only {list(row.fields)}. Choose the text, as with --text-field {likely}, "
-            f"or a pair, as with --prompt-field {prompt} --text-field {text}"
+            f"{row.place}: no field {missing!r}, only {list(row.fields)}. {_field_advice(row, missing, reading)}"
         )
-    filled = [form for form in forms if row.fields[form[1]] is not None] or forms
-    for _, name in filled[1:]:
-        both = filled[0][1] == "text" and name in CHATS and lists_turns(row.fields[name])
+    filled = [form for form in forms if row.fields[form[-1]] is not None] or forms
+    for *_, name in filled[1:]:
+        both = filled[0][-1] == "text" and name in CHATS and lists_turns(row.fields[name])
         require(not both, f"{row.place} has a text and a chat. Choose --text-field text or --text-field {name}")
     return filled[0]
 
 
+def _field_advice(row: Record, missing: str, reading: ReadOptions) -> str:
+    """A table's first row may be data, so its cells are never suggested as names."""
+    if set(parts := missing.split(",")) <= row.fields.keys():
+        return f"Separate several prompt fields with spaces: --prompt-field {shlex.join(parts)}"
+    if reading.numbered:
+        return "Choose among those."
+    if format_of(row.path) in (*JSON, *COLUMNAR, ""):
+        prompt, text = (shlex.quote(str(name)) for name in ["NAME", "NAME", *row.fields][-2:])
+        likely = next((name for name in row.fields if str(name).lower() in ("content", "body", "sentence")), text)
+        pair = f"--prompt-field {prompt} --text-field {text}"
+        return f"Choose the text, as with --text-field {likely}, or a prompt and its completion, as with {pair}"
+    return (
+        "If that line is a header, choose by name, with --text-field NAME and any --prompt-field NAME. If it is a "
+        f"title, delete it. If it is data, choose by column number: {BY_NUMBER}"
+    )
+
+
 def lacks_a_part(row: Record, form: Form) -> bool:
-    return any(row.fields[name] is None for name in form if name)
+    return any(row.fields[name] is None for name in form)
 
 
 def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
     """Less the files of rows that have no known field. Alone, or as a split, reading such a file will explain."""
     beside_code, skipped = any(map(is_code, files)), set()
-    for file in set(filter(holds_rows, files)).difference(splits_of(files)):
+    for file in {file for file in files if holds_rows(file, reading)}.difference(splits_of(files, reading)):
         fewest = 2 if beside_code and format_of(file) == ".json" else 1  # a lone object is a program's settings
         try:
             top = list(islice(read_rows(file, reading, wanted_fields(reading)), fewest))
@@ -119,22 +138,22 @@ def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
     return [file for file in files if file not in skipped]
 
 
-def _prompt(row: Record, field: str, answer: str, reading: ReadOptions) -> str:
-    """With what it is about. Each part of such a prompt, or of an instruction, ends in a blank line."""
-    asides = [name for name in ASIDES if name in row.fields and name not in (field, answer)]
-    parts = [text_of(row, field), *(text_of(row, name) for name in asides if row.fields[name])]
-    gap = "\n\n" if asides or (field == "instruction" and not reading.prompt_field) else ""
+def _prompt(row: Record, form: Form, reading: ReadOptions) -> str:
+    """Prompt fields are joined by tabs. An instruction, or a prompt with an input, ends each part in a blank line."""
+    asides = [name for name in ASIDES if name in row.fields and name not in form]
+    parts = ["\t".join(text_of(row, name) for name in form[:-1]), *(text_of(row, x) for x in asides if row.fields[x])]
+    gap = "\n\n" if asides or (form[0] == "instruction" and not reading.prompt_field) else ""
     return with_lf("".join(part + gap for part in parts))
 
 
 def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
-    prompt_field, field = form
+    field = form[-1]
     origin = f"{row.path}:{row.number}", row.fields
     if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
-        turns = [turn for name in filter(None, form) for turn in read_turns(row, name)]
+        turns = [turn for name in form for turn in read_turns(row, name)]
     else:
         text = with_lf(text_of(row, field))
-        prompt = prompt_field and _prompt(row, prompt_field, field, reading)
+        prompt = _prompt(row, form, reading) if form[1:] else None
         if prompt is None or not pairs_are_chats:
             return Document([text], *origin, prompt, None, row.given, form)
         turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
@@ -148,7 +167,7 @@ def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: 
 
 def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
     """If any pair has a system prompt or a history, all become chats, since a pair has no place for those."""
-    has_pairs = any(form_of(row, reading)[0] for row in islice(rows(), 1))
+    has_pairs = any(form_of(row, reading)[1:] for row in islice(rows(), 1))
     pairs_are_chats = has_pairs and any(row.fields.get(name) for row in rows() for name in PREAMBLE)
     tell_once = cache(log.info)
 
@@ -172,7 +191,7 @@ def file_documents(path: Path, reading: ReadOptions) -> Documents:
         whole: Documents = cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
     else:
         refuse_if_garbled(path, reading)
-        if holds_rows(path):
+        if holds_rows(path, reading):
             return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
         whole = partial(_text_file, path, reading)
     return partial(_each_line, whole, path) if reading.lines else whole
@@ -189,13 +208,19 @@ def _each_line(whole: Documents, path: Path) -> Iterator[Document]:
             yield Document([text], f"{path}:{number}", {"text": text}, given=partial(dict, text=text))
 
 
-def suggest_lines(files: list[Path], reading: ReadOptions) -> None:
-    """Prose has blank lines or long ones. A list has neither."""
-    for file in [file for file in files[:3] if not (reading.lines or holds_rows(file) or is_code(file))]:
+def check_text_files(files: list[Path], reading: ReadOptions) -> None:
+    """Point out a table or a list that is about to be read as prose. Prose has blank lines or long lines."""
+    for file in [file for file in files[:3] if not (holds_rows(file, reading) or is_code(file))]:
+        if has_columns(file, reading):
+            message = f"{file} has columns. Choose them by name or, if it has no header, by number: {BY_NUMBER}."
+            is_text = format_of(file) == ".txt" or (reading.lines and format_of(file) != ".smi")
+            require(is_text, f"{message} To read it as plain text instead, rename it to end in .txt.")
+            return log.warning(f"{message} It is being read as plain text.")
         words = [len(line.split()) for line in next(read_blocks(file, reading)).strip().splitlines()[:1000]]
-        if len(words) >= 20 and words.count(0) < len(words) / 50 and sum(words) <= 5 * len(words):
-            log.info(f"{file} looks like a list, and is read as one text. To make each line a document, add --lines.")
-            return
+        if len(words) >= 20 and words.count(0) < len(words) / 50 and sum(words) <= 5 * len(words) and not reading.lines:
+            return log.info(
+                f"{file} looks like a list, but is read as one text. To make each line an example, add --lines."
+            )
 
 
 def _wikitext(split: str) -> list[Document]:

@@ -7,8 +7,9 @@ import io
 import lzma
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,10 @@ BLOCK = 2**18  # bytes read at once
 LONGEST_RUN = 2**24  # characters that must be held at once: a row, or text with no break between words
 WIKITEXT = "wikitext-2:"  # and a split: a source that is no file
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-SHEETS = ".csv", ".tsv"
+JSON = ".json", ".jsonl", ".ndjson"
+TABLES = ".csv", ".tsv"
+FASTA = ".fasta", ".fa", ".faa", ".fna"
+Fields = str | int | Sequence[str | int] | None  # one or more names or column numbers
 COLUMNAR = ".parquet", ".arrow"
 _CODE = re.compile(r"\.(py|ipynb|sh|bat|[jt]sx?|c|cc|cpp|cu|h|rs|go|java|rb|r|lua|ya?ml|toml)")
 _TOKEN_IDS = re.compile(r"(.*[-_.])?(train|val)[\d_]*\.(bin|npy)")  # as nanoGPT and llm.c name them
@@ -43,23 +47,48 @@ _NOT_TEXT = {  # by their first bytes
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How files are to be read."""
+    """How files are read. The fields are stored as strings, and `prompt_field` as a tuple of them."""
 
-    text_field: str | None = None
-    prompt_field: str | None = None
+    text_field: Any = None
+    prompt_field: Any = None
     encoding: str | None = None
     lines: bool = False  # each line of a text file is a document
 
+    def __post_init__(self) -> None:
+        prompts = [self.prompt_field] if isinstance(self.prompt_field, str | int) else self.prompt_field or ()
+        object.__setattr__(self, "prompt_field", tuple(map(str, prompts)))
+        object.__setattr__(self, "text_field", None if self.text_field is None else str(self.text_field))
+        if numbers := [name for name in (*self.prompt_field, self.text_field or "") if name.isdecimal()]:
+            is_valid = len(numbers) > len(self.prompt_field) and all(map(int, numbers))
+            require(is_valid, "Give --text-field and any --prompt-field all as names, or all as column numbers from 1.")
+
+    @property
+    def numbered(self) -> bool:
+        """Whether the fields are column numbers. A table then has no header."""
+        return str(self.text_field).isdecimal()
+
 
 def format_of(path: Path) -> str:
-    """`.csv` for both a.csv and a.CSV.gz."""
-    if path.name.lower().endswith((".pq", ".parquet.gzip")):  # Parquet is compressed inside
+    """Return `.csv` for both a.csv and a.CSV.gz."""
+    if path.name.lower().endswith((".pq", ".parquet.gzip")):  # Parquet is compressed internally
         return ".parquet"
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def holds_rows(path: Path) -> bool:
-    return format_of(path) in (".json", ".jsonl", ".ndjson", *SHEETS, *COLUMNAR)
+def holds_rows(path: Path, reading: ReadOptions) -> bool:
+    """A file with any other extension is a table if fields are chosen by number, or by name and it has columns."""
+    if format_of(path) in (*JSON, *TABLES, *COLUMNAR, *FASTA) or reading.numbered:
+        return True
+    return bool(reading.text_field) and has_columns(path, reading)
+
+
+def has_columns(path: Path, reading: ReadOptions) -> bool:
+    """Whether the first lines of a text file all have the same number of tabs, or a .smi file has names."""
+    lines = [line for line in islice(read_lines(path, reading), 1000) if line.strip()] if path.is_file() else []
+    if format_of(path) == ".smi":
+        return any(line.split()[1:] for line in lines)
+    tabs = {line.strip().count("\t") for line in lines}
+    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}
 
 
 def is_code(path: Path) -> bool:

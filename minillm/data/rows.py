@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.data.files import COLUMNAR, SHEETS, ReadOptions, check_length, format_of, read_blocks, read_lines
+from minillm.data.files import COLUMNAR, FASTA, JSON, ReadOptions, check_length, format_of, read_blocks, read_lines
 from minillm.data.tables import find_table, is_no_data, read_table
 from minillm.errors import UsageError, import_extra, refuse_a_table, require
 
@@ -36,9 +36,9 @@ def read_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Recor
     kind = format_of(path)
     if kind in COLUMNAR:
         return _columnar_rows(path, wanted)
-    if kind in SHEETS:
-        return _sheet_rows(path, reading, wanted)
-    return _unwrapped(_json_rows(path, reading, wanted), wanted)
+    if kind in JSON:
+        return _unwrapped(_json_rows(path, reading, wanted), wanted)
+    return _fasta_rows(path, reading) if kind in FASTA else _table_rows(path, reading, wanted)
 
 
 def listed_rows(rows: Iterable[Any], path: Path, wanted: Names) -> Iterator[Record]:
@@ -75,6 +75,8 @@ def _spelling(path: Path, names: Names, wanted: Names) -> list[str]:
 
 
 def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> Record:
+    if isinstance(fields, list) and any(map(str.isdecimal, wanted)):
+        fields = {str(number): x for number, x in enumerate(fields, 1)}
     if not isinstance(fields, Mapping):
         remedy = 'Write rows as {"text": "..."} or, for strings in Python, use Corpus.from_texts.'
         raise BadJSON(f"{path}, {unit} {number}: the row is not an object. {remedy}")
@@ -124,15 +126,31 @@ def _json_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Reco
     return listed_rows(whole if isinstance(whole, list) else [whole], path, wanted)
 
 
-def _sheet_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
+def _fasta_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
+    """A record is a header line that begins with ">", followed by a sequence on any number of lines."""
+    header, parts = None, list[str]()
+    for number, line in enumerate(chain(read_lines(path, reading), ">"), 1):
+        if not line.startswith(">"):
+            require(header or not line.strip(), f"{path}, line {number}: a FASTA record must begin with a > line.")
+            parts += line.split()
+            continue
+        if header:
+            fields = {"id": header[1], "text": "".join(parts) or None}
+            yield Record(path, header[0], "line", fields, fields.copy)
+        header, parts = (number, line[1:].strip()), []
+
+
+def _table_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
     """An empty cell is a null, and so is every cell of a total or of a repeated header."""
     delimiter, header_line, headings = table = find_table(path, reading, wanted)
+    if reading.numbered:
+        table, headings = table._replace(line=1), [str(number) for number in range(1, len(headings) + 1)]
     names = _spelling(path, tuple(map(str.strip, headings)), wanted)
     if names and set(names).isdisjoint(wanted):  # the rest need not be a table at all
         yield Record(path, header_line, "line", dict.fromkeys(names, ""))
         return
     own_names = [f"{x} {n + 1}" if x in headings[:n] else x for n, x in enumerate(headings)]  # each only once
-    for line, cells in islice(read_table(path, reading, table, empty_too=True), 1, None):
+    for line, cells in islice(read_table(path, reading, table, empty_too=True), not reading.numbered, None):
         cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
         require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
         values = [] if is_no_data(cells, headings) else [cell if cell.strip() else None for cell in cells]

@@ -1,6 +1,7 @@
 """Which of a data set's files are which split, and which only describe it. docs/data.md states the rule."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -71,7 +72,7 @@ def _marks(files: Collection[Path]) -> Iterator[Mark]:
                 yield Mark(file, *read_name(place.name), place.parent)
 
 
-def splits_of(files: Collection[Path]) -> dict[Path, Mark]:
+def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]:
     """A split's word counts where it is the whole name, names a file of rows, or is all that two names differ in.
 
     Beside a training split it always counts, as in test_hard.txt.
@@ -81,7 +82,7 @@ def splits_of(files: Collection[Path]) -> dict[Path, Mark]:
     twins = [mark for mark in marks if splits_named[mark.rest] > 1]
     worded = [mark for mark in marks if mark.split]
     certain = [mark for mark in worded if not mark.rest or splits_named[mark.rest] > 1]
-    of_rows = [mark for mark in worded if holds_rows(mark.file)]
+    of_rows = [mark for mark in worded if holds_rows(mark.file, reading)]
     trained = {mark.data_set for mark in certain + of_rows if mark.split == "train"}
     beside_training = [mark for mark in worded if trained.intersection(mark.file.parents)]
     unworded = [mark._replace(split="train") for mark in twins if mark.rest and not mark.split]  # wiki.txt
@@ -101,6 +102,21 @@ def _refuse_unclear_names(files: Collection[Path], splits: Collection[Path]) -> 
             )
 
 
+def _reject_parallel_files(files: set[Path]) -> None:
+    """Line-aligned source and target files would otherwise be read as unrelated texts."""
+    commands = ["mkdir pasted"]
+    for file in sorted(files):
+        target = file.with_name(re.sub(r"^src(?=[-_.])|(?<=\.)src\b", "tgt", file.name))
+        if target != file and target in files and not is_code(file):
+            name = re.sub(r"^src.|\.(src|txt)\b", "", file.name)
+            commands.append(f"paste {shlex.join([str(file), str(target)])} > {shlex.quote(f'pasted/{name}.tsv')}")
+    require(
+        not commands[1:],
+        f"These are line-aligned source and target files. Join them into tables with `{' && '.join(commands)}`, "
+        "and then use --data pasted --prompt-field 1 --text-field 2 without --lines.",
+    )
+
+
 def _is_metadata(file: Path) -> bool:
     """What `save_to_disk` writes beside the rows, and the copies of them that `map` leaves there."""
     saved = re.fullmatch(r"state\.json|cache-.*\.arrow", file.name) and file.with_name("dataset_info.json").exists()
@@ -111,11 +127,12 @@ def _find(sources: Sequence[str], reading: ReadOptions) -> tuple[Found, dict[Pat
     """Each source's files of data, and the splits among all of them. Files that are all of one split are just data."""
     found = {source: find_files(source, reading) for source in sources}
     files = set().union(*found.values())
+    _reject_parallel_files(files)
     about = set(filter(_is_metadata, files))
     readmes = {file for file in files if file.stem.upper() in ("README", "LICENSE")}
     data = files - about - readmes
-    splits = splits_of(data)
-    if splits or (data and all(holds_rows(file) or file.stem == "train" for file in data)):
+    splits = splits_of(data, reading)
+    if splits or (data and all(holds_rows(file, reading) or file.stem == "train" for file in data)):
         about |= readmes  # among other texts, a README is one more
     _tell("Left out what only describes the data", about)
     is_one_split = splits.keys() == data and len({mark.split for mark in splits.values()}) == 1

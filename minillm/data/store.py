@@ -5,6 +5,7 @@ import hashlib
 import os
 import struct
 import tempfile
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,8 +24,8 @@ from minillm.tokenization.chat_template import TRAINING_DAY, Template, is_learne
 from minillm.tokenization.tokenizer import Tokenizer
 
 FILES = "tokens", "extents", "mask"
-EXTENT = struct.Struct("<5q")  # a DocumentIndex on disk
-VERSION = 5  # raise it when the same text and tokenizer would give other files
+EXTENT = struct.Struct("<6q")  # a DocumentIndex on disk
+VERSION = 6  # raise it when the same text and tokenizer would give other files
 
 
 class DocumentIndex(NamedTuple):
@@ -33,8 +34,9 @@ class DocumentIndex(NamedTuple):
     begin: int
     body: int  # its first token that counts
     end: int
-    bytes: int  # of what counts
+    bytes: int  # of the text that counts
     words: int
+    prompt_hash: int  # equal for examples that have the same prompt
 
 
 class Encoded(NamedTuple):
@@ -53,20 +55,19 @@ class TokenStore:
         """With `ends`, each text's end is one of its targets. With `doubles_start`, so is a start token typed first."""
         self.ends, self.doubles_start = ends or stats.has_loss_mask, doubles_start
         self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
-        self.has_pairs = stats.has_loss_mask and not stats.chats
-        self.has_short_samples = tokenizer.samples and stats.are_samples and stats.are_short
+        self.has_pairs = stats.are_pairs
         self.sources = stats.documents  # how many documents each has
         self.template = Template(with_template(tokenizer), TRAINING_DAY) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
     def cached(
-        cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, doubles_start: bool = False
+        cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, ends: bool = False, doubles_start: bool = False
     ) -> "TokenStore":
         """The store for this text and this tokenizer, built unless an earlier run left it whole."""
         chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
-        options = tokenizer.samples, doubles_start
-        key = repr((corpus.stats.digest, tokenizer.identity, chatting, options, VERSION))
+        options = ends or tokenizer.samples, doubles_start
+        key = repr((corpus.stats.digest, tokenizer.identity, tokenizer.separator, chatting, options, VERSION))
         stores = disk.cache_folder() / "tokens"
         store = cls(stores / hashlib.sha256(key.encode()).hexdigest()[:32], tokenizer, corpus.stats, *options)
         try:
@@ -121,7 +122,9 @@ class TokenStore:
                     end += len(body)
                     all_bytes += size
                     all_words += words
-                    extents_file.write(EXTENT.pack(begin, counted, end, all_bytes, all_words))
+                    extents_file.write(
+                        EXTENT.pack(begin, counted, end, all_bytes, all_words, zlib.crc32(repr(lead).encode()))
+                    )
                     tokens_file.write(np.append(before, body).astype(self.dtype).data)
                     mask_file.write(bytes(mask))
                     characters += piece.size
@@ -183,7 +186,7 @@ class TokenStore:
     @property
     def extents(self) -> np.ndarray:
         """[documents, the fields of a DocumentIndex]"""
-        return np.asarray(np.memmap(self.folder / "extents", "(5,)<i8", mode="r"))
+        return np.asarray(np.memmap(self.folder / "extents", "(6,)<i8", mode="r"))
 
     @property
     def lengths(self) -> np.ndarray:

@@ -52,7 +52,12 @@ def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> 
 
     column = [Table(ONE_COLUMN, *record) for record in top(ONE_COLUMN)]
     tables = []
-    for delimiter, quoting in ("\t", QUOTED), ("\t", BARE), (";", QUOTED), (",", QUOTED):
+    for delimiter, quoting in (
+        ("\t", QUOTED),
+        ("\t", BARE),
+        (";", QUOTED),
+        (" " if format_of(path) == ".smi" else ",", QUOTED),
+    ):
         records = top(delimiter, quoting)
         widths = Counter(len(cells) for _, cells in records)
         usual = max(widths, key=lambda width: (widths[width], width), default=1)
@@ -75,9 +80,8 @@ def _has_bare_quotes(path: Path, reading: ReadOptions, table: Table) -> bool:
 
     def widths(**dialect: Any) -> Counter[int]:
         records = _records(path, read_lines(path, reading), "\t", table.line, **dialect)
-        return Counter(
-            len(cells) for _, cells in records if "strict" in dialect or set(cells) != {'""'}
-        )  # skip a quoted empty row
+        # A row of quoted empty cells is skipped either way.
+        return Counter(len(cells) for _, cells in records if "strict" in dialect or set(cells) != {'""'})
 
     if len(by_line := widths(quoting=BARE)) > 1:
         return False

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from minillm.data.documents import FORMS, document_of, form_of, lacks_a_part, wanted_fields
-from minillm.data.files import SHEETS, ReadOptions, format_of, holds_rows
+from minillm.data.files import TABLES, ReadOptions, format_of, holds_rows
 from minillm.data.rows import Record, read_rows, text_of
 from minillm.data.tables import find_table, read_table
 from minillm.data.turns import PREAMBLE
@@ -168,7 +168,7 @@ OWN_FORMAT = (
 
 def is_pair(row: Record, reading: ReadOptions) -> bool:
     """Whether `train` would read it as one."""
-    has_form = any(prompt in row.fields and answer in row.fields for prompt, answer in FORMS)
+    has_form = any(form[1:] and row.fields.keys() >= set(form) for form in FORMS)
     return bool(reading.prompt_field) or (
         has_form and row.fields.keys().isdisjoint(["text", "choices", "continuation"])
     )
@@ -196,12 +196,16 @@ def layout_of(row: Record) -> Layout:
         if names.issuperset(layout.fields) and not (layout is LAMBADA and has_label):
             return layout
     cause = f"no field 'context', and {list(row.fields)} are not the fields of a benchmark such as HellaSwag or MMLU"
-    raise UsageError(f"{row.place}: {cause}. {OWN_FORMAT}")
+    by_field = (
+        "For prompts and completions in other fields, give --prompt-field and --text-field, by name or column number."
+    )
+    raise UsageError(f"{row.place}: {cause}. {OWN_FORMAT} {by_field}")
 
 
 def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    require(holds_rows(path), f"{path} is not a file of rows. A task is JSON Lines, CSV or Parquet.")
-    if format_of(path) not in SHEETS:
+    remedy = "A task is JSON Lines, CSV or Parquet. For a table without a header, add --prompt-field 1 --text-field 2"
+    require(holds_rows(path, reading), f"{path} is not a file of rows. {remedy}")
+    if format_of(path) not in TABLES or reading.numbered:
         yield from read_rows(path, reading, columns(reading))
         return
     table = find_table(path, reading)

@@ -96,7 +96,7 @@ class Breakdown:
         self.rows = enumerate(joined(list(corpus.rows.values()))() if on_token or on_word or on_document else ())
         self.piece_bytes = np.array(list(map(len, store.tokenizer.pieces)))
         self.piece_bytes[list(store.tokenizer.markers.values())] = 0
-        self.bytes, self.words = store.extents[:, 3:].sum(0).tolist()  # of what is scored
+        self.bytes, self.words = store.extents[:, 3:5].sum(0).tolist()  # of what is scored
         require(self.bytes, f"{corpus.name} holds nothing but markers or empty completions. Give some text.")
         # Names, molecules and Chinese have no words: white space hardly parts them.
         self.has_words = len(store.extents) < self.words and self.bytes < LONGEST_WORD * self.words

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minillm.data.corpus import Corpus
-from minillm.data.files import ReadOptions
+from minillm.data.files import Fields, ReadOptions
 from minillm.data.store import TokenStore
 from minillm.errors import flag, require
 from minillm.evaluation.breakdown import Breakdown
@@ -95,8 +95,8 @@ def compare(
     limit: int | None = None,
     shots: int | None = None,
     shots_from: Place | None = None,
-    text_field: str | None = None,
-    prompt_field: str | None = None,
+    text_field: str | int | None = None,
+    prompt_field: Fields = None,
     encoding: str | None = None,
     lines: bool = False,
     plain: bool = False,

@@ -27,7 +27,7 @@ def evaluate(
 ) -> "Evaluation":
     """`store` holds the documents' tokens end to end. `breakdown` counts their bytes and words, and their parts."""
     nats, tokens = 0.0, 0
-    for places, logprobs, _ in target_logprobs(model, store, sliding, progress):
+    for places, logprobs in target_logprobs(model, store, sliding, progress):
         nats -= float(logprobs.sum(dtype=np.float64))
         tokens += len(logprobs)
         breakdown.add(places, logprobs)
@@ -64,14 +64,8 @@ def target_logprobs(
     sliding: "SlidingWindow",
     progress: Reporter = quiet,
     every: int = 1,
-    judge: bool = False,
-) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
-    """For each window, or one in `every`, its targets' places in the store and their log-probabilities.
-
-    The third value says whether each was the likeliest token, which is found only to `judge` them.
-    For a window's tokens, `score_spans` gives the last `targets` of −cross_entropy(model(tokens[:-1]), tokens[1:]).
-    It takes many windows in a batch, and leaves out the logits that nobody asks for.
-    """
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each window, or one in `every`, yield its targets' indices in the store and their log-probabilities."""
 
     def chosen() -> Iterator[Window]:
         return islice(store_windows(store, sliding), 0, None, every)
@@ -85,13 +79,12 @@ def target_logprobs(
         sliding.window,
         lambda n: progress(Progress("Scoring", n, total)),
         batch_size=sliding.batch_size,
-        judge=judge,
     )
     for window, score in zip(chosen(), scores, strict=True):
         first = window.end - window.num_targets
         counted = np.flatnonzero(store.mask(first, window.num_targets))  # all of a text, but only the answers of a chat
         if len(counted):
-            yield first + counted, score.logprobs[counted], score.greedy
+            yield first + counted, score.logprobs[counted]
 
 
 def perplexity(

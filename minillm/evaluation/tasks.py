@@ -1,5 +1,6 @@
 """Continuations and multiple choice, by lm-evaluation-harness's rules, so that figures stand beside published ones."""
 
+import contextlib
 import math
 import os
 from collections import Counter, defaultdict
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_checkpoint
-from minillm.data.files import ReadOptions
+from minillm.data.files import Fields, ReadOptions
 from minillm.data.rows import Record, python_rows
 from minillm.data.splits import SCORED, Found, choose_row_split, find_few_shot_files, find_scored, split_of_row
 from minillm.errors import UsageError, check_range, refuse_a_table, require
+from minillm.evaluation.answers import Answer, answer_prompts
 from minillm.evaluation.benchmarks import (
     LAMBADA,
     OWN,
@@ -32,8 +34,10 @@ from minillm.evaluation.benchmarks import (
 from minillm.evaluation.breakdown import exp_per
 from minillm.evaluation.packing import Span
 from minillm.evaluation.spans import score_spans
+from minillm.generation.options import MAX_BEAMS
 from minillm.system.disk import Paths, as_paths
 from minillm.system.progress import Progress, Reporter, log, quiet, reporting
+from minillm.tokenization.symbols import nfc
 from minillm.tokenization.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
@@ -59,6 +63,7 @@ class ExampleScore:
     chosen: int | None = None  # None in a tie
     answer: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # of its row
+    prediction: str | None = None  # the decoded answer to a prompt
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class TaskResult:
     perplexity: float | None  # of the rows with a continuation, per example
     chance: float | None = None  # the accuracy of guessing among the choices
     files: dict[str, "TaskResult"] = field(default_factory=dict)  # if there are several
+    edit_distance: float | None = None  # of prompt-completion examples: the mean, in characters
+    token_error_rate: float | None = None  # their total edits divided by their total reference tokens
 
 
 Encode = Callable[[Tokenizer, str, str], tuple[list[int], Any]]  # a context and its continuation
@@ -94,6 +101,10 @@ def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[i
     return tokenizer.encode_prompt(before), after[1:] if is_started else after
 
 
+class TooLong(UsageError):
+    """An example cannot be scored within the context. In a task, it counts as wrong."""
+
+
 def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, encode: Encode) -> Span:
     room = checkpoint.model.config.context
     try:
@@ -103,9 +114,8 @@ def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, e
     has_an_end = encode is Tokenizer.encode_pair
     require(continuation or has_an_end, f"{place}: the continuation is empty, so there is nothing to score.")
     require(len(after), f"{place}: the continuation merges into the context's last token. Part them between words.")
-    require(
-        len(after) <= room, f"{place}: a continuation has {len(after):,} tokens, and the model's context is {room:,}."
-    )
+    if (len(before) * has_an_end or 1) + len(after) > room + 1:
+        raise TooLong(f"{place}: a continuation has {len(after):,} tokens, and the model's context is {room:,}.")
     return Span(np.array([*before, *after])[-room - 1 :], len(after))
 
 
@@ -151,18 +161,26 @@ class _Example(NamedTuple):
     encode: Encode = together
     shots: str = ""
 
-    def spans(self, checkpoint: Checkpoint) -> Iterator[Span]:
-        if question := self.question:
-            for context, ending in question.pairs:
-                yield _span(checkpoint, self.row.place, question.heading + self.shots + context, ending, self.encode)
+    @property
+    def prompt(self) -> str | None:
+        """The whole prompt of a prompt-completion example."""
+        is_pair = self.question and self.encode is Tokenizer.encode_pair
+        return self.shots + self.question.pairs[0][0] if is_pair and self.question else None
 
-    def judge(self, number: int, coming: Iterator[Score]) -> ExampleScore:
+    def spans(self, checkpoint: Checkpoint) -> list[Span]:
+        """Return the sequences to score. There are none if the row is not scored, or is too long."""
+        with contextlib.suppress(TooLong):
+            if question := self.question:
+                before = question.heading + self.shots
+                return [_span(checkpoint, self.row.place, before + x, y, self.encode) for x, y in question.pairs]
+        return []
+
+    def judge(self, number: int, scores: list[Score]) -> ExampleScore:
         row, question = self.row, self.question
         result = ExampleScore(number, f"{row.path}:{row.number}", row.fields.get("id"))
-        if not question:
-            return result
-        scores, answer = list(islice(coming, len(question.pairs))), question.answer
-        result = replace(result, logprobs=[score.logprob for score in scores], answer=answer)
+        if not (question and scores):
+            return replace(result, correct=False if question else None, answer=question and question.answer)
+        result = replace(result, logprobs=[score.logprob for score in scores], answer=(answer := question.answer))
         if answer is None:
             return replace(result, correct=scores[0].greedy)
         with np.errstate(divide="ignore"):  # a benchmark's choice may be empty
@@ -223,7 +241,8 @@ def _questions(
         if not layout:
             return _Example(row, pair(row, reading), Tokenizer.encode_pair)
         if layout is OWN:
-            return _Example(row, spaced(OWN.question(row), tokenizer.unspaced), apart)
+            question = OWN.question(row)
+            return _Example(row, question if tokenizer.separator else spaced(question, tokenizer.unspaced), apart)
         return _Example(row, layout.question(row))
 
     return lambda: map(example, rows())
@@ -255,32 +274,35 @@ def _shots(count: int, teachers: Iterable[_Example]) -> Callable[[_Example], _Ex
     return with_shots
 
 
-class _Tally:
-    """Sums alone, so that memory does not grow with the task."""
+class _Tally(Counter):
+    """Only sums are kept, so that memory does not grow with the task."""
 
-    def __init__(self) -> None:
-        self.count = self.right = self.with_choices = self.right_normalized = 0
-        self.nats = self.chance = 0.0
-
-    def add(self, result: ExampleScore) -> None:
-        self.count += 1
-        self.right += bool(result.correct)
-        if result.answer is None:
-            self.nats -= result.logprobs[0]
-        else:
-            self.with_choices += 1
-            self.right_normalized += bool(result.correct_normalized)
-            self.chance += 1 / len(result.logprobs)
+    def add(self, result: ExampleScore, answer: Answer | None) -> None:
+        sums: dict[str, Any] = {"count": 1, "right": bool(result.correct)}
+        if result.answer is not None:
+            sums |= {"with_choices": 1, "normalized": bool(result.correct_normalized)}
+            sums |= {"chance": 1 / (len(result.logprobs) or math.inf)}
+        elif result.logprobs:
+            sums |= {"continuations": 1, "nats": -result.logprobs[0]}
+        if answer:
+            sums |= {"answers": 1, "characters": answer.character_edits}
+            sums |= {"edits": answer.token_edits, "tokens": answer.reference_tokens}
+        self.update(sums)
 
     def result(self) -> TaskResult:
-        count, accuracy = self.count, self.right / self.count
+        def ratio(total: str, count: str) -> float | None:
+            return self[total] / self[count] if self[count] else None
+
+        count, accuracy = self["count"], self["right"] / self["count"]
         return TaskResult(
             examples=count,
             accuracy=accuracy,
             accuracy_stderr=math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else None,
-            accuracy_normalized=self.right_normalized / self.with_choices if self.with_choices else None,
-            perplexity=exp_per(self.nats, count - self.with_choices),
-            chance=self.chance / count if self.with_choices else None,
+            accuracy_normalized=ratio("normalized", "with_choices"),
+            perplexity=exp_per(self["nats"], self["continuations"]),
+            chance=ratio("chance", "count") if self["with_choices"] else None,
+            edit_distance=ratio("characters", "answers"),
+            token_error_rate=ratio("edits", "tokens"),
         )
 
 
@@ -291,9 +313,10 @@ def evaluate_task(
     limit: int | None = None,
     shots: int = 0,
     shots_from: Examples | None = None,
-    text_field: str | None = None,
-    prompt_field: str | None = None,
+    text_field: str | int | None = None,
+    prompt_field: Fields = None,
     encoding: str | None = None,
+    beams: int | None = None,
     on_example: Callable[[ExampleScore], object] | None = None,
     every_row: bool = False,
     progress: Reporter | bool = quiet,
@@ -301,11 +324,13 @@ def evaluate_task(
     """`data` is rows, or the files that hold them. `limit` scores only the first so many.
 
     Before each question stand `shots` solved ones: the first of its subject in `shots_from`, or in its own file.
-    `on_example` gets each row that is scored or, with `every_row`, each that came in.
+    Prompt-completion examples are grouped by prompt, and answered by greedy decoding or with `beams`.
+    `on_example` gets each row that is counted or, with `every_row`, every input row.
     """
     require_checkpoint(checkpoint)
     check_range("limit", limit, 1, 10**12)
     check_range("shots", shots, 0, 1000)
+    check_range("beams", beams, 1, MAX_BEAMS)
     require(shots or shots_from is None, "--shots-from needs --shots N: how many of its rows to show.")
     require(prompt_field or not text_field, "--text-field names the completion of a pair. Add --prompt-field.")
     reading = ReadOptions(text_field, prompt_field, encoding)
@@ -321,27 +346,48 @@ def evaluate_task(
             ]
             taught = [_shots(shots, chain(*(file() for file in teachers)))] * len(files)
 
-        def examples() -> Iterator[_Example]:
-            """Read anew for each pass."""
-            asked = 0
-            for file, with_shots in zip(files, taught, strict=True):
-                for example in map(with_shots, file()):
-                    yield example
-                    asked += bool(example.question)
-                    if asked == limit:
-                        return
+        def all_examples() -> Iterator[tuple[int, _Example]]:
+            """The files are read again for each pass. The number says which file an example is in."""
+            return ((n, x) for n, file in enumerate(files) for x in map(taught[n], file()))
 
-        scores = _scores(checkpoint, lambda: (span for x in examples() for span in x.spans(checkpoint)), report)
-        for number, example in enumerate(examples()):
-            result = example.judge(number, scores)
-            if example.question:
-                total.add(result)
-                by_file[str(example.row.path)].add(result)
-            else:
-                unscored += 1
-            if on_example and (example.question or every_row):
+        def examples() -> Iterator[tuple[_Example, tuple, bool]]:
+            """Yield each row with its file and prompt, and whether it counts. A repeated prompt does not."""
+            asked, seen = 0, set()
+            for number, example in all_examples():
+                key = number, example.prompt and nfc(example.prompt)
+                counts = bool(example.question) and (example.prompt is None or key not in seen)
+                if asked == limit and key not in seen:
+                    return
+                yield example, key, counts
+                asked += counts
+                seen.update([key] * (example.prompt is not None))
+
+        # This pass also finds any bad row before decoding begins.
+        prompts, too_long = {}, 0
+        for example, key, counts in examples():
+            too_long += not example.spans(checkpoint) and counts
+            if counts and example.prompt is not None:
+                prompts[key] = example.prompt, list[str]()
+        require(prompts or not beams, "--beams applies only to prompt-completion examples. Drop it.")
+        for number, example in all_examples() if prompts else ():
+            if example.question and (found := prompts.get((number, example.prompt and nfc(example.prompt)))):
+                found[1].append(example.question.pairs[0][1])
+        answers = dict(zip(prompts, answer_prompts(checkpoint, list(prompts.values()), beams, report), strict=True))
+
+        scores = _scores(checkpoint, lambda: (span for x, *_ in examples() for span in x.spans(checkpoint)), report)
+        for number, (example, key, counts) in enumerate(examples()):
+            result = example.judge(number, list(islice(scores, len(example.spans(checkpoint)))))
+            if answer := answers.get(key):
+                result = replace(result, correct=answer.correct, prediction=answer.prediction)
+            if counts:
+                total.add(result, answer)
+                by_file[str(example.row.path)].add(result, answer)
+            unscored += not example.question
+            if on_example and (counts or every_row):
                 on_example(replace(result, fields=dict(example.row.given())))
-        require(total.count, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
+        require(total, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
+        if too_long:
+            log.warning(f"{too_long:,} examples are too long for the model's context, and count as wrong.")
         if unscored:
             log.info(f"{unscored:,} rows are not scored, since they are shots, hold no text or are of another split.")
     return replace(total.result(), files={name: x.result() for name, x in by_file.items() if len(files) > 1})

@@ -34,9 +34,7 @@ def generate(
     """Continue each prompt `samples` times, by 100 tokens unless told otherwise. Without a seed, each call differs."""
     options = Options(**keywords)
     texts = begin_texts(checkpoint, as_strings(prompts), options, samples)  # this tokenizes the prompts
-    for batch in batches(checkpoint.model.config, texts, options, progress):
-        for _ in extend_texts(checkpoint, batch, options, pause_every=16 if options.stop else 1024):
-            pass
+    extend_all(checkpoint, texts, options, progress)
     report_speculation(texts)
     return [text.completion() for text in texts]
 
@@ -56,6 +54,11 @@ def pieces(checkpoint: Checkpoint, text: Text, options: Options) -> Iterator[str
             shown += len(piece)
             yield piece
     report_speculation([text])
+
+
+def extend_all(checkpoint: Checkpoint, texts: list[Text], options: Options, progress: Reporter | bool) -> None:
+    for batch in batches(checkpoint.model.config, texts, options, progress):
+        list(extend_texts(checkpoint, batch, options, pause_every=16 if options.stop else 1024))
 
 
 def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_every: int) -> Iterator[None]:
@@ -79,7 +82,10 @@ def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pa
 
 
 def check_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
-    if not (works := works_with_cache(model, max(text.length + text.max_new_tokens for text in texts), tree)):
+    length = max(
+        text.length + min(text.max_new_tokens, 384) for text in texts
+    )  # most answers are far below their limit
+    if not (works := works_with_cache(model, length, tree)):
         log.warning("This model gives different results with a KV cache, so each step reads the whole window.")
     return works
 

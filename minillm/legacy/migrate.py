@@ -18,7 +18,7 @@ def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> H
     if header["format"] < 5:
         _to_format_5(header)
     if header["format"] < 6:
-        _to_format_6(header)
+        _to_format_6(header, result)
     return header
 
 
@@ -85,10 +85,15 @@ def _to_format_5(header: Header) -> None:
         training |= {"older_batches": True, "program": None, "probe": training.pop("behaviour")}
 
 
-def _to_format_6(header: Header) -> None:
-    header["fingerprint"] = None
+def _to_format_6(header: Header, result: dict[str, Any]) -> None:
+    header |= {
+        "fingerprint": None,
+        "separator": False,
+        "examples": header["samples"] or result.get("val_exact") is not None,
+    }
     if not (training := header["training"]):
         return
+    training |= {"first_format": 4 if training.pop("older_batches") else 5, "best_exact": None}
     program = training["program"] or {"versions": {"minillm": "0.2.0 or earlier"}}
     # Format 5 recorded its library versions only for unedited code. Its traced step is the same as format 6's.
     versions = dict(re.findall(r"(jax|flax|optax|Python) (3\.\d+|[^,]+)", program.pop("release", None) or ""))

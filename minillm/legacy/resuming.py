@@ -1,8 +1,10 @@
 """Detecting that an unfinished run of an earlier release would now be trained on different data."""
 
 from pathlib import Path
+from typing import Any
 
 from minillm.data.batches import Batches
+from minillm.data.corpus import CorpusStats
 from minillm.errors import UsageError
 from minillm.legacy.migrate import Header
 
@@ -22,3 +24,10 @@ def require_same_targets(run: Path, header: Header, batches: Batches) -> None:
         targets = sum(int(batches.at(step)[1].sum()) for step in range(header["step"]))
         if targets != header["tokens_trained"]:
             raise DataChangedError(run)
+
+
+def older_defaults(asked: Any, stats: CorpusStats) -> dict[str, Any]:
+    """Return the defaults that depended on the data in format 5."""
+    return (
+        {"tokenizer": "bytes"} if stats.are_short and not (asked.init or str(asked.preset).startswith("gpt2")) else {}
+    )

@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints is best: of those that still open, the one with the lowest validation loss."""
+"""Choosing a run's best checkpoint among those that still load: by exact match if it is used, and then by loss."""
 
 import contextlib
 import math
@@ -11,20 +11,23 @@ from minillm.system.progress import log
 
 
 class Best(NamedTuple):
-    """Both are None until a run's first validation."""
+    """`step` and `loss` are None until a run's first validation."""
 
     step: int | None = None
     loss: float | None = None
+    exact: float | None = None  # None unless the run ranks its checkpoints by exact match
 
-    def after(self, step: int, loss: float) -> "Best":
-        return Best(step, loss) if self.loss is None or loss < self.loss else self
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better."""
+        return -(self.exact or 0), math.inf if self.loss is None else self.loss
 
 
 def recorded_in(checkpoint: Path) -> Best:
     """Each checkpoint names the best up to itself."""
     with contextlib.suppress(runs.DamagedError):
         if training := runs.read_header(checkpoint)["training"]:
-            return Best(training["best_step"], training["best_loss"])
+            return Best(training["best_step"], training["best_loss"], training["best_exact"])
     return Best()
 
 
@@ -35,9 +38,11 @@ def surviving(checkpoint: Path, step: int, weights: bool = True, announce: bool 
     if runs.opens(named, weights):
         return best
     rows = runs.read_metrics(run) if (run / runs.METRICS).is_file() else []
-    losses = {row["step"]: row["val_loss"] for row in rows if "val_loss" in row}
-    ranked = sorted((x for x in runs.saved_steps(run) if x <= step), key=lambda x: losses.get(x, math.inf))
-    found = next((Best(x, losses.get(x)) for x in ranked if runs.opens(runs.step_folder(run, x), weights)), Best())
+    known = {
+        x["step"]: Best(x["step"], x.get("val_loss"), None if best.exact is None else x.get("val_exact")) for x in rows
+    }
+    ranked = sorted((known.get(x, Best(x)) for x in runs.saved_steps(run) if x <= step), key=lambda x: x.rank)
+    found = next((x for x in ranked if runs.opens(runs.step_folder(run, x.step or 0), weights)), Best())
     if announce and found.step:
         log.warning(f"{named} is damaged or missing. The best that survives is step {found.step}.")
     return found
@@ -52,8 +57,8 @@ def best_checkpoint(run: Path, weights: bool = True) -> Path:
         latest = runs.step_folder(part, step := runs.saved_steps(part)[0])
         best = surviving(latest, step, weights)
         if best.step:
-            found[runs.step_folder(part, best.step)] = math.inf if best.loss is None else best.loss
+            found[runs.step_folder(part, best.step)] = best.rank
         elif runs.opens(latest, weights):  # before the first validation, the latest stands in
-            found[latest] = math.inf
+            found[latest] = best.rank
     require(found, f"{run} holds only damaged checkpoints. Restore one, or train again.")
     return min(found, key=found.__getitem__)

@@ -71,7 +71,10 @@ def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = Fals
 def load_tokenizer(source: Place) -> Tokenizer:
     """`bytes`, `gpt2`, a tokenizer.json, or a model's."""
     name = os.fspath(source)
-    require(not name.startswith("bpe:"), f"{name} is learned in training. Give the folder of such a run instead.")
+    require(
+        not re.fullmatch("bpe:.*|symbols", name),
+        f"{name} is learned in training. Give the folder of such a run instead.",
+    )
     if tokenizer := Tokenizer.named(name):
         return tokenizer
     if folder := locate(source, weights=False):

@@ -18,7 +18,7 @@ from minillm.model import GPT, ModelConfig
 from minillm.storage import runs
 from minillm.system import disk
 from minillm.tokenization.foreign import ForeignTokenizer
-from minillm.tokenization.tokenizer import Tokenizer
+from minillm.tokenization.tokenizer import TRAITS, Tokenizer
 
 
 def class_name(model_class: type[GPT]) -> str | None:
@@ -49,8 +49,7 @@ def write_checkpoint(
         "tokenizer": getattr(tokenizer, "settings", None),
         "token_roles": tokenizer.roles,
         "chat_template": tokenizer.chat_template,
-        "samples": tokenizer.samples,
-        "unspaced": tokenizer.unspaced,
+        **tokenizer.traits,
         "training": training,
     }
     with disk.new_folder(path) as folder:
@@ -96,7 +95,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     stored = json.loads(runs.verified(path / (runs.TOKENIZER if settings else runs.VOCABULARY)).read_bytes())
     tokenizer = ForeignTokenizer(stored, **settings) if settings else Tokenizer.from_vocabulary(stored)
     tokenizer.roles, tokenizer.chat_template = header["token_roles"], header["chat_template"]
-    tokenizer.samples, tokenizer.unspaced = header["samples"], header["unspaced"]
+    vars(tokenizer).update({name: header[name] for name in TRAITS})
     return tokenizer
 
 

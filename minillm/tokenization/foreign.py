@@ -9,9 +9,10 @@ import numpy as np
 import tokenizers
 
 from minillm.errors import UsageError, require
-from minillm.tokenization.tokenizer import END_OF_TEXT, Tokenizer, unspell, word_ends
+from minillm.tokenization.tokenizer import END_OF_TEXT, Tokenizer, recover_merges, spell, unspell, word_ends
 
 Definition = dict[str, Any]  # the content of a tokenizer.json
+SPECIAL_TOKEN = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
 _NO_PREFIX = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
 
 
@@ -119,3 +120,30 @@ def _encode(library: tokenizers.Tokenizer, text: str) -> list[int]:
             _encode(library, character)
         lacking = f"U+{ord(text[0]):04X}"
         raise UsageError(f"This model's tokenizer cannot spell {lacking}. Remove it from the text.") from None
+
+
+def byte_level_bpe(vocabulary: dict[str, int], merges: list[str]) -> Definition:
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    added = (
+        [{"id": vocabulary[END_OF_TEXT], "content": END_OF_TEXT, **SPECIAL_TOKEN}] if END_OF_TEXT in vocabulary else []
+    )
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return {"version": "1.0", "added_tokens": added, "pre_tokenizer": step, "decoder": dict(step), "model": model}
+
+
+def definition_of(tokenizer: Tokenizer) -> Definition:
+    if isinstance(tokenizer, ForeignTokenizer):
+        return tokenizer.definition
+    merges = [f"{spell(left)} {spell(right)}" for left, right in recover_merges(tokenizer)]
+    return byte_level_bpe(tokenizer.vocabulary, merges)
+
+
+def with_words(tokenizer: Tokenizer, pattern: str) -> Tokenizer:
+    """Return a tokenizer with the same merges, which splits text into words by another pattern than GPT-2's."""
+    return ForeignTokenizer(with_pattern(definition_of(tokenizer), pattern), tokenizer.start, tokenizer.ends, False)
+
+
+def with_pattern(definition: Definition, pattern: str) -> Definition:
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
+    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}

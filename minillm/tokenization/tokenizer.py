@@ -16,6 +16,7 @@ from minillm.errors import require
 from minillm.system.hub import fetch
 
 END_OF_TEXT = "<|endoftext|>"
+TRAITS = "samples", "unspaced", "separator", "examples"
 BYTES = [bytes([byte]) for byte in range(256)]
 # GPT-2 first cuts text into words, numbers, punctuation and white space. No token crosses these cuts.
 WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
@@ -51,9 +52,11 @@ class Tokenizer:
     roles: Mapping[str, str] = {}  # such as {"pad_token": "<pad>"}
     chat_template: str | None = None
     unknown: int | None = None  # the token for what it cannot spell; with all 256 bytes, there is no such thing
-    # A model remembers these of its training text.
-    samples = False  # it was rows or lines, so a prompt begins a document, and a document's end is scored
-    unspaced = ""  # characters that never had a space after them
+    # These describe a model's training data. TRAITS lists them.
+    samples = False  # it was trained from scratch on rows or lines, so prompts get a start token and ends are scored
+    unspaced = ""  # the characters that were never followed by a space
+    separator = False  # the end-of-text token is appended to each prompt, to mark where the answer begins
+    examples = False  # it was last trained on rows, lines or prompts, so generation runs until the end token
 
     def __init__(self, pieces: Iterable[bytes]):
         self.pieces = tuple(pieces)
@@ -98,6 +101,10 @@ class Tokenizer:
         return self.adds_start or self.samples
 
     @property
+    def traits(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in TRAITS}
+
+    @property
     def vocabulary(self) -> dict[str, int]:
         return {spell(piece): token for token, piece in enumerate(self.pieces)}
 
@@ -136,7 +143,9 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         tokens = self.encode(text)
-        return tokens if self.has_start(tokens) or (tokens and not self.starts_prompts) else [self.start, *tokens]
+        if not self.has_start(tokens) and (self.starts_prompts or not tokens):
+            tokens = [self.start, *tokens]
+        return tokens + [self.end_of_text] * self.separator
 
     def has_start(self, tokens: Any) -> bool:
         """Whether a text begins with the start token. That token then replaces the one that would be added."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # importing these at run time would slow down `minillm --help
     from minillm.data.corpus import Corpus
 
 _COUNT, _BATCH, _FRACTION, _FACTOR = (1, 10**9), (1, 2**16), (0.0, 1.0), (0.0, 100.0)
-_PRESETS = "micro", "tiny", "small", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
+_PRESETS = "micro", "tiny", "small", "seq2seq", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
 
 
 def setting(explanation: str, default: Any, limits: tuple | None = None, choices: tuple | None = None) -> Any:
@@ -37,21 +37,28 @@ class TrainConfig:
     weights: Sequence[float] | None = unset("the sampling weight of each --data (default: proportional to size)")
     val_data: "Paths | Corpus | None" = unset("validation data (default: a tenth of each --data is held out)")
     hold_out: int | None = unset("the maximum size of the held-out text, in characters (default: 1000000)", (1, 10**12))
-    text_field: str | None = unset("the field that holds each example's text or completion (default: text)")
-    prompt_field: str | None = unset("the field that holds each prompt, which is left out of the loss (default: none)")
+    text_field: str | int | None = unset(
+        "the name or column number of each example's text or completion (default: text)"
+    )
+    prompt_field: str | int | Sequence[str | int] | None = unset(
+        "the names or column numbers of the prompt, which are joined by tabs (default: none)"
+    )
     lines: bool = setting("treat each line of a text file as one example, such as a name", False)
     encoding: str | None = unset("the encoding of files that have no byte-order mark (default: utf-8)")
     out: Place | None = unset("the run folder (default: a new or matching folder under checkpoints/)")
     minutes: float | None = unset(
         "a time budget, from which every unset hyperparameter is chosen (default: none)", (0.1, 1e6)
     )
-    preset: str | None = unset("a named set of hyperparameters (default: tiny)", choices=_PRESETS)
+    preset: str | None = unset(
+        "a named set of hyperparameters (default: tiny, or seq2seq for short prompt-completion examples)",
+        choices=_PRESETS,
+    )
     init: "Place | Checkpoint | None" = unset(
         "fine-tune this run, checkpoint, Hugging Face folder or hub model (default: train from scratch)"
     )
     allow_changed_code: bool = setting("resume a run, or load --init, even if the code has changed", False)
     tokenizer: Place | None = unset(
-        "bytes, gpt2, bpe:SIZE to train one, a tokenizer.json, or a MODEL (default: the preset's)"
+        "symbols, bytes, gpt2, bpe:SIZE, a tokenizer.json or a MODEL (default: symbols if short, else the preset's)"
     )
     block: str | None = unset(
         "the architecture; llama has RMSNorm, SwiGLU and no biases (default: gpt2)", choices=BLOCKS
@@ -132,6 +139,8 @@ class TrainConfig:
             given = getattr(self, name)
             if isinstance(given, Iterable | os.PathLike):
                 object.__setattr__(self, name, _as_paths(name, given))
+        if isinstance(self.prompt_field, list):
+            object.__setattr__(self, "prompt_field", tuple(self.prompt_field))
         if self.weights is not None:
             object.__setattr__(self, "weights", _as_weights(self.weights, self.data))
         for each in fields(self):
@@ -208,7 +217,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 def vocab_size(tokenizer: object) -> int | None:
     """None for a tokenizer that only its files can tell about."""
     if not re.match(r"bpe(\d*$|[: =-])", str(tokenizer)) or os.path.exists(str(tokenizer)):
-        return {"bytes": 257, "gpt2": 50257}.get(str(tokenizer))
+        return {"bytes": 257, "symbols": 257, "gpt2": 50257}.get(str(tokenizer))
     size = int(found[1]) if (found := re.fullmatch(r"bpe:(\d{1,9})", str(tokenizer))) else 0
     require(257 <= size <= 2**20, f"--tokenizer bpe:SIZE takes a size from 257 to 1048576, not {tokenizer!r}.")
     return size

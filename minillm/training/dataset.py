@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from minillm.checkpoint import Checkpoint
-from minillm.convert.huggingface_tokenizer import with_words
 from minillm.core.parameters import Params
 from minillm.core.train import Batch
 from minillm.data.batches import Batches
@@ -18,14 +17,17 @@ from minillm.model import ModelConfig
 from minillm.system import devices
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import with_template
+from minillm.tokenization.foreign import with_words
+from minillm.tokenization.symbols import train_symbols
 from minillm.tokenization.tokenizer import WORDS, WORDS_WITH_MARKS, Tokenizer, has_marks, train_bpe
 from minillm.training.config import vocab_size
+from minillm.training.data_defaults import DataKind
 from minillm.training.validation_split import TrainValSplit
 
 LONG_CONTEXT = 1024  # a Llama with more is tuned on sequences of SHORT_CONTEXT, to fit a laptop
 SHORT_CONTEXT = 128
 MOST_FITTED = 4096  # the longest context that a new model gets unasked, for its longest pair
-LONGEST_SAMPLE = 256  # and for its longest short sample
+LONGEST_SAMPLE = 512  # and for its longest short sample
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Data:
     val_store: TokenStore
     sliding: SlidingWindow  # of validation
     init: Params  # --init's weights, until the devices have them
+    first_format: int = 6  # the checkpoint format in which the run began
+    by_exact_match: bool = False  # the best checkpoint is chosen by exact match, and not by loss
 
     def batch(self, step: int) -> Batch:
         """A function of the seed and the step alone, so resuming needs no state. The first step is 1."""
@@ -50,10 +54,16 @@ def make_tokenizer(name: object, text: Corpus, base: Checkpoint | None, given: T
     if base:
         tokenizer = copy.copy(base.tokenizer)
     else:
+        if name == "symbols":
+            given = train_symbols((piece.document.prompt or "", piece.text) for piece in text.pieces())
         tokenizer = copy.copy(given or Tokenizer.named(str(name)) or _learn_bpe(text, vocab_size(name) or 0))
-        tokenizer.samples, tokenizer.unspaced = text.stats.are_samples, ""
+        tokenizer.samples, tokenizer.separator = (
+            text.stats.are_samples,
+            text.stats.are_pairs and len(text.stats.prompt_ends) > 1,
+        )
         if not text.stats.chats:
             tokenizer.chat_template = None
+    tokenizer.examples = text.stats.are_samples or text.stats.has_loss_mask
     return with_template(tokenizer) if text.stats.chats else tokenizer
 
 
@@ -66,7 +76,7 @@ def _learn_bpe(text: Corpus, size: int) -> Tokenizer:
     return tokenizer if pattern == WORDS else with_words(tokenizer, pattern)
 
 
-def unspaced(store: TokenStore, is_tuned: bool) -> str:
+def unspaced(store: TokenStore, kind: DataKind, is_tuned: bool) -> str:
     """The characters that are always followed directly by more text. `task` puts no space after those.
 
     Of pairs, only the place where prompt and completion meet counts. Prose has spaces, so none of its characters do.
@@ -76,15 +86,15 @@ def unspaced(store: TokenStore, is_tuned: bool) -> str:
         bodies = store.extents[:: max(1, len(store.extents) // 2000), 1]
         joins = {(decode(row[:4])[-1], decode(row[4:])[0]) for row in store.tokens(bodies - 4, 8)}
     elif is_tuned or store.template:
-        return store.tokenizer.unspaced
+        return store.tokenizer.unspaced * is_tuned
     else:
         text = decode(store.span(0, min(len(store), 2**17)))
-        joins = set(pairwise(text)) if store.has_short_samples or " " not in text else set()
+        joins = set(pairwise(text)) if kind.has_whole_lines or " " not in text else set()
     return "".join(sorted({a for a, b in joins if not b.isspace()} - {a for a, b in joins if b == " "}))
 
 
 def choose_context(
-    given: int | None, model: ModelConfig, is_tuned: bool, store: TokenStore, val_store: TokenStore, name: str
+    given: int | None, model: ModelConfig, is_tuned: bool, store: TokenStore, val_store: TokenStore, whole_lines: bool
 ) -> tuple[int, int]:
     """The length of a training sequence, and of a window in validation. Unasked, no pair or chat is cut."""
     is_long_llama = is_tuned and model.block == "llama" and model.context > LONG_CONTEXT
@@ -107,13 +117,8 @@ def choose_context(
                 f"{count:,} of {len(store.lengths):,} {kind} exceed the context of {context}. They lose the beginning "
                 f"of the prompt, and then the end of the answer. --context {fitting} fits them all."
             )
-    elif store.has_short_samples and not (given or is_tuned):
+    elif whole_lines and not (given or is_tuned):
         context = max(context, min(LONGEST_SAMPLE, 8 * math.ceil(store.lengths.max() / 8)))
-    require(
-        store.has_loss_mask or len(store) > context,
-        f"Too little text: {name} has {len(store) - 1} tokens, fewer than the context of {context}. "
-        "Give more text, or lower --context.",
-    )
     window = model.context if is_tuned and not is_short else context
     if is_tuned and window != model.context:
         log.info(f"Validation has a window of {window:,} tokens, where `eval` would use {model.context:,}.")

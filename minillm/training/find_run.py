@@ -33,6 +33,11 @@ class Saved(NamedTuple):
     training: dict[str, Any]
     settings: Settings
 
+    @property
+    def first_format(self) -> int:
+        """The format in which the run began. It keeps the defaults, split and batches of that release."""
+        return self.training["first_format"]
+
     @classmethod
     def read(cls, folder: Path) -> "Saved":
         header = runs.read_header(folder)

@@ -14,6 +14,7 @@ import numpy as np
 from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
 from minillm.core.parameters import Params, params_of
 from minillm.data.batches import Batches
+from minillm.data.example_batches import ExampleBatches
 from minillm.data.hold_out import HOLD_OUT
 from minillm.data.store import TokenStore
 from minillm.errors import UsageError, flag, require
@@ -21,6 +22,8 @@ from minillm.evaluation.parameter_count import count_parameters
 from minillm.evaluation.perplexity import SlidingWindow
 from minillm.experiments.fingerprint import digest
 from minillm.experiments.model_class import abstract_model, require_model_class, without_heads
+from minillm.legacy.batches import older_batches
+from minillm.legacy.resuming import older_defaults
 from minillm.model import ModelConfig
 from minillm.storage import loading, native, runs
 from minillm.system import hardware
@@ -29,6 +32,7 @@ from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training import find_run, minutes
 from minillm.training.compiled_step import CompiledStep, require_room
 from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags, vocab_size
+from minillm.training.data_defaults import DataKind, data_defaults
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
 from minillm.training.find_run import Saved, Settings
 from minillm.training.plan import OwnCode, Plan
@@ -48,24 +52,24 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     base, given_tokenizer, texts = _load_base(asked, own), _load_tokenizer(asked.tokenizer), Texts(asked)
     init, stats = base and _hash(params_of(base.model)), texts.text.stats
     is_base_lost = asked.init and not base  # then the run in --out has everything that is needed to resume it
-    context_fits_data = not asked.context and bool(
-        asked.init or stats.has_loss_mask or stats.are_samples and stats.are_short
-    )
-    defaults: Settings = {"hold_out": minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out}
-    if stats.are_short and not (asked.init or str(asked.preset).startswith("gpt2")):
-        defaults["tokenizer"] = "bytes"  # so that no prompt ends inside a token
-    new_split = functools.cache(lambda: texts.split(defaults["hold_out"], base, asked.drafts_only))
+    kind = DataKind.of(texts.text)
+    hold_out = minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out
+    context_fits_data = not asked.context and bool(asked.init or stats.has_loss_mask or kind.has_whole_lines)
+    defaults = data_defaults(asked, kind, base.model.config.context if base else None)
+    new_split = functools.cache(lambda: texts.split(hold_out, base, asked.drafts_only))
 
     def split_for(saved: Saved | None) -> TrainValSplit:
         """A stored run keeps the validation split that it began with."""
         if saved and (tail := saved.training["tail"]):
-            most = defaults["hold_out"] or HOLD_OUT
+            most = hold_out or HOLD_OUT
             return texts.with_a_tail(min(most, tail) if asked.init else most)
         return texts.split_as(saved.folder) if saved and is_base_lost else new_split()
 
     def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
         """A given setting overrides a chosen one, which overrides the preset. The context and steps may remain None."""
-        config, lost = with_defaults(fill(asked, defaults | chosen)), saved if is_base_lost else None
+        usual = older_defaults(asked, stats) if saved and saved.first_format < 6 else defaults
+        config = with_defaults(fill(asked, {"hold_out": hold_out} | usual | chosen))
+        lost = saved if is_base_lost else None
         model = model_config(config, native.config_of(lost.header) if lost else base.model.config if base else None)
         model = replace(model, dtype=config.dtype or hardware.fastest_dtype(model.width))
         identifying = {name: getattr(config, name, None) for name in IDENTIFYING} | dict(
@@ -91,9 +95,10 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     saved, plan = find_run.find(asked.out, texts.name, resolve_as)
     split = split_for(saved)
     if plan is None:
-        chosen: Settings = {}
+        # Regularization depends on the number of steps, so it is stored for when the run is made longer.
+        chosen = {x: defaults[x] for x in defaults.keys() & {"dropout", "weight_decay"} if getattr(asked, x) is None}
         if asked.minutes:
-            rule = minutes.choose(asked, split.train, base.model.config if base else None, given_tokenizer, deadline)
+            rule = minutes.choose(asked, kind, base.model.config if base else None, given_tokenizer, deadline)
             chosen = {name: x for name, x in resolve(rule).config.given().items() if getattr(asked, name) is None}
             if "context" not in rule:  # the preset's context may still grow to fit the data
                 chosen.pop("context", None)
@@ -108,23 +113,30 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         if saved
         else make_tokenizer(plan.tokenizer, split.train, base, given_tokenizer)
     )
-    is_older = bool(saved and saved.training["older_batches"])  # such a run keeps its original tokens and padding
-    store, val_store = (TokenStore.cached(text, tokenizer, progress, is_older) for text in (split.train, split.val))
+    first_format = saved.first_format if saved else runs.FORMAT
+    whole_lines = kind.has_whole_lines and first_format > 5
+    store = TokenStore.cached(split.train, tokenizer, progress, whole_lines, first_format < 5)
+    val_store = TokenStore.cached(split.val, tokenizer, progress, False, first_format < 5)
     if not saved:
-        tokenizer.unspaced = unspaced(store, is_tuned=bool(asked.init))
+        tokenizer.unspaced = unspaced(store, kind, is_tuned=bool(asked.init))
     context, window = choose_context(
-        plan.identifying["context"], plan.model, bool(asked.init), store, val_store, split.train.name
+        plan.identifying["context"], plan.model, bool(asked.init), store, val_store, whole_lines
     )
     model = plan.model if asked.init else replace(plan.model, vocab_size=tokenizer.vocab_size, context=context)
     # Fine-tuning a model on its own training text must not repeat the same batches, so the order depends on `init`.
     order = saved.training["order"] if saved else asked.seed ^ int((init or "0")[:8], 16)
     identifying = plan.identifying | _data_settings(asked, split)
-    least_time = 32 if is_older else min(32, int(store.lengths.max()))
-    batches = Batches(store, context, plan.batch_size, order, identifying["weights"], least_time)
-    data = Data(batches, split, val_store, SlidingWindow.choose(model, window), _usable_params(base, model, own))
+    batch_class = ExampleBatches if whole_lines or stats.has_loss_mask else Batches
+    batch_class = older_batches(store, split.train.stats) if first_format < 6 else batch_class
+    batches = batch_class(store, context, plan.batch_size, order, identifying["weights"], split.train.name)
+    batches.check_size()
+    sliding, by_exact_match = SlidingWindow.choose(model, window), kind.has_short_pairs and first_format > 5
+    data = Data(batches, split, val_store, sliding, _usable_params(base, model, own), first_format, by_exact_match)
     measured: Settings = {"context": context, "dtype": model.dtype}
     chosen = plan.chosen | {name: value for name, value in measured.items() if getattr(asked, name) is None}
     plan = replace(plan, config=replace(plan.config, **measured), model=model)
+    if whole_lines:
+        plan = replace(plan, mean_targets=cast(ExampleBatches, batches).mean_targets)
 
     # 4. Build the training step, and choose the number of steps.
     step_fn = CompiledStep(plan)
@@ -205,7 +217,9 @@ def _load_tokenizer(name: Any) -> Tokenizer | None:
     try:
         return None if name is None or vocab_size(name) else loading.load_tokenizer(name)
     except UsageError as error:
-        raise UsageError(f"--tokenizer takes bytes, gpt2, bpe:SIZE, a tokenizer.json or a model. {error}") from None
+        raise UsageError(
+            f"--tokenizer takes symbols, bytes, gpt2, bpe:SIZE, a tokenizer.json or a model. {error}"
+        ) from None
 
 
 def _hash(params: Params) -> str:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from minillm.core.train import dropout_rng
-from minillm.data.corpus import Corpus, CorpusStats
 from minillm.experiments.model_outputs import record_outputs
 from minillm.model import ModelConfig
 from minillm.system import devices, hardware
@@ -21,16 +20,17 @@ from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training.code_record import check_model
 from minillm.training.compiled_step import CompiledStep
 from minillm.training.config import TrainConfig, vocab_size
-from minillm.training.dataset import Data
-from minillm.training.presets import DRAFTING, PRESETS, TUNING_EPOCHS
+from minillm.training.data_defaults import DataKind, regularization
+from minillm.training.dataset import LONGEST_SAMPLE, Data
+from minillm.training.presets import DRAFTING, QUICK_EMBEDDING, TUNING_EPOCHS
 
 EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
 MOST_EPOCHS = 20  # past these, more steps only memorise
-FEWEST_FOR_A_RULE = 2000  # steps, since a model may find the rule behind its pairs long after it has memorised them
+# A model may find the rule behind short prompt-completion examples long after it has memorized them.
+PAIR_EPOCHS, FEWEST_FOR_A_RULE = 200, 2000  # the most epochs, and the fewest steps
+PAIR_SHAPES, PAIR_STEPS = [(3, 64), (4, 96), (4, 128), (6, 192), (6, 256)], 8000  # a shape needs this many steps
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
-# Freed from the LM head, the embedding can begin larger and learn faster. Positions that are added to it would drown.
-QUICK_EMBEDDING = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
@@ -70,14 +70,32 @@ def _for_passes(epochs: float, given: TrainConfig) -> dict[str, Any]:
     return settings | QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else settings
 
 
-def rule_for_short_documents(work: float, stats: CorpusStats, given: TrainConfig) -> dict[str, Any]:
-    """A small language has few words and exact rules. Many small heads and many gentle steps find those."""
-    scale = _scale(work, stats.characters) / 4
+def rule_for_pairs(work: float, kind: DataKind, given: TrainConfig) -> dict[str, Any]:
+    """Scale the seq2seq preset to the largest shape that still gets enough steps."""
+    batch_size = given.batch_size or _power_of_two(kind.stats.count / 32, 64, 64 if work < 1e15 else 512)
+
+    def steps(layers: int, width: int) -> float:
+        length = round(kind.length) + 2
+        return work / work_of_a_step(given.layers or layers, given.width or width, 400, length, batch_size)
+
+    layers, width = [PAIR_SHAPES[0], *(shape for shape in PAIR_SHAPES if steps(*shape) >= PAIR_STEPS)][-1]
+    epochs = given.epochs or (given.steps or steps(layers, width)) * batch_size / kind.stats.count
+    return {
+        "layers": given.layers or layers,
+        **_fitting_heads(width, given, size=16),
+        "batch_size": batch_size,
+        "learning_rate": float(f"{0.01 * (64 / (given.width or width)) ** 0.5:.2g}"),
+        **regularization(epochs),
+    }
+
+
+def rule_for_lines(work: float, kind: DataKind, given: TrainConfig) -> dict[str, Any]:
+    """A small language has few words and exact rules, which suit many small heads and many small steps."""
+    scale = _scale(work, kind.stats.characters) / 4
     layers, width = _shape(scale, given, SHAPES[1:])
-    length = stats.characters / sum(stats.documents.values()) + 1 if stats.has_loss_mask else given.context or 64
+    length = min(kind.length + 1, LONGEST_SAMPLE)
     batch_size = given.batch_size or _power_of_two(1400 * max(1, scale) ** 0.33 / length, 8, 4096)
-    tokens = work / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size * length
-    epochs = 0 if stats.has_loss_mask else tokens / stats.characters  # pairs may have a rule, which takes many passes
+    epochs = work / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size / kind.stats.count
     return {
         "layers": layers,
         **_fitting_heads(width, given, size=16),
@@ -129,7 +147,7 @@ def hold_out(request: TrainConfig) -> int | None:
 
 
 def choose(
-    request: TrainConfig, text: Corpus, base: ModelConfig | None, tokenizer: Tokenizer | None, deadline: float
+    request: TrainConfig, kind: DataKind, base: ModelConfig | None, tokenizer: Tokenizer | None, deadline: float
 ) -> dict[str, Any]:
     """All but the steps, which are counted once real ones have been timed."""
     work = _work_per_second() * max(3, _left(deadline) - 15)
@@ -143,17 +161,18 @@ def choose(
         chosen |= {"val_tokens": 2**9 if base.width >= 512 and work < 1e15 else 2**12}
     elif request.preset:
         chosen = {}
-    elif text.stats.are_short:
-        chosen = rule_for_short_documents(work, text.stats, request)
+    elif kind.has_short_pairs:
+        chosen = rule_for_pairs(work, kind, request)
+    elif kind.is_short or kind.has_whole_lines:
+        chosen = rule_for_lines(work, kind, request)
     else:
         chosen = rule(
-            work, text.stats.characters, request, tokenizer.vocab_size if tokenizer else vocab_size(request.tokenizer)
+            work, kind.stats.characters, request, tokenizer.vocab_size if tokenizer else vocab_size(request.tokenizer)
         )
-    if text.stats.has_loss_mask:  # the context will fit the longest
+    if kind.stats.has_loss_mask or kind.has_whole_lines:  # the context will fit the longest example
         chosen.pop("context", None)
-    unit = jax.device_count() * (request.accumulate or 1)
-    batch_size = chosen.get("batch_size") or PRESETS[str(request.preset)].batch_size
-    chosen["batch_size"] = math.ceil((batch_size or 1) / unit) * unit
+    if base and kind.has_whole_lines:  # a batch of lines needs more sequences, which `data_defaults` chooses
+        del chosen["batch_size"]
     return chosen
 
 
@@ -174,16 +193,19 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
         jax.block_until_ready(work())
         return devices.from_first_host(time.perf_counter() - step_fn.compile_seconds - began)
 
-    lengths, times = [data.batches.at(step)[1].shape[1] for step in range(32)], list[float]()
-    for length in dict.fromkeys(lengths):  # all are compiled now, so that none is once the steps have been counted
+    def validate() -> object:
+        return step_fn.objective.validate(state, data), step_fn.objective.exact_matches(state, data)
+
+    lengths, times = data.batches.lengths, list[float]()
+    for length in lengths:  # all are compiled now, so that none is once the steps have been counted
         step_fn.begin_compiling(length, step_fn.counts(length)[0])
     step_fn.flops(lengths[0])  # this, the state and the first validation are made while the compiler works
     state = step_fn.make_state(data.init)
-    first_validation = seconds(lambda: step_fn.objective.validate(state, data))
+    first_validation = seconds(validate)
     record = partial(record_outputs, tokenizer=data.batches.store.tokenizer)  # as each checkpoint will
     record(step_fn.objective.trained_model(state))
     check_model(plan, step_fn)
-    for length in dict.fromkeys(lengths):
+    for length in lengths:
         step_fn.compile(length)
 
     def take_a_step() -> object:
@@ -192,7 +214,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
         return metrics
 
     seconds(take_a_step)  # the first is slower
-    one_validation = seconds(lambda: step_fn.objective.validate(state, data))
+    one_validation = seconds(validate)
     one_record = seconds(lambda: record(step_fn.objective.trained_model(state)))
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
         times.append(seconds(take_a_step))
@@ -205,10 +227,9 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
     fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
-    epochs = TUNING_EPOCHS if plan.config.init else MOST_EPOCHS
-    enough = max(10, epochs * data.batches.per_epoch // data.batches.size)
-    if data.val_store.has_pairs and data.split.train.stats.are_short and not plan.config.init:
-        enough = max(enough, FEWEST_FOR_A_RULE)
+    enough = max(10, (TUNING_EPOCHS if plan.init else MOST_EPOCHS) * data.batches.per_epoch // data.batches.size)
+    if data.by_exact_match and not plan.init:
+        enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, FEWEST_FOR_A_RULE)
     if enough < fitting:
         log.info("This run ends early: it would overfit with more passes over the text. More text would help.")
     return max(min(max(10, fitting), enough), plan.pause_at or 0)

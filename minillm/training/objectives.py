@@ -17,8 +17,8 @@ from minillm.core.layers import Activations
 from minillm.core.loss import cross_entropy
 from minillm.core.parameters import Params
 from minillm.core.train import Batch, Metrics, TrainState, next_token_loss
-from minillm.data.store import TokenStore
 from minillm.errors import NotFinite, require
+from minillm.evaluation.answers import exact_match
 from minillm.evaluation.breakdown import Breakdown
 from minillm.evaluation.noise import stderr_of_ratio
 from minillm.evaluation.perplexity import Evaluation, evaluate, target_logprobs
@@ -34,7 +34,7 @@ from minillm.training.remat import rematerialize
 
 TEMPERATURE = 0.5  # of both sides in drafting's loss. A draft counts only if it is the model's choice: the top matters.
 OUR_METRICS = re.compile(
-    r"step|loss|val_loss|val_exact|order_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+"
+    r"step|loss|val_loss|(val|train)_exact|order_loss|learning_rate|gradient_norm|tokens|flops|seconds|(loss|accuracy)_\d+"
 )
 
 
@@ -53,7 +53,6 @@ Report = tuple[Evaluation, Drafts | None, float | None]  # the last is `exact`
 class Validation(NamedTuple):
     loss: float
     noise: float = math.inf  # how far another sample of the same text could move it: twice its standard error
-    exact: float | None = None  # of pairs, the share whose whole answer greedy decoding gives
 
     @classmethod
     def of(cls, losses: list[np.ndarray]) -> "Validation":
@@ -108,6 +107,9 @@ class Objective:
             require(not taken, f"The AuxLoss {name!r} needs another name, since metrics.jsonl has that one already.")
             metrics[name] = value / micro_batches
             loss += metrics[name]
+        if self.plan.mean_targets:
+            # Lines are batched by length. If each batch counted equally, the model would learn to prefer short lines.
+            loss *= batch.loss_weights.sum() / self.plan.mean_targets
         return loss, metrics
 
     def run(self, model: GPT, micro_batch: Batch, rng: Array | None, batch: Batch) -> tuple[Array, Metrics]:
@@ -132,22 +134,31 @@ class Objective:
         return math.ceil(len(data.val_store) / self.plan.val_tokens)
 
     def validate(self, state: TrainState, data: Data) -> Validation:
-        return self.measure(self.trained_model(state), data, self.one_in(data))
-
-    def measure(self, model: GPT, data: Data, every: int) -> Validation:
-        store = data.val_store
         try:
-            scored = list(target_logprobs(model, store, data.sliding, every=every, judge=store.has_pairs))
+            scored = list(
+                target_logprobs(self.trained_model(state), data.val_store, data.sliding, every=self.one_in(data))
+            )
         except NotFinite:
             return Validation(math.nan)
         require(scored, "The sample of the validation text holds no target. Raise --val-tokens.")
-        validation = Validation.of([-logprobs for _, logprobs, _ in scored])
-        return validation._replace(exact=_exact(store, scored)) if store.has_pairs else validation
+        return Validation.of([-logprobs for _, logprobs in scored])
+
+    def exact_matches(self, state: TrainState, data: Data) -> dict[str, float]:
+        """For prompt-completion examples, measure exact match on samples of the validation and training sets."""
+        if not data.val_store.has_pairs:
+            return {}
+        stores = {"val_exact": (data.val_store, 1), "train_exact": (data.batches.store, 4)}
+        model, window = self.trained_model(state), data.sliding.window
+        return {
+            name: exact_match(model, x, window, self.plan.val_tokens / n)
+            for name, (x, n) in stores.items()
+            if x.has_pairs
+        }
 
     def report(self, state: TrainState, data: Data, progress: Reporter) -> Report:
-        """On all the validation text."""
+        """Evaluate on all the validation data."""
         model, breakdown = self.trained_model(state), Breakdown(data.split.val, data.val_store)
-        exact = self.measure(model, data, 1).exact if data.val_store.has_pairs else None
+        exact = exact_match(model, data.val_store, data.sliding.window) if data.val_store.has_pairs else None
         return evaluate(model, data.val_store, data.sliding, breakdown, progress), self.drafts(model, data), exact
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
@@ -205,18 +216,6 @@ class Distillation(Objective):
 
     def drafts(self, model: GPT, data: Data) -> Drafts | None:
         return _assess(model, data, 1)
-
-
-def _exact(store: TokenStore, scored: list[tuple[np.ndarray, np.ndarray, bool]]) -> float | None:
-    """Greedy decoding gives an answer if each of its tokens is the likeliest. One scored in part is left out."""
-    _, bodies, ends = store.extents[:, :3].T
-    targets, wrong = np.zeros((2, len(ends)))
-    for places, _, is_greedy in scored:
-        pair = ends.searchsorted(places[0], side="right")
-        targets[pair] += len(places)
-        wrong[pair] += not is_greedy
-    is_whole = targets == ends - bodies
-    return float(np.mean(wrong[is_whole] == 0)) if is_whole.any() else None
 
 
 def token_order_loss(model: GPT, hidden: Array, micro_batch: Batch, batch: Batch) -> Array:

@@ -36,6 +36,7 @@ class Plan:
     steps: int = 0  # it is set last, because --minutes has to time a compiled step first
     identifying: Settings = field(default_factory=dict)  # two runs are the same if these, the model and the code are
     chosen: Settings = field(default_factory=dict)  # settings that came from the data, the device or the time budget
+    mean_targets: float | None = None  # in a batch of lines; see `Objective.loss_fn`
     name: str = ""  # the name of the data, for a new run folder
 
     def __getattr__(self, name: str) -> Any:

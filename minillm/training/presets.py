@@ -8,6 +8,8 @@ from minillm.errors import flag, require
 from minillm.model import ModelConfig
 from minillm.training.config import CORE_DEFAULTS, FUTURE, SHAPE, TrainConfig, vocab_size
 
+# An embedding that is not tied to the LM head can start larger and learn faster. It would drown added positions.
+QUICK_EMBEDDING: dict[str, Any] = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
 COMMON = TrainConfig(positions="rope", dropout=0.0, untied=False, val_tokens=2**14)
 _SMALL = replace(COMMON, tokenizer="bpe:1024", context=64, batch_size=16)
 _GPT2 = replace(
@@ -22,6 +24,15 @@ PRESETS = {
         batch_size=32,
         learning_rate=3e-3,
         val_tokens=2**17,
+    ),
+    "seq2seq": replace(
+        replace(
+            COMMON, tokenizer="symbols", block="llama", layers=3, heads=4, width=64, context=128, **QUICK_EMBEDDING
+        ),
+        steps=3000,
+        batch_size=64,
+        learning_rate=0.01,
+        val_tokens=2**16,
     ),
     "gpt2": replace(_GPT2, layers=12, heads=12, width=768, learning_rate=1e-3),
     "gpt2-medium": replace(_GPT2, layers=24, heads=16, width=1024, learning_rate=6e-4),
@@ -47,6 +58,8 @@ def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
 def with_defaults(config: TrainConfig) -> TrainConfig:
     """The config with its preset's values, or those of tuning. With --minutes, the steps are left to the clock."""
     defaults = PRESETS[config.preset or "tiny"]
+    if config.untied is False or config.positions not in (None, "rope"):  # seq2seq's choices need both
+        defaults = replace(defaults, untied=False, embedding_std=None, embedding_rate=None, block=None)
     if config.init:
         defaults = FROZEN_TRUNK if config.freeze_trunk else FINE_TUNING
     if config.drafts_only:

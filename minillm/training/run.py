@@ -253,18 +253,22 @@ class Run:
 
     def validate(self, state: TrainState) -> None:
         validation = self.step_fn.objective.validate(state, self.data)
-        loss, exact = validation.loss, validation.exact
-        self._require_finite(loss, "The validation loss is")
-        right = "" if exact is None else f", and {exact:.1%} of the answers are right"
+        self._require_finite(loss := validation.loss, "The validation loss is")
+        measured = {"val_loss": loss} | self.step_fn.objective.exact_matches(state, self.data)
+        exact = measured.get("val_exact")
+        right = "" if exact is None else f", exact match {exact:.1%}"
         log.info(f"Step {self.step}: {self.step_fn.objective.measures} {loss:.4f}{right}.")
-        self.best, was_rising = self.best.after(self.step, loss), self.rising
-        self.rising = self.best.step != self.step and (was_rising or loss > (self.best.loss or 0) + validation.noise)
+        now, was_rising = best.Best(self.step, loss, exact if self.data.by_exact_match else None), self.rising
+        self.best = min(self.best, now, key=lambda candidate: candidate.rank)
+        # When exact match ranks the checkpoints, a rising loss is normal: the model becomes confident in its errors.
+        self.rising = (
+            self.best != now and now.exact is None and (was_rising or loss > (self.best.loss or 0) + validation.noise)
+        )
         if self.rising and not was_rising:
             log.warning(
                 f"Validation loss has turned upward from {self.best.loss:.4f} at step {self.best.step}, which stays "
                 "the best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
             )
-        measured = {"val_loss": loss} if exact is None else {"val_loss": loss, "val_exact": exact}
         if self.on_validation:
             measured |= self._own_measures(self.on_validation(on_device(self._checkpoint(state))))
         self.mark = self._clock()
@@ -307,11 +311,12 @@ class Run:
             "settings": plan.identifying,
             "chosen": self.chosen,
             "tail": self.data.split.tail,
-            "older_batches": self.data.batches.store.doubles_start,
+            "first_format": self.data.first_format,
             "order": self.data.batches.seed,
             "keep": self.keep,
             "best_step": self.best.step,
             "best_loss": self.best.loss,
+            "best_exact": self.best.exact,
             "program": self.code | {"earlier": self.earlier_code},
         }
         for kind in self._checkpoints_due():

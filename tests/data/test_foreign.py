@@ -22,11 +22,10 @@ from minillm import (
     save,
     stream,
 )
-from minillm.convert.huggingface_tokenizer import definition_of
 from minillm.data import corpus
 from minillm.data.store import TokenStore
 from minillm.system.progress import quiet
-from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.foreign import ForeignTokenizer, definition_of
 
 START, END = 298, 299
 

@@ -12,12 +12,11 @@ import pytest
 from helpers import PROSE, flags, random_checkpoint, random_model, write_rows
 
 from minillm import Checkpoint, Score, UsageError, compare, evaluate_task, export, load, save
-from minillm.convert.huggingface_tokenizer import definition_of
 from minillm.data.files import ReadOptions
 from minillm.evaluation import tasks
 from minillm.evaluation.benchmarks import layout_of, task_rows
 from minillm.evaluation.tasks import is_task_file
-from minillm.tokenization.foreign import ForeignTokenizer
+from minillm.tokenization.foreign import ForeignTokenizer, definition_of
 from minillm.tokenization.tokenizer import train_bpe
 
 SUBJECTS = "algebra", "anatomy"

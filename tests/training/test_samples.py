@@ -27,11 +27,11 @@ from minillm import (
     save,
     train,
 )
-from minillm.convert.huggingface_tokenizer import with_words
 from minillm.data.batches import Batches
 from minillm.data.store import TokenStore
 from minillm.storage import runs
 from minillm.system.progress import quiet
+from minillm.tokenization.foreign import with_words
 from minillm.tokenization.tokenizer import WORDS_WITH_MARKS
 from minillm.training.dataset import make_tokenizer
 

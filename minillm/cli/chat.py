@@ -22,8 +22,6 @@ def answer(checkpoint: Checkpoint, turns: list[Turn], options: Options, stoppabl
         if not stoppable:
             raise
         print()
-    if text.finish == "length":
-        log.info(f"The answer was cut at {len(text.tokens):,} tokens, by the context or --max-new-tokens.")
     return [*turns, {"role": "assistant", "content": text.text}]
 
 

@@ -14,8 +14,8 @@ import jax
 import minillm
 from minillm.cli import runtime, tables, views
 from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
-from minillm.data.documents import file_documents
-from minillm.data.files import ReadOptions, holds_rows
+from minillm.data.documents import read_prompts
+from minillm.data.files import ReadOptions, find_files, holds_rows
 from minillm.errors import flag, require
 from minillm.storage import runs
 from minillm.storage.loading import read_checkpoint, read_config
@@ -64,10 +64,10 @@ def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Comple
         return None
     checkpoint, context = minillm.load(result.run), header["model"]["context"]
     if result.example:
-        limit = len(checkpoint.tokenizer.encode(result.example["completion"])) + 16
-        return minillm.generate(checkpoint, result.example["prompt"], strategy=minillm.Greedy(), max_new_tokens=limit)
-    samples = 5 if header["samples"] else 1
-    return minillm.generate(checkpoint, "", samples=samples, max_new_tokens=min(60, context - 1) or 1, seed=0)
+        return minillm.generate(checkpoint, result.example["prompt"], strategy=minillm.Greedy())
+    if header["samples"]:
+        return minillm.generate(checkpoint, "", samples=5, seed=0)
+    return minillm.generate(checkpoint, "", max_new_tokens=min(60, context - 1) or 1, seed=0)
 
 
 def _width(config: TrainConfig) -> int:
@@ -102,9 +102,9 @@ def evaluate(args: Namespace) -> None:
     fits = data.stats.characters <= MOST_SHOWN
     require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
     with (
-        _rows_file(args, "per_token", data.files) as write,
-        _rows_file(args, "per_word", data.files) as on_word,
-        _rows_file(args, "per_document", data.files) as on_document,
+        _rows_file(args, "per_token") as write,
+        _rows_file(args, "per_word") as on_word,
+        _rows_file(args, "per_document") as on_document,
     ):
         checkpoint, shown = _scoring_checkpoint(args, args.batch_size, several_hosts), []
 
@@ -141,17 +141,19 @@ def task(args: Namespace) -> None:
 
 def _named_inputs(args: Namespace) -> list[Path]:
     names = filter(None, [*(args.data or ()), getattr(args, "shots_from", None)])
-    return [path for name in names if (path := Path(name).expanduser()).exists()]
+    paths = [path for name in names if (path := Path(name).expanduser()).exists()]
+    reading = ReadOptions(encoding=args.encoding)  # a folder may hold links to files elsewhere
+    return paths + [file for path in paths if path.is_dir() for file in find_files(str(path), reading, quiet=True)]
 
 
 @contextlib.contextmanager
-def _rows_file(args: Namespace, name: str, inputs: Iterable[Path] = ()) -> Iterator[Callable[[Any], object]]:
+def _rows_file(args: Namespace, name: str) -> Iterator[Callable[[Any], object]]:
     """Yields a function that writes a result to the file that the flag names, if any."""
     if getattr(args, name) is None or jax.distributed.is_initialized() and jax.process_index():
         yield lambda row: None
         return
     path = Path(getattr(args, name)).expanduser()
-    runs.check_output(flag(name), path, [*inputs, *_named_inputs(args)])
+    runs.check_output(flag(name), path, _named_inputs(args))
     with tables.writer(flag(name), path) as write:
         yield write
 
@@ -196,6 +198,7 @@ def chat(args: Namespace) -> None:
 
 def _prompts(args: Namespace) -> list[str]:
     if not args.prompts:
+        require(not args.encoding, "--encoding applies to the file of --prompts. Drop it.")
         return args.prompt or [runtime.piped_text()]
     require(not args.prompt, "--prompt and --prompts both give the prompts. Keep one.")
     path = Path(args.prompts).expanduser()
@@ -203,9 +206,7 @@ def _prompts(args: Namespace) -> list[str]:
         path.is_file() and not holds_rows(path, ReadOptions()),
         f"--prompts {path} must be a text file, with a prompt on each line.",
     )
-    prompts = [
-        document.fields["text"] for document in file_documents(path, ReadOptions(lines=True))() if document.fields
-    ]
+    prompts = read_prompts(path, ReadOptions(encoding=args.encoding))
     require(prompts, f"{path} holds no prompt. Write one on each line.")
     return prompts
 

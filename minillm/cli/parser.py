@@ -116,7 +116,12 @@ def add_filters(parser: Parser) -> None:
 
 def add_decoding(parser: Parser) -> None:
     add = parser.add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="default: 100, or in chat all that the context holds")
+    add(
+        "--max-new-tokens",
+        type=int,
+        metavar="N",
+        help="default: 100 for a model of prose, else the rest of the context",
+    )
     add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
     add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
     add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
@@ -210,6 +215,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: piped text)"
     )
     generate.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line")
+    add_settings(generate, ["encoding"])
     generate.add_argument("--samples", type=int, metavar="N", help="write this many for each prompt")
     add_decoding(generate)
 

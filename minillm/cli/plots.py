@@ -20,7 +20,7 @@ from minillm.core.positions import rope, sinusoids
 from minillm.errors import require
 from minillm.evaluation.comparison import Comparison
 from minillm.generation.predict import entropy, next_logits, softmax, visible_tokens
-from minillm.storage.loading import load, load_tokenizer
+from minillm.storage.loading import load, tokenizer_of
 from minillm.storage.runs import check_output, progress_along, read_metrics, read_result, saved_steps
 from minillm.system import disk
 from minillm.system.progress import log, printable, quoted
@@ -129,7 +129,7 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None, log_x: bool) -> 
     left, right, *third = figure.subplots(1, 3 if has_pairs else 2, sharex=True)
     right.sharey(left)
     saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
-    per_byte = len({load_tokenizer(folder).identity for folder in saved}) > 1
+    per_byte = len({tokenizer_of(folder).identity for folder in saved}) > 1
     if per_byte:
         log.info("These runs have different tokenizers, so their losses are drawn as bits per byte.")
     lines = []

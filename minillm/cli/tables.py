@@ -3,18 +3,16 @@
 import contextlib
 import csv
 import json
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from minillm.data.files import COLUMNAR, COMPRESSED
+from minillm.data.formulas import escape
 from minillm.data.rows import plain
 from minillm.errors import require
 from minillm.system import disk
-
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def columns_of(score: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -32,12 +30,11 @@ def columns_of(score: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def cell(value: Any) -> str:
-    """A spreadsheet would run a text that begins like a formula, so an apostrophe goes before it."""
     if isinstance(value, bool):
         return str(value).upper()
     if not isinstance(value, str):
-        return "" if value in (None, []) else json.dumps(value, ensure_ascii=False)
-    return "'" + value if re.match(r"\s*[-=+@]|[\t\r]", value) and not _NUMBER.fullmatch(value) else value
+        value = "" if value in (None, []) else json.dumps(value, ensure_ascii=False)
+    return escape(value)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Sequence:
         # The number of new tokens that prefill makes room for. A subclass may start lower, to keep the cache small.
         self.capacity = max_new_tokens
         self.tokens: list[int] = []  # the generated tokens, without an end token
-        self.logprob = 0.0  # their total log-probability
+        self.logprob = 0.0  # their total log-probability, with that of the end token
         self.finish = None if max_new_tokens else "length"  # why it has finished: "end" (an end token) or "length"
 
     @property
@@ -47,11 +47,11 @@ class Sequence:
         return len(self.prompt) + len(self.tokens)
 
     def append(self, token: int, logprob: float, is_end: bool) -> None:
+        self.logprob += logprob
         if is_end:
             self.finish = "end"
             return
         self.tokens.append(token)
-        self.logprob += logprob
         if len(self.tokens) == self.max_new_tokens:
             self.finish = "length"
 

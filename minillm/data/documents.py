@@ -12,12 +12,14 @@ from minillm.data.files import (
     JSON,
     WIKITEXT,
     ReadOptions,
+    check_length,
     format_of,
     has_columns,
     holds_rows,
     is_code,
     lines_of,
     read_blocks,
+    read_lines,
     refuse_if_garbled,
     with_lf,
 )
@@ -154,6 +156,8 @@ def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: 
     else:
         text = with_lf(text_of(row, field))
         prompt = _prompt(row, form, reading) if form[1:] else None
+        if prompt is None and row.is_of_cells and not reading.as_in_format_5:
+            text = text.rstrip()
         if prompt is None or not pairs_are_chats:
             return Document([text], *origin, prompt, None, row.given, form)
         turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
@@ -194,18 +198,29 @@ def file_documents(path: Path, reading: ReadOptions) -> Documents:
         if holds_rows(path, reading):
             return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
         whole = partial(_text_file, path, reading)
-    return partial(_each_line, whole, path) if reading.lines else whole
+    return partial(_each_line, whole, path, reading) if reading.lines else whole
 
 
 def _text_file(path: Path, reading: ReadOptions) -> list[Document]:
     return [Document(read_blocks(path, reading), f"{path}:1")]
 
 
-def _each_line(whole: Documents, path: Path) -> Iterator[Document]:
+def _each_line(whole: Documents, path: Path, reading: ReadOptions) -> Iterator[Document]:
     [document] = whole()
     for number, line in enumerate(lines_of(document.blocks, path), 1):
-        if (text := line.removesuffix("\n")).strip():
+        if (text := line.rstrip("\n" if reading.as_in_format_5 else None)).strip():
+            check_length(len(text), f"{path}, line {number}")
             yield Document([text], f"{path}:{number}", {"text": text}, given=partial(dict, text=text))
+
+
+def read_prompts(path: Path, reading: ReadOptions) -> list[str]:
+    """Return each line exactly as it is. A blank line is an empty prompt, except at the end of the file."""
+    refuse_if_garbled(path, reading)
+    prompts = [line.removesuffix("\n") for line in read_lines(path, reading)]
+    while prompts and not prompts[-1].strip():
+        prompts.pop()
+    check_length(max(map(len, prompts), default=0), str(path))
+    return prompts
 
 
 def check_text_files(files: list[Path], reading: ReadOptions) -> None:

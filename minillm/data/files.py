@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import webencodings
 from xopen import xopen
@@ -53,6 +53,7 @@ class ReadOptions:
     prompt_field: Any = None
     encoding: str | None = None
     lines: bool = False  # each line of a text file is a document
+    as_in_format_5: ClassVar[bool] = False  # see legacy/split.py
 
     def __post_init__(self) -> None:
         prompts = [self.prompt_field] if isinstance(self.prompt_field, str | int) else self.prompt_field or ()
@@ -95,7 +96,7 @@ def is_code(path: Path) -> bool:
     return bool(_CODE.fullmatch(path.suffix))
 
 
-def find_files(source: str, reading: ReadOptions) -> list[Path]:
+def find_files(source: str, reading: ReadOptions, quiet: bool = False) -> list[Path]:
     """A file itself, or the text files below a folder in order of name."""
     path = Path(source).expanduser()
     if source.startswith(WIKITEXT):
@@ -123,7 +124,7 @@ def find_files(source: str, reading: ReadOptions) -> list[Path]:
                 search(entry)
 
     search(path)
-    if skipped:
+    if skipped and not quiet:
         kinds = (f"{len(paths)} {reason} (such as {paths[0].name})" for reason, paths in skipped.items())
         log.info(f"Skipped {sum(map(len, skipped.values()))} in {path}: {', '.join(kinds)}.")
     require(files, f"{path} holds no text files. Give a folder that does, or save its documents as text first.")
@@ -212,15 +213,18 @@ def refuse_if_garbled(path: Path, reading: ReadOptions) -> None:
 
 
 def read_blocks(path: Path, reading: ReadOptions) -> Iterator[str]:
-    """A file's text, with CRLF and CR as LF."""
+    """Yield a file's text, with CRLF and CR as LF. Joined files have byte-order marks at the start of other lines."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    line, previous = 1, "\n"
     remedy = "Save it as UTF-8, or name its encoding with --encoding (cp1252 and utf-16-le are common on Windows)."
     try:
         for block in map(newlines.decode, _decode(path, reading, "strict")):
             line += block.partition("\0")[0].count("\n")
             nul = f"{path}, line {line}: a NUL character. Remove it, unless the file is UTF-16. {remedy}"
             require("\0" not in block, nul)
+            if "\ufeff" in block and not reading.as_in_format_5:
+                block = re.sub("\n\ufeff+", "\n", previous + block)[1:]
+            previous = block[-1:] or previous
             yield block
     except UnicodeDecodeError as error:
         line += with_lf(error.object[: error.start].decode(error.encoding, "replace")).count("\n")
@@ -236,7 +240,7 @@ def with_lf(text: str) -> str:
 
 
 def check_length(length: int, place: str) -> None:
-    require(length <= LONGEST_RUN, f"{place}: a row may hold {LONGEST_RUN:,} characters. Split it, or save it as text.")
+    require(length <= LONGEST_RUN, f"{place}: a row or line may hold {LONGEST_RUN:,} characters. Split it.")
 
 
 def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:

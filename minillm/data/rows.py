@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minillm.data.files import COLUMNAR, FASTA, JSON, ReadOptions, check_length, format_of, read_blocks, read_lines
-from minillm.data.tables import find_table, is_no_data, read_table
+from minillm.data.formulas import is_our_header, unescape
+from minillm.data.tables import data_rows, find_table, read_table
 from minillm.errors import UsageError, import_extra, refuse_a_table, require
 
 LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
@@ -25,6 +26,7 @@ class Record(NamedTuple):
     unit: str  # "line" or "row"
     fields: Any  # a dictionary, with the names that matter spelled as we spell them
     given: Callable[[], Mapping[str, Any]] = dict  # every field as the user has it, to be handed back beside a score
+    is_of_cells: bool = False  # whether it comes from a CSV or TSV table
 
     @property
     def place(self) -> str:
@@ -141,21 +143,40 @@ def _fasta_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
 
 
 def _table_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
-    """An empty cell is a null, and so is every cell of a total or of a repeated header."""
+    """An empty cell is None, and so is every cell of a total or of a repeated header."""
     delimiter, header_line, headings = table = find_table(path, reading, wanted)
     if reading.numbered:
         table, headings = table._replace(line=1), [str(number) for number in range(1, len(headings) + 1)]
+    if is_ours := is_our_header(headings):
+        headings = list(map(unescape, headings))
     names = _spelling(path, tuple(map(str.strip, headings)), wanted)
     if names and set(names).isdisjoint(wanted):  # the rest need not be a table at all
         yield Record(path, header_line, "line", dict.fromkeys(names, ""))
         return
-    own_names = [f"{x} {n + 1}" if x in headings[:n] else x for n, x in enumerate(headings)]  # each only once
-    for line, cells in islice(read_table(path, reading, table, empty_too=True), not reading.numbered, None):
-        cause = f"{path}, line {line}: {len(cells)} cells under {len(names)} headings."
+    own_names = _unique(headings)
+    rows = islice(read_table(path, reading, table, empty_too=True), not reading.numbered, None)
+    for line, cells, is_data in data_rows(rows, None if reading.numbered else headings):
+        if names[1:] and not cells:
+            continue
+        cause = f"{path}, line {line}: {len(cells)} cells in a table of {len(names)} columns."
         require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
-        values = [] if is_no_data(cells, headings) else [cell if cell.strip() else None for cell in cells]
-        given = functools.partial(_cells, own_names, cells)
-        yield Record(path, line, "line", dict(zip_longest(names, values[: len(names)])), given)
+        cells = list(map(unescape, cells)) if is_ours else cells
+        values = [cell if cell.strip() and is_data else None for cell in cells[: len(names)]]
+        yield Record(
+            path, line, "line", dict(zip_longest(names, values)), functools.partial(_cells, own_names, cells), True
+        )
+
+
+def _unique(names: list[str]) -> list[str]:
+    """Append its column number to a repeated name, as often as it takes to make it unique."""
+    result, taken = list[str](), set(names)
+    for number, name in enumerate(names, 1):
+        if name in result:
+            while name in taken:
+                name = f"{name} {number}"
+        taken.add(name)
+        result.append(name)
+    return result
 
 
 def _cells(names: list[str], cells: list[str]) -> dict[str, str | None]:
@@ -164,7 +185,7 @@ def _cells(names: list[str], cells: list[str]) -> dict[str, str | None]:
 
 def _wanted_cells(batch: Any, wanted: Names) -> Iterator[tuple[dict[str, Any], Callable]]:
     """Another column may hold images, so it is named, but converted only on request."""
-    names = batch.schema.names
+    batch = batch.rename_columns(names := _unique(batch.schema.names))
     read = [name for name in names if name.strip().casefold() in map(str.casefold, [*wanted, "id"])]
     for index, row in enumerate(batch.select(read).to_pylist()):
         yield dict.fromkeys(names) | row, lambda index=index: batch.slice(index, 1).to_pylist()[0]

@@ -15,7 +15,7 @@ from minillm.errors import UsageError
 Cells = tuple[int, list[str]]  # a row's first line, and its cells
 QUOTED, BARE = csv.QUOTE_MINIMAL, csv.QUOTE_NONE
 ONE_COLUMN = "\x1f"  # as the delimiter: a sheet of one column does not show which one its program would have quoted
-_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?(\t[\W\d]*)?", re.IGNORECASE)  # the word, then cells of figures
+_TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum):?\t[\W\d]*", re.IGNORECASE)  # the word, then only figures
 
 
 class Table(NamedTuple):
@@ -27,13 +27,13 @@ class Table(NamedTuple):
 def _records(
     path: Path, lines: Iterable[str], delimiter: str, line: int = 1, empty_too: bool = False, **dialect: Any
 ) -> Iterator[Cells]:
-    """The rows from `line` on. A blank line is none, and a row of empty cells only if `empty_too`."""
+    """Yield the rows from `line` on, without the empty ones unless `empty_too`. A blank line has no cells."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
     reader, first = csv.reader(islice(lines, line - 1, None), delimiter=delimiter, **dialect), line
     try:
         for cells in reader:
-            if "".join(cells).strip() or (empty_too and (cells[1:] or cells == [""])):
-                yield line, cells
+            if "".join(cells).strip() or empty_too:
+                yield line, [] if len(cells) == 1 and cells[0].isspace() else cells
             line = first + reader.line_num
     except csv.Error as error:
         remedy = "Put a cell that holds a quote in quotes, and double those inside it."
@@ -99,7 +99,21 @@ def read_table(path: Path, reading: ReadOptions, table: Table, empty_too: bool =
     return _records(path, read_lines(path, reading), table.delimiter, table.line, empty_too, **dialect)
 
 
-def is_no_data(cells: list[str], headings: list[str]) -> bool:
-    """Whether a row is the header again, as where sheets were joined, or a total."""
-    line = "\t".join(cells).strip("\ufeff\t ")
-    return line == "\t".join(headings).strip() or bool(_TOTAL.fullmatch(line))
+def data_rows(rows: Iterable[Cells], header: list[str] | None) -> Iterator[tuple[int, list[str], bool]]:
+    """Yield each row, and whether it holds data. A table with a header of several columns may repeat that header, and
+    may end in a total. Blank lines count as rows only in a table of one column, and never at the end of the file.
+    """
+    names, held = [name.strip() for name in header or ()], list[Cells]()
+
+    def is_data(cells: list[str], is_last: bool) -> bool:
+        is_total = is_last and _TOTAL.fullmatch("\t".join(cells))
+        return not (names[1:] and (is_total or [cell.strip() for cell in cells] == names))
+
+    for line, cells in rows:
+        if "".join(cells).strip():  # so none of the rows held so far is the last
+            yield from ((*row, is_data(row[1], False)) for row in held)
+            held = []
+        held.append((line, cells))
+    while held and not held[-1][1]:
+        held.pop()
+    yield from ((*row, is_data(row[1], True)) for row in held)

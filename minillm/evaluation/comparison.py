@@ -133,7 +133,7 @@ def compare(
     with reporting(progress) as report:
         task = functools.partial(evaluate_task, data=tasks, encoding=encoding, progress=report, **task_options)
         # One protocol for all: a document's end is scored only if every model was trained on such documents.
-        ends = bool(corpus) and all(map(_is_of_samples, names))
+        ends = bool(corpus) and all(loading.tokenizer_of(name).samples for name in names)
         rows = [
             _measure(source, each, opening, corpus, ends, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)
@@ -158,11 +158,6 @@ def compare(
                 return Comparison(entries, None, f"Not ranked: {cause}. Give a task, or text that all can spell.")
             ranked_by, reason = "accuracy", f"Ranked by accuracy: {cause}."
     return _ranked(rows, ranked_by, reason)
-
-
-def _is_of_samples(name: str) -> bool:
-    path = Path(name).expanduser()  # a folder may be called gpt2 or bytes, as our own tokenizers are
-    return loading.load_tokenizer(path.absolute() if path.exists() else name).samples
 
 
 def _protocol(row: _Measured) -> object:

@@ -51,10 +51,8 @@ def begin_answer(
     if dropped := len(given) - len(turns):
         log.info(f"The {dropped} oldest turns are left out, to fit the context of {context:,} tokens.")
     tokenizer = copy.copy(checkpoint.tokenizer)
-    tokenizer.ends = chat_ends(tokenizer)
+    tokenizer.ends, tokenizer.examples = chat_ends(tokenizer), True
     checkpoint = replace(checkpoint, tokenizer=tokenizer)
     options = replace(options, max_new_tokens=min(wanted, context - len(prompt)))
     [answer] = from_tokens(checkpoint, [(template.render(turns), prompt)], options)
-    if not options.beams:
-        answer.capacity = min(128, answer.max_new_tokens)  # most answers are far shorter than their limit
     return answer, pieces(checkpoint, answer, options), turns

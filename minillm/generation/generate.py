@@ -16,7 +16,7 @@ from minillm.fast.weight_layout import with_transposed_weights
 from minillm.generation import speculative
 from minillm.generation.options import Beam, Keywords, Options, Sample, explains_strategy_keywords
 from minillm.generation.stop_texts import stop_texts
-from minillm.generation.texts import Completion, Text, batches, begin_texts, report_speculation
+from minillm.generation.texts import Completion, Text, batches, begin_texts, report_outcome
 from minillm.model import GPT
 from minillm.system import devices, hardware
 from minillm.system.progress import Reporter, log, quiet
@@ -31,11 +31,11 @@ def generate(
     progress: Reporter | bool = quiet,
     **keywords: Unpack[Keywords],
 ) -> list[Completion]:
-    """Continue each prompt `samples` times, by 100 tokens unless told otherwise. Without a seed, each call differs."""
+    """Continue each prompt `samples` times. Without a seed, each call gives different samples."""
     options = Options(**keywords)
     texts = begin_texts(checkpoint, as_strings(prompts), options, samples)  # this tokenizes the prompts
     extend_all(checkpoint, texts, options, progress)
-    report_speculation(texts)
+    report_outcome(texts, options)
     return [text.completion() for text in texts]
 
 
@@ -53,7 +53,7 @@ def pieces(checkpoint: Checkpoint, text: Text, options: Options) -> Iterator[str
         if piece := text.text[shown:]:
             shown += len(piece)
             yield piece
-    report_speculation([text])
+    report_outcome([text], options)
 
 
 def extend_all(checkpoint: Checkpoint, texts: list[Text], options: Options, progress: Reporter | bool) -> None:
@@ -82,9 +82,7 @@ def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pa
 
 
 def check_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
-    length = max(
-        text.length + min(text.max_new_tokens, 384) for text in texts
-    )  # most answers are far below their limit
+    length = max(text.length + min(text.max_new_tokens, 384) for text in texts)  # most end far below a high limit
     if not (works := works_with_cache(model, length, tree)):
         log.warning("This model gives different results with a KV cache, so each step reads the whole window.")
     return works

@@ -65,7 +65,7 @@ class Keywords(TypedDict, total=False):
 @dataclass(frozen=True)
 class Options:
     strategy: Strategy = Sample()
-    max_new_tokens: int | None = None  # 100, or for beams as many of those as fit the context
+    max_new_tokens: int | None = None  # by default 100 for a model of prose, and else the rest of the context
     seed: int | None = None  # None draws a new one
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0

@@ -25,7 +25,7 @@ class Completion:
     prompt: str
     text: str  # only what is new, and nothing of a stop text
     tokens: list[int]  # without a closing end-of-text
-    logprob: float  # of `tokens`, under the unfiltered model
+    logprob: float  # of `tokens` and any end token, under the unfiltered model
     finish: str  # "end", "stop" or "length"
     tokens_per_pass: float | None = None  # when speculating
 
@@ -35,6 +35,8 @@ class Text(decode.Sequence):
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], max_new_tokens: int):
         super().__init__(ids, max_new_tokens)
+        if tokenizer.examples:  # most end long before their limit
+            self.capacity = min(max_new_tokens, 128)
         self.tokenizer, self.prompt_text, self.stops = tokenizer, prompt, [stop.encode() for stop in stops]
         self.number = 0  # its index among the texts of one call
         self.passes = 0  # forward passes, counted in speculative decoding
@@ -84,11 +86,13 @@ def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], op
         "--speculative needs look-ahead heads. Add some with: minillm train --init MODEL --drafts-only --data TEXT",
     )
     for number, (prompt, ids) in enumerate(prompts):
-        limit = options.max_new_tokens
-        if limit is None:
-            limit = min(100, max(1, config.context - len(ids))) if options.beams else 100
+        limit, room = options.max_new_tokens, config.context + 1 - len(ids)  # the last token is never fed to the model
+        if limit is None and checkpoint.tokenizer.examples and room > 0:
+            limit = room
+        elif limit is None:
+            limit = min(100, max(1, room - 1)) if options.beams else 100
         require(
-            not options.beams or len(ids) + limit <= config.context,
+            not options.beams or limit <= room,
             f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {len(ids)}. "
             "Shorten the prompt or --max-new-tokens, or drop --beams.",
         )
@@ -117,6 +121,9 @@ def batches(
         report(Progress("Generating", len(texts), len(texts)))
 
 
-def report_speculation(texts: list[Text]) -> None:
+def report_outcome(texts: list[Text], options: Options) -> None:
+    if cut := sum(text.finish == "length" and text.tokenizer.examples for text in texts):
+        where = "the end of the context" if options.max_new_tokens is None else "the length limit"
+        log.warning(f"{cut:,} of {len(texts):,} outputs were cut at {where}. --max-new-tokens sets the limit.")
     if rates := list(filter(None, (text.completion().tokens_per_pass for text in texts))):
         log.info(f"Speculation made {np.mean(rates):.2f} tokens a pass.")

@@ -75,8 +75,12 @@ def load_tokenizer(source: Place) -> Tokenizer:
         not re.fullmatch("bpe:.*|symbols", name),
         f"{name} is learned in training. Give the folder of such a run instead.",
     )
-    if tokenizer := Tokenizer.named(name):
-        return tokenizer
+    return Tokenizer.named(name) or tokenizer_of(source)
+
+
+def tokenizer_of(source: Place) -> Tokenizer:
+    """Return the tokenizer of a model, even if its folder is named gpt2 or bytes."""
+    name = os.fspath(source)
     if folder := locate(source, weights=False):
         return native.read_tokenizer(folder)
     if (path := Path(source).expanduser()).is_file():

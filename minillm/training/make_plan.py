@@ -245,7 +245,8 @@ def _data_settings(asked: TrainConfig, split: TrainValSplit) -> Settings:
         )
         for name, weight in zip(data if isinstance(data, tuple) else data.origin[0], asked.weights, strict=True):
             if weight:
-                require(text.stats.documents.get(name), f"{name} adds no text to train on. Give it a weight of 0.")
+                cause = f"{name} adds no text to train on: it is all held out, or is part of an earlier source."
+                require(text.stats.documents.get(name), f"{cause} In that case put it first, with its weight.")
                 weights[name] += weight / sum(asked.weights)
     return dict(data=text.stats.digest, val_data=split.val.stats.digest, weights=asked.weights and [*weights.values()])
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 from minillm.core import gpt
 from minillm.core.checkpoint import to_numpy
 from minillm.core.parameters import Params, params_of
-from minillm.data.hold_out import Seen
+from minillm.data.seen import Seen
 from minillm.errors import UsageError, require
 from minillm.experiments.model_class import assemble, require_model_class
 from minillm.fast.int8 import Int8Matrix

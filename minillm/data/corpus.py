@@ -23,7 +23,7 @@ from minillm.data.documents import (
 )
 from minillm.data.files import BLOCK, FASTA, LONGEST_RUN, Fields, ReadOptions, format_of, holds_rows
 from minillm.data.rows import python_rows
-from minillm.data.splits import SCORED, Found, choose_row_split, find_scored
+from minillm.data.splits import SCORED, Found, choose_labels, find_scored, labels_of
 from minillm.errors import UsageError, as_strings, require
 from minillm.system.disk import Paths, as_paths
 
@@ -58,7 +58,7 @@ class CorpusStats:
     has_loss_mask: bool  # pairs and chats do
     chats: bool
     are_samples: bool  # whether all are rows or lines of text, each with a beginning and an end of its own
-    splits: dict[str, set[str | None]]  # that each source's rows say they belong to
+    splits: dict[str, set[str | None]]  # the labels in the `split` field of each source's rows
     has_spaces: bool
     prompt_ends: set[str]  # the last characters of the prompts
     digest: str  # of the text and its document boundaries, whatever the files' names, encodings and line ends
@@ -187,7 +187,7 @@ class Corpus:
         require(same, f"The text of {self.name} changed while it was being read. Run the command again.")
 
     def rows_of(self, *splits: str | None) -> "Corpus":
-        """Those whose `split` field names one of these, of the sources that have any. None stands for no split."""
+        """Return the rows with one of these labels in their `split` field. None stands for a row without a split."""
         names = [name for name, own in self.stats.splits.items() if own.intersection(splits)]
         return Corpus(self.name, {name: partial(_of_splits, self.rows[name], splits) for name in names}, self.files)
 
@@ -195,10 +195,10 @@ class Corpus:
         """Of a source whose rows name their splits, the first in `order` that it has."""
         sources = dict(self.rows)
         for name, own in self.stats.splits.items():
-            if split := choose_row_split(name, own, order):
-                sources[name] = partial(_of_splits, sources[name], [split])
-            elif len(own) > 1:
-                require("test" not in own, f"{name} has no validation split. Give --val-data the rows to use.")
+            if labels := choose_labels(name, own, order):
+                sources[name] = partial(_of_splits, sources[name], [*labels])
+            elif own - (tests := labels_of("test", own, pooled=True)):
+                require(not tests, f"{name} has no validation split. Give --val-data the rows to use.")
         return self if sources == self.rows else Corpus(self.name, sources, self.files)
 
     def sample(self) -> Iterator[str]:

@@ -24,7 +24,7 @@ from minillm.data.files import (
     with_lf,
 )
 from minillm.data.rows import BadJSON, Names, Record, read_rows, text_of
-from minillm.data.splits import split_of_row, splits_of
+from minillm.data.splits import label_of_row, splits_of
 from minillm.data.turns import PREAMBLE, lists_turns, read_turns, with_preamble
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
@@ -64,7 +64,7 @@ class Document(NamedTuple):
 
     @property
     def split(self) -> str | None:
-        return split_of_row(self.fields) if self.fields else None
+        return label_of_row(self.fields) if self.fields else None
 
 
 Documents = Callable[[], Iterable[Document]]  # each call reads them anew

@@ -53,7 +53,7 @@ class ReadOptions:
     prompt_field: Any = None
     encoding: str | None = None
     lines: bool = False  # each line of a text file is a document
-    as_in_format_5: ClassVar[bool] = False  # see legacy/split.py
+    as_in_format_5: ClassVar[bool] = False  # see training/older_split.py
 
     def __post_init__(self) -> None:
         prompts = [self.prompt_field] if isinstance(self.prompt_field, str | int) else self.prompt_field or ()

@@ -1,27 +1,14 @@
-"""Which units validate: of each source a tenth, those with the lowest digests. docs/data.md states the rule."""
+"""Choosing the validation split: the tenth of each source with the lowest keys. docs/data.md states the rule."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from minillm.data.chunks import BLANK, Units, among, distinct
+from minillm.data.seen import NO_KEYS, Seen
 
 HOLD_OUT = 10**6  # characters at most, so that validation stays quick on a large corpus
 LONGEST_PASSAGE = 16  # units, or about 3,000 characters
-NO_KEYS = np.zeros(0, np.uint32)
-
-
-class Seen(NamedTuple):
-    """The keys of the units that a model was trained on, and of those that its runs held out."""
-
-    trained: np.ndarray = NO_KEYS
-    held_out: np.ndarray = NO_KEYS
-
-    def after(self, sources: Iterable[Units], held_out: np.ndarray) -> "Seen":
-        keys = keys_of(sources)
-        trained, held_out = distinct(self.trained, keys[~among(keys, held_out)]), distinct(self.held_out, held_out)
-        return Seen(trained, held_out[~among(held_out, trained)])
 
 
 def keys_of(sources: Iterable[Units]) -> np.ndarray:
@@ -34,7 +21,7 @@ def choose(sources: list[Units], most: int, seen: Seen) -> np.ndarray:
     costs = np.zeros(len(keys), np.float32)
     for units in sources:
         np.add.at(costs, keys.searchsorted(units.keys), units.sizes)
-    is_free = (keys != BLANK) & ~among(keys, seen.trained)
+    is_free = (keys != BLANK) & ~among(keys, distinct(*(x.keys[seen.was_trained_on(x)] for x in sources)))
     was_held, is_held = among(keys, seen.held_out), np.zeros(len(keys), bool)
 
     def take(candidates: np.ndarray, quota: float) -> float:
@@ -74,5 +61,6 @@ def _ranking(units: Units, quota: float) -> np.ndarray:
 
 
 def _as_one(sources: list[Units]) -> Units:
-    sizes, digests, _ = map(np.concatenate, zip(*sources, strict=True))
-    return Units(sizes, digests, np.arange(len(sizes)))
+    sizes, digests, is_row, _, keys = map(np.concatenate, zip(*(x[:5] for x in sources), strict=True))
+    openings = None if sources[0].openings is None else np.concatenate([x.identities[1] for x in sources])
+    return Units(sizes, digests, is_row, np.arange(len(sizes)), keys, openings)

@@ -13,11 +13,11 @@ from minillm.data.files import ReadOptions, find_files, holds_rows, is_code
 from minillm.errors import require
 from minillm.system.progress import log
 
-# The words of the `datasets` library, and "holdout".
+# The words of the `datasets` library, "holdout", and two common abbreviations.
 SPLITS = {
-    "train": "train|training",
+    "train": "train|training|trn",
     "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation|h[oe]ld ?out",
+    "test": "test|testing|tst|eval|evaluation|h[oe]ld ?out",
 }
 # What parts the words of a name: formats, the hub's shard numbers and hashes, the end of "trainset", and non-letters.
 _NO_WORD = re.compile(
@@ -42,34 +42,44 @@ class Mark(NamedTuple):
 
 
 @lru_cache(1024)
-def read_name(name: str) -> tuple[str | None, str, str]:
+def read_name(name: str, as_in_format_5: bool = False) -> tuple[str | None, str, str]:
     """The split that a name mentions, if any, and its letters before and after that word."""
     words = _NO_WORD.sub(" ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     for split in reversed(SPLITS):
-        if found := re.search(rf"\b({SPLITS[split]})\b", words):
+        found = re.search(rf"\b({SPLITS[split]})\b", words)
+        if found and not (as_in_format_5 and found[1] in ("trn", "tst")):
             return split, words[: found.start()].replace(" ", ""), words[found.end() :].replace(" ", "")
     return None, words.replace(" ", ""), ""
 
 
-def split_of_row(fields: Mapping[str, Any]) -> str | None:
-    return read_name(name)[0] if isinstance(name := fields.get("split"), str) else None
+def label_of_row(fields: Mapping[str, Any]) -> str | None:
+    """Return the value of a row's `split` field, if it names a split."""
+    return label if isinstance(label := fields.get("split"), str) and read_name(label)[0] else None
 
 
-def choose_row_split(source: object, present: Collection[str | None], order: Sequence[str]) -> str | None:
-    """If the rows of a source name several splits, return the first split in `order` that is present."""
-    if len(present) > 1 and (split := next(filter(present.__contains__, order), None)):
-        log.info(f"Using the rows of {source} whose split is {split}.")
-        return split
-    return None
+def labels_of(split: str, labels: Collection[str | None], pooled: bool = False) -> set[str | None]:
+    """Return the labels that belong to a split. Unless they are `pooled`, `test` is preferred to `test_scaffolds`."""
+    own = {label for label in labels if label and read_name(label)[0] == split}
+    return {*({label for label in own if pooled or not any(read_name(label)[1:])} or own)}
 
 
-def _marks(files: Collection[Path]) -> Iterator[Mark]:
+def choose_labels(source: object, labels: Collection[str | None], order: Sequence[str]) -> set[str | None]:
+    """If the rows of a source have several labels, return those of the first split in `order` that is present."""
+    chosen = next(filter(None, (labels_of(split, labels) for split in order)), set())
+    if chosen and (others := set(labels) - chosen):
+        used, unused = (", ".join(sorted(label or "none" for label in x)) for x in (chosen, others))
+        log.info(f"Using the rows of {source} whose split is {used}, and not {unused}.")
+        return chosen
+    return set()
+
+
+def _marks(files: Collection[Path], reading: ReadOptions) -> Iterator[Mark]:
     """A file's outermost come first. A folder that holds all the files tells none from another."""
     holds = Counter(place for file in files for place in file.parents)
     for file in filterfalse(is_code, files):
         for place in *reversed(file.parents), file:
             if holds[place] < len(files):
-                yield Mark(file, *read_name(place.name), place.parent)
+                yield Mark(file, *read_name(place.name, reading.as_in_format_5), place.parent)
 
 
 def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]:
@@ -77,7 +87,7 @@ def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]
 
     Beside a training split it always counts, as in test_hard.txt.
     """
-    marks = list(_marks(files))
+    marks = list(_marks(files, reading))
     splits_named = Counter(rest for rest, _ in {(mark.rest, mark.split) for mark in marks})
     twins = [mark for mark in marks if splits_named[mark.rest] > 1]
     worded = [mark for mark in marks if mark.split]
@@ -89,9 +99,9 @@ def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]
     return {mark.file: mark for mark in unworded + of_rows + beside_training + certain}  # a file's last mark wins
 
 
-def _refuse_unclear_names(files: Collection[Path], splits: Collection[Path]) -> None:
+def _refuse_unclear_names(files: Collection[Path], splits: Collection[Path], reading: ReadOptions) -> None:
     """driving-test.txt is an essay, but not beside driving-train.txt. Between those two cases, only its owner knows."""
-    marks = list(_marks(files))
+    marks = list(_marks(files, reading))
     for mark in (mark for mark in marks if mark.split == "test" and mark.file not in splits):
         for other in (other for other in marks if other.data_set == mark.data_set and other.split != "test"):
             ends_alike = other.split == "train" and not (mark.after or other.after)
@@ -184,7 +194,7 @@ def find_splits(data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found
     """The files to train on, to validate on and to test on. A file of no split is trained on."""
     found, splits = _find(data, reading)
     files = set().union(*found.values())
-    _refuse_unclear_names(files, splits)
+    _refuse_unclear_names(files, splits, reading)
     held_out = {file for file, mark in splits.items() if mark.split != "train"}
     _tell("Not training on the held-out splits", held_out)
     training = _only(found, files - held_out)

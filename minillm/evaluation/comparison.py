@@ -207,6 +207,7 @@ def _measure(
             task = run_task(checkpoint, on_example=examples.append)
             correct = np.array([example.correct for example in examples], float)
         if corpus:
+            checkpoint._seen.warn_if_trained_on(corpus, name)
             with TokenStore.temporary(corpus, tokenizer, progress, ends) as store:
                 breakdown = Breakdown(corpus, store)
                 result = evaluate(checkpoint.model, store, SlidingWindow.choose(config), breakdown, progress)

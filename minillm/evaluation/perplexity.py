@@ -113,6 +113,7 @@ def perplexity(
         end_token is not False or not corpus.stats.has_loss_mask, "A pair's end always counts. Drop --no-end-token."
     )
     require(not (on_word and corpus.stats.chats), "--per-word takes texts and pairs. For chats, use --per-token.")
+    checkpoint._seen.warn_if_trained_on(corpus)
     tokenizer, ends = checkpoint.tokenizer, checkpoint.tokenizer.samples if end_token is None else end_token
     with reporting(progress) as report, TokenStore.temporary(corpus, tokenizer, report, ends, not start_token) as store:
         breakdown = Breakdown(corpus, store, on_token, on_word, on_document)

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_checkpoint
+from minillm.data.corpus import Corpus
+from minillm.data.documents import Document
 from minillm.data.files import Fields, ReadOptions
 from minillm.data.rows import Record, python_rows
-from minillm.data.splits import SCORED, Found, choose_row_split, find_few_shot_files, find_scored, split_of_row
+from minillm.data.splits import SCORED, Found, choose_labels, find_few_shot_files, find_scored, label_of_row
 from minillm.errors import UsageError, check_range, refuse_a_table, require
 from minillm.evaluation.answers import Answer, answer_prompts
 from minillm.evaluation.benchmarks import (
@@ -229,14 +231,14 @@ def _questions(
     rows: Rows, order: Sequence[str], reading: ReadOptions, tokenizer: Tokenizer
 ) -> Callable[[], Iterator[_Example]]:
     """The first row tells the layout of all. Of rows that name their splits, those of the first in `order` count."""
-    first, splits = next(rows(), None), {split_of_row(row.fields) for row in rows()}
-    split = choose_row_split(first.path if first else "", splits, order)
+    first, splits = next(rows(), None), {label_of_row(row.fields) for row in rows()}
+    labels = choose_labels(first.path if first else "", splits, order)
     layout = None if not first or is_pair(first, reading) else layout_of(first)
     if first and layout and layout is not OWN:
         log.info(f"{first.path} has the fields of {layout.name}, and gets that benchmark's prompt.")
 
     def example(row: Record) -> _Example:
-        if (split and split_of_row(row.fields) != split) or has_no_text(row, layout, reading):
+        if (labels and label_of_row(row.fields) not in labels) or has_no_text(row, layout, reading):
             return _Example(row, None)
         if not layout:
             return _Example(row, pair(row, reading), Tokenizer.encode_pair)
@@ -372,6 +374,9 @@ def evaluate_task(
         for number, example in all_examples() if prompts else ():
             if example.question and (found := prompts.get((number, example.prompt and nfc(example.prompt)))):
                 found[1].append(example.question.pairs[0][1])
+        if prompts:
+            rows = [Document([x], prompt=prompt) for prompt, references in prompts.values() for x in references]
+            checkpoint._seen.warn_if_trained_on(Corpus("these prompts", {"": lambda: rows}))
         answers = dict(zip(prompts, answer_prompts(checkpoint, list(prompts.values()), beams, report), strict=True))
 
         scores = _scores(checkpoint, lambda: (span for x, *_ in examples() for span in x.spans(checkpoint)), report)

@@ -15,7 +15,7 @@ from minillm.convert.huggingface_tokenizer import Files, read_tokenizer
 from minillm.core.config import DTYPES
 from minillm.core.layers import Linear
 from minillm.core.parameters import MATRICES, params_of, roles_of
-from minillm.data.hold_out import Seen
+from minillm.data.seen import Seen
 from minillm.errors import UsageError, check_choice, require
 from minillm.experiments.model_class import assemble, require_model_class, require_rebuildable
 from minillm.experiments.model_outputs import record_outputs

@@ -10,7 +10,7 @@ import numpy as np
 from minillm.checkpoint import Checkpoint, read_arrays, write_arrays
 from minillm.core.checkpoint import config_from_dict, config_to_dict
 from minillm.core.parameters import Params, params_of
-from minillm.data.hold_out import Seen
+from minillm.data.seen import Seen
 from minillm.experiments.model_class import code_fingerprint
 from minillm.experiments.model_outputs import Predictions
 from minillm.legacy.migrate import Header

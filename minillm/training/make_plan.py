@@ -32,9 +32,10 @@ from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training import find_run, minutes
 from minillm.training.compiled_step import CompiledStep, require_room
 from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags, vocab_size
-from minillm.training.data_defaults import DataKind, data_defaults
+from minillm.training.data_defaults import data_defaults
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
 from minillm.training.find_run import Saved, Settings
+from minillm.training.older_split import OlderTexts, training_without_a_record
 from minillm.training.plan import OwnCode, Plan
 from minillm.training.presets import TUNING_EPOCHS, TUNING_STEPS, fill, model_config, with_defaults
 from minillm.training.tensorboard import tensorboardx
@@ -50,20 +51,28 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
 
     # 1. Read the inputs.
     base, given_tokenizer, texts = _load_base(asked, own), _load_tokenizer(asked.tokenizer), Texts(asked)
-    init, stats = base and _hash(params_of(base.model)), texts.text.stats
+    init, stats, kind = base and _hash(params_of(base.model)), texts.text.stats, texts.kind
     is_base_lost = asked.init and not base  # then the run in --out has everything that is needed to resume it
-    kind = DataKind.of(texts.text)
     hold_out = minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out
     context_fits_data = not asked.context and bool(asked.init or stats.has_loss_mask or kind.has_whole_lines)
     defaults = data_defaults(asked, kind, base.model.config.context if base else None)
-    new_split = functools.cache(lambda: texts.split(hold_out, base, asked.drafts_only))
+    older_texts = functools.cache(lambda: OlderTexts(asked))
 
-    def split_for(saved: Saved | None) -> TrainValSplit:
+    @functools.cache
+    def split_for(first_format: int, tail: int | None, without_base: Path | None) -> TrainValSplit:
         """A stored run keeps the validation split that it began with."""
-        if saved and (tail := saved.training["tail"]):
-            most = hold_out or HOLD_OUT
-            return texts.with_a_tail(min(most, tail) if asked.init else most)
-        return texts.split_as(saved.folder) if saved and is_base_lost else new_split()
+        if tail:
+            return older_texts().with_a_tail(min(hold_out or HOLD_OUT, tail) if asked.init else hold_out or HOLD_OUT)
+        own = older_texts() if first_format < 6 else texts
+        if without_base:
+            return own.split_as(without_base)
+        training = first_format > 5 and not asked.drafts_only and training_without_a_record(base)
+        if training and texts.needing_validation():
+            return older_texts().split_of_base(training, hold_out)
+        return own.split(hold_out, base, asked.drafts_only)
+
+    def split_of(saved: Saved) -> TrainValSplit:
+        return split_for(saved.first_format, saved.training["tail"], saved.folder if is_base_lost else None)
 
     def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
         """A given setting overrides a chosen one, which overrides the preset. The context and steps may remain None."""
@@ -88,12 +97,12 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         plan = resolve(find_run.stored_choices(saved, asked, context_fits_data), saved)
         if not asked.out:  # compare the settings first, because splitting the data takes time
             find_run.require_same_run(saved, plan.settings, may_be_longer=False)
-        find_run.require_same_run(saved, plan.settings | _data_settings(asked, split_for(saved)))
+        find_run.require_same_run(saved, plan.settings | _data_settings(texts, split_of(saved)))
         return plan
 
     # 2. Take the open choices from the stored run that this command refers to, or else make them now.
     saved, plan = find_run.find(asked.out, texts.name, resolve_as)
-    split = split_for(saved)
+    split = split_of(saved) if saved else split_for(runs.FORMAT, None, None)
     if plan is None:
         # Regularization depends on the number of steps, so it is stored for when the run is made longer.
         chosen = {x: defaults[x] for x in defaults.keys() & {"dropout", "weight_decay"} if getattr(asked, x) is None}
@@ -111,7 +120,7 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     tokenizer = (
         native.read_tokenizer(saved.folder)
         if saved
-        else make_tokenizer(plan.tokenizer, split.train, base, given_tokenizer)
+        else make_tokenizer(plan.tokenizer, texts.with_weight(split.train), base, given_tokenizer)
     )
     first_format = saved.first_format if saved else runs.FORMAT
     whole_lines = kind.has_whole_lines and first_format > 5
@@ -125,12 +134,13 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     model = plan.model if asked.init else replace(plan.model, vocab_size=tokenizer.vocab_size, context=context)
     # Fine-tuning a model on its own training text must not repeat the same batches, so the order depends on `init`.
     order = saved.training["order"] if saved else asked.seed ^ int((init or "0")[:8], 16)
-    identifying = plan.identifying | _data_settings(asked, split)
+    identifying = plan.identifying | _data_settings(texts, split)
     batch_class = ExampleBatches if whole_lines or stats.has_loss_mask else Batches
     batch_class = older_batches(store, split.train.stats) if first_format < 6 else batch_class
     batches = batch_class(store, context, plan.batch_size, order, identifying["weights"], split.train.name)
     batches.check_size()
-    sliding, by_exact_match = SlidingWindow.choose(model, window), kind.has_short_pairs and first_format > 5
+    sliding = SlidingWindow.choose(model, window)
+    by_exact_match = kind.has_short_pairs and first_format > 5 and not split.has_many_answers
     data = Data(batches, split, val_store, sliding, _usable_params(base, model, own), first_format, by_exact_match)
     measured: Settings = {"context": context, "dtype": model.dtype}
     chosen = plan.chosen | {name: value for name, value in measured.items() if getattr(asked, name) is None}
@@ -234,21 +244,16 @@ def _name_of(function: object) -> str | None:
     return None if function is None else getattr(function, "__name__", type(function).__name__)
 
 
-def _data_settings(asked: TrainConfig, split: TrainValSplit) -> Settings:
+def _data_settings(texts: Texts, split: TrainValSplit) -> Settings:
     """Data is identified by its content, so the files may move. The weights are normalized to sum to 1."""
-    text, data = split.train, cast(Any, asked.data)
-    weights = dict.fromkeys(text.sources, 0.0)
-    if asked.weights:
-        is_merged = split.tail and len(text.sources) < len(asked.weights)
-        require(
-            not is_merged, "That model held out the end of all its sources together. With --weights, give --val-data."
-        )
-        for name, weight in zip(data if isinstance(data, tuple) else data.origin[0], asked.weights, strict=True):
-            if weight:
-                cause = f"{name} adds no text to train on: it is all held out, or is part of an earlier source."
-                require(text.stats.documents.get(name), f"{cause} In that case put it first, with its weight.")
-                weights[name] += weight / sum(asked.weights)
-    return dict(data=text.stats.digest, val_data=split.val.stats.digest, weights=asked.weights and [*weights.values()])
+    text, given = split.train, texts.weights
+    is_merged = split.tail and len(text.sources) < len(given)
+    require(not is_merged, "That model held out the end of all its sources together. With --weights, give --val-data.")
+    for name in filter(given.get, given):
+        cause = f"{name} adds no text to train on: it is all held out, or is part of an earlier source."
+        require(text.stats.documents.get(name), f"{cause} In that case put it first, with its weight.")
+    weights = [given.get(name, 0.0) / sum(given.values()) for name in text.sources] if given else None
+    return dict(data=text.stats.digest, val_data=split.val.stats.digest, weights=weights)
 
 
 def _usable_params(base: Checkpoint | None, model: ModelConfig, own: OwnCode) -> Params:

@@ -1,4 +1,4 @@
-"""What a run trains on and what it validates on: a data set's own splits, --val-data, or else a hold-out."""
+"""Splitting the data into training and validation text: by its own splits, by --val-data, or else by a hold-out."""
 
 import contextlib
 import functools
@@ -10,105 +10,166 @@ import numpy as np
 
 from minillm.checkpoint import Checkpoint
 from minillm.data import hold_out
-from minillm.data.chunks import BLANK, Units, among, distinct, only, survey
+from minillm.data.chunks import Units, among, only, survey
 from minillm.data.corpus import Corpus, joined, require_options_apply
+from minillm.data.documents import Documents, file_documents
 from minillm.data.files import ReadOptions
-from minillm.data.hold_out import HOLD_OUT, NO_KEYS, Seen
-from minillm.data.splits import find_scored, find_splits
+from minillm.data.hold_out import HOLD_OUT
+from minillm.data.overlap import HeldOutIndex
+from minillm.data.seen import BY_CHANCE, NO_KEYS, Seen, file_keys
+from minillm.data.splits import find_scored, find_splits, labels_of
 from minillm.errors import UsageError, require
-from minillm.legacy.tail import split_off_the_tail
-from minillm.storage import native, runs
+from minillm.storage import native
 from minillm.system.progress import log
 from minillm.training.config import TrainConfig
+from minillm.training.data_defaults import DataKind
 
 
 class TrainValSplit(NamedTuple):
     train: Corpus
     val: Corpus
-    seen: Seen  # once the run has trained
-    tail: int | None = None  # the most characters that it holds out from the text's end, if it began that way
+    seen: Seen  # the model's record once the run has trained
+    has_many_answers: bool = False  # see `Units`
+    tail: int | None = None  # see training/older_split.py
 
 
 class Texts:
-    """`text` is free of every held-out split. `val` is the validation text that came with it, if any did."""
+    """`text` is the data without its held-out splits. `val` is the validation text that came with it, if any."""
+
+    reading_class = ReadOptions
 
     def __init__(self, config: TrainConfig):
-        reading = ReadOptions(config.text_field, config.prompt_field, config.encoding, config.lines)
-        text, val, tests = _open_data(config.data, reading)
+        reading = self.reading_class(config.text_field, config.prompt_field, config.encoding, config.lines)
+        data, self.reading = _origin(config.data, reading)
+        text, val, tests = _open_data(data, self.reading)
         self.name, self.order = _name_for_a_folder(config.data), list(text.sources | val.sources)
-        given = config.val_data and _open_val_data(config.val_data, reading)
+        given = config.val_data and _open_val_data(*_origin(config.val_data, reading))
         require_options_apply(reading, [*text.files, *(given or val).files])
 
-        if (splits := set().union(*text.stats.splits.values())) - {None, "train"}:
-            log.info(f"Not training on the rows of {text.name} whose split is validation or test.")
-            require(splits & {None, "train"}, f"{text.name} holds only rows of held-out splits.")
-            tests.append(text.rows_of("test"))
-            parts = val.sources, text.rows_of("validation").sources
+        labels = set().union(*text.stats.splits.values())
+        if held_out := labels - (trained := {None} | labels_of("train", labels, pooled=True)):
+            log.info(f"Not training on the rows of {text.name} whose split is {', '.join(sorted(map(str, held_out)))}.")
+            require(labels & trained, f"{text.name} holds only rows of held-out splits.")
+            validating = labels_of("validation", labels, pooled=reading.as_in_format_5)
+            tests.append(text.rows_of(*held_out - validating))
+            parts = val.sources, text.rows_of(*validating).sources
             names = [name for name in self.order if any(name in part for part in parts)]
             val = Corpus(text.name, {name: joined([x[name] for x in parts if name in x]) for name in names})
-            text = text.rows_of(None, "train")
-        self.text, self.units = _without(text, [*tests, val] if not given else tests)
-        self.val, self.is_given = given or val, bool(given)
-        if given:
-            _warn_of_overlap(self.units, given)
-        self.with_a_tail = functools.cache(self._with_a_tail)
+            text = text.rows_of(*trained)
+        self.text, self.val, self.is_given, self.kind = text, given or val, bool(given), DataKind.of(text)
+        self.held_out_splits = [x for x in (tests if given else [*tests, val]) if x.sources]
+        self.weights = dict.fromkeys(data if config.weights and isinstance(data, tuple) else (), 0.0)
+        for name, weight in zip(self.weights and data, config.weights or (), strict=False):
+            self.weights[name] += weight
+
+    @functools.cached_property
+    def usable(self) -> tuple[Corpus, dict[str, Units]]:
+        """The text without what also occurs in the data's held-out splits, and its units."""
+        text, units = self.text, self.survey(self.text)
+        if self.held_out_splits:
+            sources = self.without_overlap(text, units, self.held_out_splits, NO_KEYS)
+            if sources != text.sources:
+                text = Corpus(text.name, sources, text.files)
+                units = self.survey(text)
+        return text, units
+
+    def survey(self, text: Corpus) -> dict[str, Units]:
+        return survey(text)
+
+    def with_weight(self, text: Corpus) -> Corpus:
+        """A source with a weight of 0 only validates."""
+        sources = {name: x for name, x in text.sources.items() if self.weights.get(name, 1)}
+        return text if sources == text.sources else Corpus(text.name, sources, text.files)
 
     def split(self, most: int | None, base: Checkpoint | None, is_drafting: bool = False) -> TrainValSplit:
-        """`base` is the checkpoint that the run is tuned from. New heads on a frozen model have seen nothing yet."""
-        seen = base._seen if base else Seen()
-        training = runs.read_header(base.folder)["training"] if base and base.folder and base.folder.is_dir() else None
-        sources = [units for name, units in self.units.items() if not self._has_validation(name)]
-        if sources and training and not len(seen.trained) and not is_drafting:  # it knows only its whole text's digest
-            trained_on, theirs = training["settings"]["data"], training["tail"] or HOLD_OUT
-            require(
-                trained_on != self.text.stats.digest,
-                f"--init's model was trained on all of {self.text.name}. Give --val-data.",
-            )
-            with contextlib.suppress(UsageError):
-                if self.with_a_tail(theirs).train.stats.digest == trained_on:
-                    return self.with_a_tail(min(theirs, most or HOLD_OUT))
-        held = hold_out.choose(sources, most or HOLD_OUT, Seen() if is_drafting else seen) if sources else NO_KEYS
+        """`base` is the model that is fine-tuned. New heads on a frozen model have not been trained on anything."""
+        seen, (text, units) = base._seen if base else Seen(), self.usable
+        known = Seen() if is_drafting else seen
+        sources = self.needing_validation()
+        self.check(sources, known)
+        held = hold_out.choose([*sources.values()], most or HOLD_OUT, known) if sources else NO_KEYS
         if not (len(held) or self.val.sources):
-            is_known = among(hold_out.keys_of(sources), seen.trained).any() and not is_drafting
             require(
-                not is_known,
-                f"--init's model was trained on all of {self.text.name} that could validate. Give --val-data.",
+                not known.fraction_trained(units.values()),
+                f"--init's model was trained on all of {text.name} that could validate. Give --val-data.",
             )
-            raise UsageError(
-                f"{self.text.name} is too small or too repetitive to hold a tenth of it out. Give --val-data."
-            )
-        return self._dealt(held, seen)
+            raise UsageError(f"{text.name} is too small or too repetitive to hold a tenth of it out. Give --val-data.")
+        return self._deal(held, seen)
 
     def split_as(self, checkpoint: Path) -> TrainValSplit:
-        """Without --init's record, a run's own says which units it was never trained on."""
-        seen = native.read_seen(checkpoint)
-        keys = hold_out.keys_of(self.units.values())
-        return self._dealt(keys[~among(keys, seen.trained)], seen)
+        """Repeat a run's split from its own record, for when the model of --init is gone."""
+        seen, keys = native.read_seen(checkpoint), hold_out.keys_of(self.usable[1].values())
+        return self._deal(keys[among(keys, seen.held_out)], seen)
 
-    def _has_validation(self, source: str) -> bool:
-        """In itself, or as in `train.txt val.txt`, in a source that is nothing else."""
-        return self.is_given or source in self.val.sources or bool(self.val.sources.keys() - self.units.keys())
+    def needing_validation(self) -> dict[str, Units]:
+        """Return the sources without a validation split. In `train.txt val.txt`, the second is that of the first."""
+        units = self.usable[1]
+        has_one = self.is_given or self.val.sources.keys() - units.keys()
+        return {name: x for name, x in units.items() if not (has_one or name in self.val.sources)}
 
-    def _dealt(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
-        text, seen = self.text, seen.after(self.units.values(), held)
-        if not len(held):
-            return TrainValSplit(text, self.val, seen)
-        train, val = {}, {}
-        for name in self.order:
-            parts = [self.val.sources[name]] if name in self.val.sources else []
-            if units := self.units.get(name):
-                is_held = among(units.keys, held)
-                train[name] = only(text.sources[name], units, ~is_held)
-                parts.append(only(text.sources[name], units, is_held))
-            val[name] = joined(parts)
-        names = (f"the {part} part of {text.name}" for part in ("training", "held-out"))
-        return TrainValSplit(Corpus(next(names), train, text.files), Corpus(next(names), val, text.files), seen)
+    def check(self, sources: dict[str, Units], seen: Seen) -> None:
+        """Make sure that validating on text that is trained on, by this run or an earlier one, is never silent."""
+        text, units = self.usable
+        if self.val.sources:
+            seen.warn_if_trained_on(self.val, "--init's model")
+        if self.is_given and (fraction := self._index([self.val]).fraction_in(self.with_weight(text), units)) >= 0.005:
+            log.warning(f"{fraction:.0%} of --val-data also occurs in the training data, so its scores are too good.")
+        if not (sources and len(seen.trained)):
+            return
+        cause = "read in another way, so validation could use text that it has learned. Give --val-data."
+        for file, key in zip(text.files, file_keys(text.files), strict=True):
+            if key in seen.files:
+                own = Units.of(Corpus("", {"": file_documents(file, self.reading)}).documents)
+                is_known = seen.was_trained_on(own) | among(own.keys, seen.held_out)
+                require(is_known.mean() > 0.5, f"--init's model was trained on {file}, {cause}")
+        for name, own in sources.items():
+            unexplained = seen.fraction_in_another_form(text.sources[name]) - seen.fraction_trained([own])
+            require(unexplained <= BY_CHANCE, f"--init's model was trained on text of {name}, {cause}")
 
-    def _with_a_tail(self, most: int) -> TrainValSplit:
-        train, val = (self.text, self.val) if self.val.sources else split_off_the_tail(self.text, most)
-        return TrainValSplit(
-            train, val, Seen().after(self.units.values(), hold_out.keys_of(survey(val).values())), most
+    def _index(self, held_out: list[Corpus]) -> HeldOutIndex:
+        return HeldOutIndex(held_out, whole_examples=self.text.stats.has_loss_mask or self.kind.has_whole_lines)
+
+    def without_overlap(
+        self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
+    ) -> dict[str, Documents]:
+        """Return the sources without the units that have `held_keys`, and without what also occurs in `held_out`."""
+        index, sources, removed, total = self._index(held_out), dict(text.sources), 0, 0
+        for name, own in units.items():
+            sizes, unit, is_shared = index.find_in(text.sources[name], own)
+            is_training = ~among(own.keys, held_keys)[unit]
+            removed, total = removed + int(sizes[is_training & is_shared].sum()), total + int(sizes[is_training].sum())
+            if not (kept := is_training & ~is_shared).all():
+                sources[name] = only(sources[name], sizes, unit.searchsorted(own.firsts), kept)
+        amount = f"{removed:,} characters of the training text ({100 * removed / max(1, total):.3g}%)"
+        require(
+            2 * removed <= total,
+            f"{amount} also occur in the held-out text, which leaves too little. If each line is an example, add "
+            "--lines. Otherwise remove the repeats, or give only training files to --data and others to --val-data.",
         )
+        if removed:
+            log.info(f"Left out {amount}, because they also occur in the held-out text.")
+        return sources
+
+    def _deal(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
+        text, units = self.usable
+        seen = seen.after((units[name] for name in self.with_weight(text).sources), held, text.files)
+        has_many_answers = any(x.has_many_answers for x in units.values())
+        if not len(held):
+            return TrainValSplit(text, self.val, seen, has_many_answers)
+        own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, held)) for name, x in units.items()}
+        held_out = Corpus(f"the held-out part of {text.name}", own)
+        train = Corpus(
+            f"the training part of {text.name}", self.without_overlap(text, units, [held_out], held), text.files
+        )
+        val = {name: joined([x[name] for x in (self.val.sources, own) if name in x]) for name in self.order}
+        return TrainValSplit(train, Corpus(held_out.name, val, text.files), seen, has_many_answers)
+
+
+def _origin(data: Any, reading: ReadOptions) -> tuple[Any, ReadOptions]:
+    """A corpus from files is opened again, because training reads other splits of them than evaluation does."""
+    if isinstance(data, Corpus) and data.origin:
+        return data.origin[0], type(reading)(**vars(data.origin[1]))
+    return data, reading
 
 
 def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Corpus]]:
@@ -117,9 +178,7 @@ def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Co
         log.info("There is no --data, so the text is Python's help topics.")
         data = Corpus.embedded()
     if isinstance(data, Corpus):
-        if not data.origin:
-            return data, Corpus("", {}), []
-        data, reading = data.origin
+        return data, Corpus("", {}), []
     train, val, test = find_splits(data, reading)
     tests = []
     for file in sorted(set().union(*test.values())):
@@ -131,9 +190,7 @@ def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Co
 
 def _open_val_data(data: Any, reading: ReadOptions) -> Corpus:
     if isinstance(data, Corpus):
-        if not data.origin:
-            return data.scored(["validation"])
-        data, reading = data.origin
+        return data.scored(["validation"])
     return Corpus.from_found(find_scored(data, reading, ["validation"]), reading).scored(["validation"])
 
 
@@ -142,27 +199,3 @@ def _name_for_a_folder(data: Any) -> str:
         return "corpus" if data else "pydoc"
     name = Path(data[0]).resolve().stem
     return name.replace(":", "-") if os.name == "nt" else name  # as in wikitext-2:train
-
-
-def _digests(sources: list[Units]) -> np.ndarray:
-    return distinct(np.zeros(0, np.uint64), *(units.digests[units.digests != BLANK] for units in sources))
-
-
-def _without(text: Corpus, splits: list[Corpus]) -> tuple[Corpus, dict[str, Units]]:
-    """The text less whatever also stands in these splits, and its units."""
-    units, theirs = survey(text), _digests([x for split in splits for x in survey(split).values()])
-    is_shared = {name: among(own.digests, theirs) for name, own in units.items()}
-    if not (count := sum(map(np.sum, is_shared.values()))):
-        return text, units
-    log.info(f"{count:,} rows or passages of the training split also stand in a held-out one, and are left out.")
-    remaining = {name: only(text.sources[name], own, ~is_shared[name]) for name, own in units.items()}
-    text = Corpus(f"what only the training split of {text.name} has", remaining, text.files)
-    return text, survey(text)
-
-
-def _warn_of_overlap(units: dict[str, Units], val: Corpus) -> None:
-    """What a user names as --val-data is their choice."""
-    held_out = _digests(list(survey(val).values()))
-    if shared := among(held_out, _digests(list(units.values()))).sum():
-        count = f"{shared:,} of {len(held_out):,} rows or passages of --val-data"
-        log.warning(f"{count} also stand in the training data, so validation will flatter the model.")

@@ -1,0 +1,133 @@
+"""Finding the training text that also occurs in held-out text, wherever it is and however it is wrapped.
+
+White space is removed, and every window of the held-out text is hashed. A line of training text overlaps if matching
+windows cover more than half of it, or a long stretch of it. Short examples are only compared whole.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.data.chunks import BLANK, Units, among, distinct
+from minillm.data.corpus import SHORT, Corpus, cut
+from minillm.data.documents import Documents
+from minillm.data.files import BLOCK
+
+WINDOW = 28  # characters other than white space. A Chinese, Japanese or Korean character counts as three.
+LONG_STRETCH, LONG_STRETCH_IN_A_ROW = 64, 256
+_WIDTHS = np.array([0 if chr(code).isspace() else 1 if code < 0x2E80 else 3 for code in range(0x3002)], np.uint8)
+_MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
+
+
+class Lines(NamedTuple):
+    """A batch of lines. A row counts as one line, and a line never goes past the end of its unit."""
+
+    unit: np.ndarray  # the index of each line's unit
+    sizes: np.ndarray  # in characters
+    bounds: np.ndarray  # where each line begins once white space is removed, followed by where the last one ends
+    hashes: np.ndarray  # of the window that begins at each position
+
+    @classmethod
+    def of(cls, text: str, units: Units, begin: int, end: int) -> "Lines":
+        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+        ends, breaks = units.sizes[begin:end].cumsum(dtype=int), np.flatnonzero(codes == ord("\n")) + 1
+        owners = ends.searchsorted(breaks)
+        is_inner = ~units.is_row[begin + owners] & (breaks < ends[owners])
+        bounds = np.append(0, np.insert(ends, owners[is_inner], breaks[is_inner]))
+        unit = begin + np.insert(np.arange(end - begin), owners[is_inner], owners[is_inner])
+
+        widths = _WIDTHS.take(codes, mode="clip")
+        data = (codes ^ codes >> 8).astype(np.uint8).repeat(widths)
+        # Read eight bytes at every offset as one integer. Four such integers cover a window.
+        words = np.ndarray(len(data), "<u8", data.tobytes() + bytes(8), strides=(1,)) * _MULTIPLIERS[0]
+        words ^= words >> 29
+        hashes = np.zeros(max(0, len(data) - WINDOW + 1), np.uint64)
+        for offset, multiplier in zip((0, 8, 16, WINDOW - 8), _MULTIPLIERS, strict=True):
+            hashes += words[offset : offset + len(hashes)] * multiplier
+        return cls(unit, np.diff(bounds), np.append(0, widths.cumsum(dtype=np.int32))[bounds], hashes)
+
+    def covered_by(self, windows: np.ndarray) -> np.ndarray:
+        changes = np.zeros(self.bounds[-1] + 1, np.int8)
+        changes[windows] += 1
+        changes[windows + WINDOW] -= 1
+        return changes.cumsum(dtype=np.int8) > 0
+
+    def overlapping(self, is_covered: np.ndarray, is_row: np.ndarray) -> np.ndarray:
+        edges = np.flatnonzero(np.diff(is_covered, prepend=False))
+        edges = distinct(edges, self.bounds)  # between two edges lies a stretch of one line, covered or not
+        line, length = self.bounds.searchsorted(edges[:-1], "right") - 1, np.diff(edges) * is_covered[edges[:-1]]
+        result = 2 * np.bincount(line, length, len(self.sizes)) > np.diff(self.bounds)
+        result[line[length >= np.where(is_row[line], LONG_STRETCH_IN_A_ROW, LONG_STRETCH)]] = True
+        return result & ~(is_row & (self.sizes <= SHORT))
+
+
+def _lines(documents: Documents, units: Units) -> Iterator[Lines]:
+    """The batches depend only on the text, and not on the blocks in which it is read."""
+    pieces, rest = (piece.text for document in documents() for piece in cut(document)), ""
+    firsts = np.flatnonzero(np.diff(units.sizes.cumsum(dtype=int) // BLOCK, prepend=-1))
+    for begin, end in pairwise([*firsts, len(units.sizes)]):
+        size = int(units.sizes[begin:end].sum())
+        parts, missing = [rest], size - len(rest)
+        while missing > 0:
+            parts.append(next(pieces))
+            missing -= len(parts[-1])
+        text = "".join(parts)
+        rest = text[size:]
+        yield Lines.of(text[:size], units, begin, end)
+
+
+class Overlap(NamedTuple):
+    """A source's units, cut into parts wherever overlap begins or ends."""
+
+    sizes: np.ndarray
+    unit: np.ndarray  # the index of each part's unit
+    is_shared: np.ndarray
+
+
+class HeldOutIndex:
+    """The hashes of held-out text. `whole_examples` compares no windows, since similar examples are normal."""
+
+    def __init__(self, held_out: list[Corpus], whole_examples: bool):
+        self.sources = [(x, Units.of(x), corpus) for corpus in held_out for x in corpus.sources.values()]
+        digests = distinct(np.zeros(0, np.uint64), *(x for _, units, _ in self.sources for x in units.identities))
+        self.digests = digests[digests != BLANK]
+        texts = [(x, units) for x, units, corpus in self.sources if not (whole_examples or corpus.stats.has_loss_mask)]
+        # To bound the memory, a large text keeps only some of its windows. They still cover nearly all of it.
+        one_in = min(8, 1 + sum(int(units.sizes.sum()) for _, units in texts) // 2**22)
+        hashes = [x.hashes[x.hashes % 997 % one_in == 0] for text in texts for x in _lines(*text)]
+        self.windows, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]), return_counts=True)
+        rows = sum(int(units.is_row.sum()) for _, units in texts)
+        are_rows = 2 * rows > sum(len(units.sizes) for _, units in texts)
+        self.is_template = (counts >= max(4, rows / 100)) & are_rows  # text that many rows share is not overlap
+        self.may_match = np.zeros(2**24, bool)  # a quick first test, by the top 24 bits of a hash
+        self.may_match[self.windows >> 40] = True
+        self.is_found = np.zeros(len(self.windows), bool)
+
+    def find_in(self, documents: Documents, units: Units, only_found: bool = False) -> Overlap:
+        is_copy = np.any([among(x, self.digests) for x in units.identities], axis=0)
+        if not (len(self.windows) and len(is_copy)):
+            return Overlap(units.sizes, np.arange(len(is_copy)), is_copy)
+        parts = []
+        for lines in _lines(documents, units):
+            places = np.flatnonzero(self.may_match.take((lines.hashes >> 40).view(np.int64)))
+            index = self.windows.searchsorted(lines.hashes[places]).clip(0, len(self.windows) - 1)
+            matches = (self.windows[index] == lines.hashes[places]) & (self.is_found[index] | (not only_found))
+            self.is_found[index[matches]] = True
+            is_covered = lines.covered_by(places[matches])
+            if len(templates := places[matches & self.is_template[index]]):
+                is_covered &= ~lines.covered_by(templates)
+            is_shared = lines.overlapping(is_covered, units.is_row[lines.unit]) | is_copy[lines.unit]
+            firsts = np.flatnonzero(np.diff(2 * lines.unit + is_shared, prepend=-1))
+            sizes, unit = np.add.reduceat(lines.sizes, firsts), lines.unit[firsts]
+            parts.append((sizes.astype(np.uint32), unit.astype(np.uint32), is_shared[firsts]))
+        return Overlap(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def fraction_in(self, text: Corpus, units: dict[str, Units]) -> float:
+        """Return the fraction of the held-out characters that also occur in `text`. This uses up the index."""
+        for name, documents in text.sources.items():
+            self.find_in(documents, units[name])
+        self.digests = self.digests[among(self.digests, distinct(*(x for y in units.values() for x in y.identities)))]
+        found = [self.find_in(documents, own, only_found=True) for documents, own, _ in self.sources]
+        return sum(int(x.sizes[x.is_shared].sum()) for x in found) / sum(int(x.sizes.sum()) for x in found)

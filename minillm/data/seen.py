@@ -1,0 +1,66 @@
+"""A checkpoint's record of the text that it was trained on, so that this text is never mistaken for held-out text."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.data.chunks import BLANK, Units, among, distinct, survey
+from minillm.data.corpus import Corpus
+from minillm.data.documents import Document, Documents
+from minillm.data.files import lines_of
+from minillm.system.progress import log
+
+NO_KEYS = np.zeros(0, np.uint32)
+BY_CHANCE = 0.03  # unrelated texts may share this fraction of their units
+
+
+class Seen(NamedTuple):
+    """The sorted keys of the units and files that a model was trained on, and of the units that its runs held out."""
+
+    trained: np.ndarray = NO_KEYS
+    held_out: np.ndarray = NO_KEYS
+    files: np.ndarray = NO_KEYS
+
+    def after(self, sources: Iterable[Units], held_out: np.ndarray, files: Iterable[Path] = ()) -> "Seen":
+        new = (x[~among(units.keys, held_out)] for units in sources for x in units.recorded_keys)
+        trained, held_out = distinct(self.trained, *new), distinct(self.held_out, held_out)
+        return Seen(trained, held_out[~among(held_out, trained)], distinct(self.files, file_keys(files)))
+
+    def was_trained_on(self, units: Units) -> np.ndarray:
+        keys = *units.recorded_keys, units.prompt_keys
+        return np.any([among(x, self.trained) for x in keys], axis=0) & (units.digests != BLANK)
+
+    def fraction_trained(self, sources: Iterable[Units]) -> float:
+        sizes = np.array([(x.sizes[self.was_trained_on(x)].sum(), x.sizes.sum()) for x in sources]).sum(0)
+        return float(sizes[0] / max(1, sizes[1]))
+
+    def fraction_in_another_form(self, documents: Documents) -> float:
+        """Return the fraction of the text that was trained on as separate lines, or as one continuous text."""
+
+        def as_lines() -> Iterator[Document]:
+            return (Document([line], fields={}) for x in documents() for line in lines_of(x.blocks, Path(x.source)))
+
+        def joined() -> Iterator[str]:
+            for x in documents():
+                yield from chain([] if x.prompt is None else [x.prompt, "\t"], x.blocks, "\n")
+
+        forms = as_lines, lambda: [Document(joined())]
+        return max(self.fraction_trained([Units.of(form)]) for form in forms)
+
+    def warn_if_trained_on(self, text: Corpus, model: str = "The model") -> None:
+        if len(self.trained):
+            others = [self.fraction_in_another_form(text.documents)] if not text.stats.has_loss_mask else []
+            if (fraction := max([self.fraction_trained(survey(text).values()), *others])) > BY_CHANCE:
+                log.warning(f"{model} was trained on about {fraction:.0%} of {text.name}, so its scores are too good.")
+
+
+def file_keys(files: Iterable[Path]) -> np.ndarray:
+    keys = []
+    for path in files:
+        with path.open("rb") as file:
+            keys.append(int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:4]))
+    return np.array(keys, np.uint32)

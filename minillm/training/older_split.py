@@ -1,0 +1,117 @@
+"""The validation splits of earlier releases, with which their unfinished runs resume.
+
+Format 5 grouped examples only by prompt, and removed only identical units. Formats 1 to 4 held out the last tenth.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from itertools import chain, compress, islice
+
+import numpy as np
+
+from minillm.checkpoint import Checkpoint
+from minillm.data.chunks import BLANK, Units, among, distinct, only, survey
+from minillm.data.corpus import Corpus
+from minillm.data.documents import Document, Documents
+from minillm.data.files import ReadOptions
+from minillm.data.hold_out import HOLD_OUT, keys_of
+from minillm.data.seen import Seen
+from minillm.errors import UsageError, require
+from minillm.storage import runs
+from minillm.training.validation_split import Texts, TrainValSplit
+
+
+class OlderReading(ReadOptions):
+    """Trailing white space and inner byte-order marks are text, and `trn` and `tst` do not name splits."""
+
+    as_in_format_5 = True
+
+
+class OlderTexts(Texts):
+    reading_class = OlderReading
+
+    def survey(self, text: Corpus) -> dict[str, Units]:
+        return {name: Units(*x[:4], keys=x.prompt_keys) for name, x in survey(text).items()}
+
+    def check(self, sources: dict[str, Units], seen: Seen) -> None:
+        """The run has begun already."""
+
+    def without_overlap(
+        self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
+    ) -> dict[str, Documents]:
+        copies = distinct(*(x.digests[x.digests != BLANK] for split in held_out for x in survey(split).values()))
+        removed = {name: among(x.keys, held_keys) | among(x.digests, copies) for name, x in units.items()}
+        return {name: only(text.sources[name], x.sizes, x.firsts, ~removed[name]) for name, x in units.items()}
+
+    def with_a_tail(self, most: int) -> TrainValSplit:
+        """Hold out at most this many characters from the end of the text."""
+        text, units = self.usable
+        train, val = (text, self.val) if self.val.sources else split_off_the_tail(text, most)
+        return TrainValSplit(train, val, Seen().after(units.values(), keys_of(self.survey(val).values())), tail=most)
+
+    def split_of_base(self, training: dict, most: int | None) -> TrainValSplit:
+        """A model of formats 1 to 4 records only the digest of all its training text, so the text must be the same."""
+        tail, digest = training["tail"] or HOLD_OUT, training["settings"]["data"]
+        with contextlib.suppress(UsageError):
+            if self.with_a_tail(tail).train.stats.digest == digest:
+                return self.with_a_tail(min(tail, most or HOLD_OUT))
+        require(
+            digest != self.text.stats.digest, f"--init's model was trained on all of {self.text.name}. Give --val-data."
+        )
+        raise UsageError(
+            f"--init's model is from a release that did not record which text it was trained on, so {self.text.name} "
+            "cannot be split safely. Give --val-data."
+        )
+
+
+def training_without_a_record(base: Checkpoint | None) -> dict | None:
+    """Return the `training` entry of a model that was trained before checkpoints recorded their text."""
+    is_stored = base and base.folder and base.folder.is_dir() and not len(base._seen.trained)
+    return runs.read_header(base.folder)["training"] if is_stored and base and base.folder else None
+
+
+def split_off_the_tail(text: Corpus, most: int) -> tuple[Corpus, Corpus]:
+    """If a document would stand on both sides, every repeat in the corpus is dropped first."""
+    sides, digests = _split(text, most), []
+    for number, piece in enumerate(text.pieces()):
+        if piece.first:
+            digests.append(b"" if piece.text.strip() else b"%d" % number)  # a blank document is like no other
+        digests[-1] = hashlib.sha256(digests[-1] + piece.encoded()).digest()
+    # One document may lie across the cut, and then counts on both sides.
+    trained, held = (side.stats.documents[text.name] for side in sides)
+    if set(digests[trained:]).isdisjoint(digests[:trained]) and digests.index(digests[-held]) == len(digests) - held:
+        return sides
+    is_first = np.isin(range(len(digests)), np.unique(digests, return_index=True)[1])
+    return _split(Corpus(text.name, {text.name: lambda: compress(text.documents(), is_first)}), most)
+
+
+def _split(text: Corpus, most: int) -> tuple[Corpus, Corpus]:
+    total, count = text.stats.characters, sum(text.stats.documents.values())
+
+    def part(begin: int, end: int) -> Corpus:
+        def documents() -> Iterator[Document]:
+            return islice(text.documents(), begin, end) if text.stats.has_loss_mask else _between(text, begin, end)
+
+        return Corpus(text.name, {text.name: documents}, text.files)
+
+    if text.stats.has_loss_mask:
+        cut = count - max(1, min(count // 10, count * most // total))
+        return part(0, cut), part(cut, count)
+    cut = total - min(total // 10, most)
+    return part(0, cut), part(cut, total)
+
+
+def _between(text: Corpus, begin: int, end: int) -> Iterator[Document]:
+    offset = 0
+
+    def blocks(document: Document) -> Iterator[str]:
+        nonlocal offset
+        for block in document.blocks:
+            if offset < end and (offset >= begin or offset + len(block) > begin):
+                yield block[max(0, begin - offset) : end - offset]
+            offset += len(block)
+
+    for document in text.documents():
+        if first := list(islice(rest := blocks(document), 1)):
+            yield document._replace(blocks=chain(first, rest))

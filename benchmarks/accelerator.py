@@ -20,17 +20,18 @@ DECODERS = {
     "top-k": "--top-k 5 --seed 0",
     "top-p": "--top-p 0.9 --seed 0",
     "beam": "--beams 3",
+    "beam with a stop text": "--beams 3 --stop .",
     "speculative": "--greedy --speculative",
 }
 Check = tuple[str, object, object, bool]
 
 
-def checks(folder: Path) -> Iterator[Check]:
+def checks(folder: Path, platform: str) -> Iterator[Check]:
     (text := folder / "text.txt").write_text(TEXT, "utf-8")
 
     def run(cpu: bool, *arguments: object, flags: str) -> dict[str, Any]:
-        environment = {"JAX_PLATFORMS": "cpu"} if cpu else {}
-        return command(*arguments, *flags.split(), "--json", **environment)
+        """The accelerator runs without a CPU backend, so that a hidden callback to the host would fail."""
+        return command(*arguments, *flags.split(), "--json", JAX_PLATFORMS="cpu" if cpu else platform)
 
     def close(name: str, ours: float, expected: float, tolerance: float) -> Check:
         return name, f"{ours:.5f}", f"{expected:.5f}", math.isclose(ours, expected, rel_tol=tolerance)
@@ -72,7 +73,7 @@ def main() -> None:
     if platform == "cpu" and not args.cpu:
         sys.exit("JAX sees no GPU or TPU. Run `.venv/bin/pip install -e '.[cuda]'`, or '.[tpu]', and try again.")
     with tempfile.TemporaryDirectory() as folder:
-        results = list(checks(Path(folder)))
+        results = list(checks(Path(folder), platform.replace("gpu", "cuda")))
     print(machine.strip())
     table(["Check", "Here", "CPU, --plain", ""], [[*cells, "ok" if ok else "DIFFERS"] for *cells, ok in results])
     if not all(ok for *_, ok in results):

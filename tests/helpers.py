@@ -27,7 +27,8 @@ from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 from minillm.training.compiled_step import CompiledStep
 
 SENTENCES = ["the cat sat on the mat. ", "a dog ran in the park. ", "café naïve, déjà vu.\n", "we read good books. "]
-PROSE = "".join(random.Random(0).choices(SENTENCES, k=400))
+# Without the numbers, nearly all of the training text would also occur in the validation text.
+PROSE = "".join(f"{n * 37 % 400} {sentence}" for n, sentence in enumerate(random.Random(0).choices(SENTENCES, k=340)))
 SMALL = dict(tokenizer="bytes", layers=1, heads=2, width=16, context=32, batch_size=8, steps=20, dropout=0.1)
 BYTES = Tokenizer.from_merged()
 FUTURE = FutureConfig(layers=1, lookahead=3)

@@ -72,7 +72,9 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
         kind: Any = (get_args(known[name].type) or [known[name].type])[0]
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
         options |= {"metavar": "SHARE"} if name in ("warm_up", "decay") else {}
-        if kind is bool:
+        if name == "untied":
+            options = {"action": argparse.BooleanOptionalAction}
+        elif kind is bool:
             options = {"action": "store_true", "default": None}
         elif name == "keep":
             options = {"metavar": "N|all"}

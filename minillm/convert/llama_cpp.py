@@ -31,6 +31,9 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
     if config.rope_scaling:  # llama.cpp divides each frequency by one of these
         plain, scaled = (frequencies(config.head_dim, config.rope_base, x) for x in (None, config.rope_scaling))
         weights["rope_freqs.weight"] = plain / scaled
+    if (table := weights.get("position_embd.weight")) is not None:
+        # llama.cpp rounds the context up to a multiple of 256, and aborts at a position that has no row.
+        weights["position_embd.weight"] = np.pad(table, [(0, -len(table) % 256), (0, 0)], "edge")
     with disk.new_file(out) as aside:
         writer = gguf.GGUFWriter(aside, kind)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)

@@ -1,7 +1,8 @@
 """Finding the training text that also occurs in held-out text, wherever it is and however it is wrapped.
 
 White space is removed, and every window of the held-out text is hashed. A line of training text overlaps if matching
-windows cover more than half of it, or a long stretch of it. Short examples are only compared whole.
+windows cover more than half of it, or a long stretch of it. Windows that are frequent in the held-out text are a
+template, and count only if nothing else is in the line. Short examples are only compared whole.
 """
 
 from collections.abc import Iterator
@@ -54,13 +55,20 @@ class Lines(NamedTuple):
         changes[windows + WINDOW] -= 1
         return changes.cumsum(dtype=np.int8) > 0
 
-    def overlapping(self, is_covered: np.ndarray, is_row: np.ndarray) -> np.ndarray:
+    def coverage(self, is_covered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the covered fraction of each line, and its longest covered stretch."""
         edges = np.flatnonzero(np.diff(is_covered, prepend=False))
         edges = distinct(edges, self.bounds)  # between two edges lies a stretch of one line, covered or not
         line, length = self.bounds.searchsorted(edges[:-1], "right") - 1, np.diff(edges) * is_covered[edges[:-1]]
-        result = 2 * np.bincount(line, length, len(self.sizes)) > np.diff(self.bounds)
-        result[line[length >= np.where(is_row[line], LONG_STRETCH_IN_A_ROW, LONG_STRETCH)]] = True
-        return result & ~(is_row & (self.sizes <= SHORT))
+        longest = np.zeros(len(self.sizes), int)
+        np.maximum.at(longest, line, length)
+        return np.bincount(line, length, len(longest)) / np.diff(self.bounds).clip(1), longest
+
+    def overlapping(self, matches: np.ndarray, templates: np.ndarray, is_row: np.ndarray) -> np.ndarray:
+        is_covered = self.covered_by(matches)
+        fraction, longest = self.coverage(is_covered & ~self.covered_by(templates))
+        result = (fraction > 0.5) | (longest >= np.where(is_row, LONG_STRETCH_IN_A_ROW, LONG_STRETCH))
+        return np.where(is_row, result & (self.sizes > SHORT), result | (self.coverage(is_covered)[0] == 1))
 
 
 def _lines(documents: Documents, units: Units) -> Iterator[Lines]:
@@ -98,9 +106,7 @@ class HeldOutIndex:
         one_in = min(8, 1 + sum(int(units.sizes.sum()) for _, units in texts) // 2**22)
         hashes = [x.hashes[x.hashes % 997 % one_in == 0] for text in texts for x in _lines(*text)]
         self.windows, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]), return_counts=True)
-        rows = sum(int(units.is_row.sum()) for _, units in texts)
-        are_rows = 2 * rows > sum(len(units.sizes) for _, units in texts)
-        self.is_template = (counts >= max(4, rows / 100)) & are_rows  # text that many rows share is not overlap
+        self.is_template = counts >= max(4, sum(len(units.sizes) for _, units in texts) / 100)
         self.may_match = np.zeros(2**24, bool)  # a quick first test, by the top 24 bits of a hash
         self.may_match[self.windows >> 40] = True
         self.is_found = np.zeros(len(self.windows), bool)
@@ -115,10 +121,8 @@ class HeldOutIndex:
             index = self.windows.searchsorted(lines.hashes[places]).clip(0, len(self.windows) - 1)
             matches = (self.windows[index] == lines.hashes[places]) & (self.is_found[index] | (not only_found))
             self.is_found[index[matches]] = True
-            is_covered = lines.covered_by(places[matches])
-            if len(templates := places[matches & self.is_template[index]]):
-                is_covered &= ~lines.covered_by(templates)
-            is_shared = lines.overlapping(is_covered, units.is_row[lines.unit]) | is_copy[lines.unit]
+            templates = places[matches & self.is_template[index]]
+            is_shared = lines.overlapping(places[matches], templates, units.is_row[lines.unit]) | is_copy[lines.unit]
             firsts = np.flatnonzero(np.diff(2 * lines.unit + is_shared, prepend=-1))
             sizes, unit = np.add.reduceat(lines.sizes, firsts), lines.unit[firsts]
             parts.append((sizes.astype(np.uint32), unit.astype(np.uint32), is_shared[firsts]))

@@ -88,7 +88,7 @@ def _batches(
     rows: list[PackedSequence], config: ModelConfig, batch_size: int | None
 ) -> Iterator[tuple[list[PackedSequence], int]]:
     """Rows of one length go together. Each batch comes with the number of rows that it is padded to."""
-    count = jax.device_count()
+    count = hardware.device_count()
     rows = sorted(rows, key=lambda row: (row.length, len(row.picks)))
     for length, grouped in groupby(rows, lambda row: row.length):
         alike = list(grouped)
@@ -125,7 +125,7 @@ def _score_batch(
         hidden = trunk.compile()(model, tokens, *tree)
         losses, correct = map(devices.to_host, head.compile()(model, hidden, picks, targets))
         return list(zip(losses, correct, strict=True))[: len(batch)]
-    count = jax.device_count()
+    count = hardware.device_count()
     sizes = devices.shortfall(needed, free)
     require(may_split, f"--batch-size {size} {sizes}. Lower it, or drop it.")
     require(size > count, f"Scoring one text of {length:,} tokens {sizes}. Lower --window, or use --dtype bfloat16.")

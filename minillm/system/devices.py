@@ -25,7 +25,7 @@ def split_along(axis: int | None) -> NamedSharding:
 
 def sharing() -> int:
     """How many devices share the arrays that are being traced. Inside `summed`, each has its own."""
-    return 1 if jax.sharding.get_abstract_mesh().manual_axes else len(hardware.devices())
+    return 1 if jax.sharding.get_abstract_mesh().manual_axes else hardware.device_count()
 
 
 def constrain(tree: Any, axis: int | None) -> Any:
@@ -48,14 +48,14 @@ def state_sharding(shapes: Any, shard: str) -> Any:
     """`data` copies every array to every device. `fsdp` splits each along its first axis that divides evenly."""
 
     def choose(array: jax.ShapeDtypeStruct) -> NamedSharding:
-        even = (axis for axis, size in enumerate(array.shape) if size % jax.device_count() == 0)
+        even = (axis for axis, size in enumerate(array.shape) if size % hardware.device_count() == 0)
         return split_along(next(even, None) if shard == "fsdp" else None)
 
     return jax.tree.map(choose, shapes)
 
 
 def check_divides(rows: int, what: str) -> None:
-    count = jax.device_count()
+    count = hardware.device_count()
     require(rows % count == 0, f"{what} cannot be split evenly among {count} devices. Use a multiple of {count}.")
 
 

@@ -1,6 +1,7 @@
 """The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
 
 import contextlib
+import itertools
 import math
 import os
 import shutil
@@ -17,6 +18,7 @@ import psutil
 from minillm.errors import require
 
 _IS_ONE_CPU = ContextVar("is one CPU", default=False)
+_PER_PROCESS: ContextVar[int | None] = ContextVar("devices in use per process", default=None)
 
 
 @contextlib.contextmanager
@@ -35,7 +37,30 @@ def platform() -> str:
 
 
 def devices() -> list:
-    return jax.devices()[: 1 if _IS_ONE_CPU.get() else None]
+    """The devices that work is spread over."""
+    hosts = (jax.local_devices(process)[: _PER_PROCESS.get()] for process in range(jax.process_count()))
+    in_use = set(itertools.chain(*hosts))
+    return [device for device in jax.devices() if device in in_use][: 1 if _IS_ONE_CPU.get() else None]
+
+
+def device_count() -> int:
+    return len(devices())
+
+
+def use_devices_that_divide(rows: int) -> None:
+    """Leave as few devices idle as possible, until the enclosing `restoring_devices` ends."""
+    hosts = jax.process_count()
+    require(rows % hosts == 0, f"This run's batch of {rows} cannot be split among {hosts} processes. Use fewer.")
+    _PER_PROCESS.set(max(n for n in range(1, jax.local_device_count() + 1) if rows % (n * hosts) == 0))
+
+
+@contextlib.contextmanager
+def restoring_devices() -> Iterator[None]:
+    token = _PER_PROCESS.set(None)
+    try:
+        yield
+    finally:
+        _PER_PROCESS.reset(token)
 
 
 def exact_device() -> Any:
@@ -46,7 +71,7 @@ def exact_device() -> Any:
 
 
 def describe() -> str:
-    return f"{jax.device_count()} × {jax.local_devices()[0].device_kind}"
+    return f"{device_count()} × {jax.local_devices()[0].device_kind}"
 
 
 def overlooks_a_gpu() -> bool:

@@ -33,7 +33,7 @@ def record_code(plan: Plan, data: Data, step_fn: CompiledStep) -> CodeRecord:
     data = replace(data, batches=replace(data.batches, seed=0))
     batches = [data.batch(step) for step in (1, 2, 2 + data.batches.per_epoch // data.batches.size)]
     versions = {name: version(name) for name in ("minillm", "jax", "flax", "optax")}
-    return _traces(plan, step_fn) | {
+    return hash_traces(plan, step_fn) | {
         "loop": _hash_bytecode(core.training_loop.__code__),
         "schedule": hash_schedule(plan, plan.steps),
         "batches": digest(*(devices.to_host(jax.numpy.asarray(x)).tobytes() for batch in batches for x in batch)),
@@ -42,8 +42,8 @@ def record_code(plan: Plan, data: Data, step_fn: CompiledStep) -> CodeRecord:
     }
 
 
-def _traces(plan: Plan, step_fn: CompiledStep) -> CodeRecord:
-    model = replace(plan.model, plain=True)
+def hash_traces(plan: Plan, step_fn: CompiledStep, dtype: str = "float32") -> CodeRecord:
+    model = replace(plan.model, plain=True, dtype=dtype)
     objective = choose_objective(replace(plan, model=model, config=replace(plan.config, remat=False)))
 
     def step(state: TrainState, batch: Batch, lr: jax.Array) -> TrainState:
@@ -79,9 +79,8 @@ def check_model(plan: Plan, step_fn: CompiledStep) -> Predictions | None:
     def check() -> tuple[bool, Predictions | None]:
         model, length = assemble(plan.model, step_fn.test_params(), plan.own.model), min(plan.context, LONGEST)
         outputs = predictions(model, length)
-        return is_causal(model, length, outputs), None if matches_reference(
-            model, outputs, length, (), 1e-3
-        ) else outputs
+        is_standard = matches_reference(model, outputs, length, (), 1e-3)
+        return is_causal(model, length, outputs), None if is_standard else outputs
 
     causal, outputs = remembered(check, "causal", code_fingerprint(plan.model, plan.own.model), plan.context)
     require(

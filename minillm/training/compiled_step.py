@@ -79,8 +79,8 @@ class CompiledStep:
         devices.check_divides(rows, f"--batch-size {plan.batch_size}{split}")
         require_room(self.fixed_bytes)
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
-        if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / jax.device_count():
-            log.warning(f"Much of the state cannot be split. Make --width a multiple of {jax.device_count()}.")
+        if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / hardware.device_count():
+            log.warning(f"Much of the state cannot be split. Make --width a multiple of {hardware.device_count()}.")
 
     @functools.cached_property
     def can_microbatch(self) -> bool:
@@ -152,7 +152,7 @@ class CompiledStep:
 
     def counts(self, length: int) -> list[int]:
         """The numbers of micro-batches to try, in order. A small model is fastest if each one fits the CPU's cache."""
-        plan, rows = self.plan, self.plan.batch_size // jax.device_count()
+        plan, rows = self.plan, self.plan.batch_size // hardware.device_count()
         if plan.accumulate:
             return [plan.accumulate]
         counts = [n for n in range(1, rows + 1) if rows % n == 0]

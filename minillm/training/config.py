@@ -77,7 +77,9 @@ class TrainConfig:
     )
     dropout: float | None = unset("the dropout rate (default: the preset's)")
     attention_dropout: bool | None = unset("also apply dropout to the attention weights; slow on a GPU (default: off)")
-    untied: bool | None = unset("give the LM head its own matrix, instead of weight tying (default: tied)")
+    untied: bool | None = unset(
+        "give the LM head its own matrix (default: tied, unless the preset or --minutes unties it)"
+    )
     embedding_std: float | None = unset("the standard deviation of the initial token embedding (default: 0.02)")
     future_layers: int | None = unset("add a future encoder with this many blocks (default: 0)")
     future_input: str | None = unset(
@@ -211,7 +213,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
         if value is not False and isinstance(value, int | float | str | tuple | os.PathLike):
             values = value if isinstance(value, tuple) else () if value is True else [value]
             flags += [flag(name), *map(str, values)]
-    return flags
+    return flags + ["--no-untied"] * (settings.get("untied") is False and settings.get("preset") == "seq2seq")
 
 
 def vocab_size(tokenizer: object) -> int | None:

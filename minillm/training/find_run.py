@@ -96,7 +96,7 @@ def stored_choices(saved: Saved, asked: TrainConfig, context_fits_data: bool) ->
         chosen = {"attention_dropout": chosen.get("attention_dropout")}
     elif not (timed or context_fits_data):
         chosen.pop("context", None)  # it is the preset's
-    return chosen | {"dtype": saved.settings["dtype"]} if asked.out else chosen
+    return chosen | {"dtype": saved.settings["dtype"]}
 
 
 def default_folders(settings: Settings, name: str) -> Iterator[Path]:
@@ -109,10 +109,8 @@ def default_folders(settings: Settings, name: str) -> Iterator[Path]:
 
 def _changed(before: Settings, now: Settings) -> list[str]:
     """A setting that only one side knows was added by an edit. Whether it matters shows in the run's program."""
-    still_open = [name for name in ("steps", "context") if not now[name]]
-    return [
-        name for name in now if name not in ("vocab_size", *still_open) and before.get(name, now[name]) != now[name]
-    ]
+    ignored = ["vocab_size", "dtype", *(name for name in ("steps", "context") if not now[name])]
+    return [name for name in now if name not in ignored and before.get(name, now[name]) != now[name]]
 
 
 def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) -> None:

@@ -115,6 +115,10 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         if batch_size % multiple and not asked.batch_size:
             chosen["batch_size"] = math.ceil(batch_size / multiple) * multiple
         plan = resolve(chosen)
+    elif (rows := plan.batch_size // (plan.accumulate or 1)) % jax.device_count():
+        hardware.use_devices_that_divide(rows)
+        count = f"{hardware.device_count()} of the {jax.device_count()} devices"
+        log.info(f"The run keeps its batch size of {plan.batch_size}, so it uses {count}.")
 
     # 3. Tokenize the data, which fixes a new model's vocabulary size and context.
     tokenizer = (

@@ -128,9 +128,9 @@ def _left(deadline: float) -> float:
     return devices.from_first_host(deadline - time.monotonic())
 
 
-def _work_per_second() -> float:
-    size, dtype = 4096 if hardware.platform() != "cpu" else 512, hardware.fastest_dtype(128)
-    product, seconds = jax.jit(lambda x: x @ x), []
+def _work_per_second(dtype: str) -> float:
+    size = 4096 if hardware.platform() != "cpu" else 512
+    product, seconds = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if dtype == "float32" else None)), []
     matrix = jnp.ones((size, size), dtype)
     for _ in range(20):
         began = time.perf_counter()
@@ -150,7 +150,7 @@ def choose(
     request: TrainConfig, kind: DataKind, base: ModelConfig | None, tokenizer: Tokenizer | None, deadline: float
 ) -> dict[str, Any]:
     """All but the steps, which are counted once real ones have been timed."""
-    work = _work_per_second() * max(3, _left(deadline) - 15)
+    work = _work_per_second(request.dtype or hardware.fastest_dtype(128)) * max(3, _left(deadline) - 15)
     if base and request.drafts_only:
         chosen: dict[str, Any] = {"batch_size": DRAFTING.batch_size}
     elif base:  # at least a hundred steps, of at least 256 tokens

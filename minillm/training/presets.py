@@ -58,8 +58,10 @@ def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
 def with_defaults(config: TrainConfig) -> TrainConfig:
     """The config with its preset's values, or those of tuning. With --minutes, the steps are left to the clock."""
     defaults = PRESETS[config.preset or "tiny"]
-    if config.untied is False or config.positions not in (None, "rope"):  # seq2seq's choices need both
-        defaults = replace(defaults, untied=False, embedding_std=None, embedding_rate=None, block=None)
+    has_rope = config.positions in (None, "rope")
+    if config.untied is False or not has_rope:  # QUICK_EMBEDDING needs both, and a Llama block needs RoPE
+        defaults = replace(defaults, untied=False, embedding_std=None, embedding_rate=None)
+        defaults = defaults if has_rope else replace(defaults, block=None)
     if config.init:
         defaults = FROZEN_TRUNK if config.freeze_trunk else FINE_TUNING
     if config.drafts_only:

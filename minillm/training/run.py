@@ -29,7 +29,7 @@ from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training import find_run
-from minillm.training.code_record import hash_schedule, record_code
+from minillm.training.code_record import hash_schedule, hash_traces, record_code
 from minillm.training.compiled_step import CompiledStep, by_name, on_host
 from minillm.training.dataset import Data, coverage
 from minillm.training.objectives import OUR_METRICS, Drafts, Report
@@ -150,7 +150,10 @@ class Run:
         wanted = jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), by_name(step_fn.shapes))
         if cause := misfit(params | opt_state, wanted):
             return compatibility.explained(cause, saved.folder)
-        cause = code_difference(before, self.code | {"schedule": hash_schedule(plan, saved.settings["steps"])})
+        now = self.code | {"schedule": hash_schedule(plan, saved.settings["steps"])}
+        if saved.header["format"] == 5 and saved.settings["dtype"] != "float32":  # it traced the step in its own dtype
+            now |= hash_traces(plan, step_fn, saved.settings["dtype"])
+        cause = code_difference(before, now)
         if (changes := version_changes(before, self.code)) and not cause:
             config, tokenizer = replace(plan.model, dtype="float32"), self.data.batches.store.tokenizer
             if not (cause := compatibility.difference(saved.folder, config, params, tokenizer, plan.own.model)):
@@ -354,7 +357,7 @@ class Run:
         result = TrainResult(
             **self._standing(),
             parameters=count_parameters(self.step_fn.model).total,
-            devices=jax.device_count(),
+            devices=hardware.device_count(),
             state_bytes_per_device=self.step_fn.state_bytes,
             tokens_per_second=self.speed,
             validation=report[0],

@@ -55,8 +55,8 @@ class Batches:
 
     def check_size(self) -> None:
         for text, weight in zip(self.texts, self.weights or [1], strict=True):
-            few = f"Too little text: {text.name} has {len(text.tokens) - 1} tokens, and the context is {self.context}."
-            require(len(text.tokens) > self.context or not weight, f"{few} Give more text, or lower --context.")
+            few = f"{text.name} has {len(text.tokens) - 1} tokens, fewer than the context of {self.context}."
+            require(len(text.tokens) > self.context or not weight, f"Too little text: {few} Lower --context.")
 
     def _sequences_in(self, text: Source) -> int:
         return max(1, len(text.tokens) // self.context - 1)

@@ -240,7 +240,7 @@ def with_lf(text: str) -> str:
 
 
 def check_length(length: int, place: str) -> None:
-    require(length <= LONGEST_RUN, f"{place}: a row or line may hold {LONGEST_RUN:,} characters. Split it.")
+    require(length <= LONGEST_RUN, f"{place}: a row may hold {LONGEST_RUN:,} characters. Split it.")
 
 
 def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:

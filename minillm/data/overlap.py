@@ -2,7 +2,7 @@
 
 White space is removed, and every window of the held-out text is hashed. A line of training text overlaps if matching
 windows cover more than half of it, or a long stretch of it. Windows that are frequent in the held-out text are a
-template, and count only if nothing else is in the line. Short examples are only compared whole.
+template, and count only in a line that is copied whole. Short examples are only compared whole.
 """
 
 from collections.abc import Iterator
@@ -65,10 +65,13 @@ class Lines(NamedTuple):
         return np.bincount(line, length, len(longest)) / np.diff(self.bounds).clip(1), longest
 
     def overlapping(self, matches: np.ndarray, templates: np.ndarray, is_row: np.ndarray) -> np.ndarray:
-        is_covered = self.covered_by(matches)
-        fraction, longest = self.coverage(is_covered & ~self.covered_by(templates))
+        fraction, longest = self.coverage(self.covered_by(matches) & ~self.covered_by(templates))
         result = (fraction > 0.5) | (longest >= np.where(is_row, LONG_STRETCH_IN_A_ROW, LONG_STRETCH))
-        return np.where(is_row, result & (self.sizes > SHORT), result | (self.coverage(is_covered)[0] == 1))
+        # A line is a copy if every window inside it matches or, for a short line, the window that begins with it.
+        begins, lengths = self.bounds[:-1], np.diff(self.bounds)
+        windows = (lengths - WINDOW + 1).clip(1)
+        is_copy = (matches.searchsorted(begins + windows) - matches.searchsorted(begins) == windows) & (lengths > 0)
+        return np.where(is_row, result & (self.sizes > SHORT), result | is_copy)
 
 
 def _lines(documents: Documents, units: Units) -> Iterator[Lines]:

@@ -38,8 +38,8 @@ def platform() -> str:
 
 def devices() -> list:
     """The devices that work is spread over."""
-    hosts = (jax.local_devices(process)[: _PER_PROCESS.get()] for process in range(jax.process_count()))
-    in_use = set(itertools.chain(*hosts))
+    hosts = itertools.groupby(sorted(jax.devices(), key=lambda x: x.process_index), lambda x: x.process_index)
+    in_use = {device for _, own in hosts for device in itertools.islice(own, _PER_PROCESS.get())}
     return [device for device in jax.devices() if device in in_use][: 1 if _IS_ONE_CPU.get() else None]
 
 

@@ -1,5 +1,6 @@
 """`--minutes`: the settings that make the most of a time, on this machine and with this much text."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -208,18 +209,24 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
     for length in lengths:
         step_fn.compile(length)
 
-    def take_a_step() -> object:
+    def take_steps(count: int) -> object:
         nonlocal state
-        state, metrics = step_fn(state, data.batch(len(times) + 1), dropout_rng(np.uint32(0), 0, plan.batch_size), 1e-6)
+        for step in itertools.islice(steps, count):
+            state, metrics = step_fn(state, data.batch(step), rng, 1e-6)
         return metrics
 
-    seconds(take_a_step)  # the first is slower
+    steps, rng = itertools.count(1), dropout_rng(np.uint32(0), 0, plan.batch_size)
+    seconds(partial(take_steps, 1))  # the first is slower
     one_validation = seconds(validate)
     one_record = seconds(lambda: record(step_fn.objective.trained_model(state)))
+    # Short steps are timed in groups, because in training the host prepares a step while the device runs the last.
+    group = 1
     while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
-        times.append(seconds(take_a_step))
+        times.append(seconds(partial(take_steps, group)))
+        if len(times) == 1 and times[0] < 0.1:
+            times, group = [], 2 * group
 
-    each, left = sum(times) / len(times), _left(deadline)
+    each, left = sum(times) / len(times) / group, _left(deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
     final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
     saving = (validations + 1) * (step_fn.state_bytes / 2e8 + one_record)

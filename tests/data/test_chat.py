@@ -26,7 +26,7 @@ from minillm import (
     load_tokenizer,
     perplexity,
 )
-from minillm.data.batches import Batches
+from minillm.data.example_batches import ExampleBatches
 from minillm.data.store import TokenStore
 from minillm.generation.generate import pieces
 from minillm.system.progress import quiet
@@ -171,7 +171,7 @@ def test_training_and_eval_count_the_same_targets(tmp_path):
     ids = [*b"<|user|>\na", 256, *b"\n<|assistant|>\nb", 256]
     ids += [*b"\n<|user|>\n" + b"c" * 40, 256, *b"\n<|assistant|>\nde", 256]
     counted, checkpoint, scores = [26, 27, 94, 95, 96], random_checkpoint(context=128), []
-    [weights] = Batches(TokenStore.cached(corpus, BYTES, quiet), 128, 1, 0).at(0)[1]
+    [weights] = ExampleBatches(TokenStore.cached(corpus, BYTES, quiet), 128, 1, 0).at(0)[1]
     assert (np.flatnonzero(weights) + 1).tolist() == counted
     result = perplexity(checkpoint, corpus)
     expected = -np.mean([next_logprobs(checkpoint.model, ids[:n])[ids[n]] for n in counted])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from minillm import Corpus, TrainConfig, UsageError, load, perplexity, save, train
 from minillm.data import chunks
 from minillm.data.batches import Batches
+from minillm.data.example_batches import ExampleBatches
 from minillm.data.store import TokenStore
 from minillm.system.progress import quiet
 from minillm.training.objectives import Objective, Validation
@@ -21,7 +22,10 @@ from minillm.training.validation_split import Texts
 def book(name, lines):
     """No two lines are alike, and each has its number."""
     rng = random.Random(name)
-    return "".join(f"{name} {n} {'word ' * rng.randrange(14)}end\n" for n in range(lines))
+    return "".join(
+        f"{name} {n} {''.join(f'w{rng.randrange(100, 1000)} ' for _ in range(rng.randrange(14)))}end\n"
+        for n in range(lines)
+    )
 
 
 def write(folder, **texts):
@@ -143,7 +147,8 @@ def test_each_source_gives_its_share_of_the_sequences(weights, size, pairs):
         return Corpus.from_rows(rows).sources["the rows"]
 
     store = TokenStore.cached(Corpus("three", {letter: source(letter) for letter in "abc"}), BYTES, quiet)
-    batches, counts = Batches(store, 8, size, 0, weights), Counter()
+    kind = ExampleBatches if pairs else Batches
+    batches, counts = kind(store, 8, size, 0, weights), Counter()
     for step in range(20):
         rows = store.at(batches.at(step)[0])[:, : 2 if pairs else 9]
         assert len(rows) == size and all(len(set(row) - {256}) == 1 for row in rows)
@@ -151,7 +156,7 @@ def test_each_source_gives_its_share_of_the_sequences(weights, size, pairs):
     for letter, weight in zip("abc", weights, strict=True):
         assert counts[letter] == pytest.approx(20 * size * weight / sum(weights), abs=1)
         assert batches.epochs_of_sources(20)[letter] == counts[letter] / (5 if pairs else 7)
-    assert (batches.per_epoch < Batches(store, 8, size, 0, [1, 1, 1]).per_epoch) == (0 in weights)
+    assert (batches.per_epoch < kind(store, 8, size, 0, [1, 1, 1]).per_epoch) == (0 in weights)
 
 
 def test_training_and_scoring_give_a_row_for_each_source(cli, tmp_path):

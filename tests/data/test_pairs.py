@@ -5,7 +5,7 @@ import pytest
 from helpers import BYTES, SMALL, flags, next_logprobs, random_checkpoint, read_rows, stored_arrays, write_rows
 
 from minillm import Corpus, Greedy, generate, load, perplexity, save
-from minillm.data.batches import Batches
+from minillm.data.example_batches import ExampleBatches
 from minillm.data.store import TokenStore
 from minillm.system.progress import quiet
 from minillm.tokenization.tokenizer import Tokenizer
@@ -27,15 +27,15 @@ def sequences(batches):
 def test_a_pair_has_the_tokens_that_generate_would_give_it_and_little_padding(tmp_path):
     tokenizer = Tokenizer.from_merged([b"ab"])
     store = TokenStore.cached(corpus_of(tmp_path, [("ca", "bab"), ("", "c")]), tokenizer, quiet)
-    batches = Batches(store, context=1024, size=2, seed=0)
+    batches = ExampleBatches(store, context=1024, size=2, seed=0)
     assert sorted(sequences(batches)) == [([99, 97], [98, 256, 257]), ([257], [99, 257])]
-    assert batches.at(0)[1].shape == (2, 32)
+    assert batches.at(0)[1].shape == (2, 4)
 
 
 def test_a_long_pair_loses_its_prompts_beginning_and_then_its_completions_end(tmp_path):
     corpus = corpus_of(tmp_path, [("abcdef", "12"), ("xyz", "1234567"), ("a", "123")])
     store = TokenStore.cached(corpus, BYTES, quiet)
-    batches = Batches(store, context=4, size=3, seed=0)
+    batches = ExampleBatches(store, context=4, size=3, seed=0)
     assert sorted(sequences(batches)) == [([*b"a"], [*b"123", 256]), ([*b"ef"], [*b"12", 256]), ([*b"z"], [*b"1234"])]
 
 
@@ -80,4 +80,4 @@ def test_training_learns_no_prompt(cli, tmp_path):
 @pytest.mark.parametrize("after", ["", "\n"])
 def test_a_completion_that_ends_in_the_end_token_gets_no_second_one(tmp_path, after):
     store = TokenStore.cached(corpus_of(tmp_path, [("a", "b<|endoftext|>" + after), ("c", "")]), BYTES, quiet)
-    assert sorted(sequences(Batches(store, context=32, size=2, seed=0))) == [([97], [98, 256]), ([99], [256])]
+    assert sorted(sequences(ExampleBatches(store, context=32, size=2, seed=0))) == [([97], [98, 256]), ([99], [256])]

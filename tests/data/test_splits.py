@@ -117,9 +117,9 @@ def test_a_training_split_elsewhere_makes_no_essay_a_test(tmp_path):
 
 
 def test_rows_of_the_test_split_are_left_out_of_the_training_split(tmp_path):
-    write_rows(tmp_path / "train.jsonl", [{"text": x} for x in ("a", "b", "c ", "", "b")])
+    write_rows(tmp_path / "train.jsonl", [{"text": x} for x in ("a long one", "b", "c ", "", "b")])
     write_rows(tmp_path / "test.jsonl", [{"text": x} for x in ("b", "c", "")])
-    assert sides([tmp_path]) == [["a", ""], []]
+    assert sides([tmp_path]) == [["a long one", ""], []]
 
 
 def test_rows_are_of_the_split_that_they_name(tmp_path):

@@ -135,7 +135,9 @@ def test_mmlus_shots_are_of_the_questions_own_subject(tmp_path, asked):
     for data, shots_from in (rows(9), rows(0, 1)), (rows(0, 1, 9), None), (tmp_path, tmp_path / "dev"):
         asked.clear()
         evaluate_task(random_checkpoint(), data, shots=2, shots_from=shots_from)
-        assert [re.findall(r"\w+ \d", x) for x in asked[::4]] == [[f"{x} {n}" for n in (0, 1, 9)] for x in SUBJECTS]
+        assert [re.findall(r"\w+ \d", x) for x in dict.fromkeys(asked)] == [
+            [f"{x} {n}" for n in (0, 1, 9)] for x in SUBJECTS
+        ]
     with pytest.raises(UsageError, match="only 0 rows under .*anatomy"):
         evaluate_task(random_checkpoint(), rows(9), shots=2, shots_from=rows(0, 1)[:2])
 

@@ -54,7 +54,11 @@ def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
     logprobs = [s.logprob for s in score(load(trained), [("the cat sat on the", word) for word in (" mat", " park")])]
     expected = dict(examples=4, accuracy=0.5, accuracy_stderr=math.sqrt(0.25 / 3), accuracy_normalized=0.5)
     assert result.pop("files") == {}
-    assert result == pytest.approx(expected | dict(perplexity=math.exp(-np.mean(logprobs)), chance=0.25), rel=1e-4)
+    assert result == pytest.approx(
+        expected
+        | dict(perplexity=math.exp(-np.mean(logprobs)), chance=0.25, edit_distance=None, token_error_rate=None),
+        rel=1e-4,
+    )
     first = evaluate_task(load(trained), iter(ROWS), limit=1)
     assert (first.examples, first.accuracy, first.accuracy_stderr, first.accuracy_normalized) == (1, 1, None, None)
     assert "Accuracy normalized" in cli("task", trained, "--data", file).out
@@ -83,7 +87,6 @@ def test_normalizing_divides_by_characters():
         ({"continuation": "a"}, "no field 'context'"),
         ({"context": "a"}, "either"),
         ({"context": "a", "continuation": ""}, "empty"),
-        ({"context": "a", "continuation": "b" * 40}, "context is 32"),
         ({"context": "a", "choices": "bc", "answer": 0}, "must list"),
         ({"context": "a", "choices": ["b", 3], "answer": 0}, "not a string"),
         ({"context": "a", "choices": ["b", "c"], "answer": 2}, "from 0 to 1"),

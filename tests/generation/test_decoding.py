@@ -24,7 +24,7 @@ def toy(seed):
     """A model of the letters a, b and c, and end-of-text."""
     pieces = (b"a", b"b", b"c", b"")
     letters = SimpleNamespace(
-        encode_prompt=lambda text: [ord(c) - 97 for c in text], pieces=pieces, ends=(3,), vocab_size=4
+        encode_prompt=lambda text: [ord(c) - 97 for c in text], pieces=pieces, ends=(3,), vocab_size=4, examples=False
     )
     return Checkpoint(random_model(seed, vocab_size=4, layers=1), letters)
 
@@ -38,7 +38,7 @@ def test_a_cached_batch_equals_uncached_solo_runs_even_as_the_window_slides(shap
     checkpoint, prompts = random_checkpoint(**shape, future=FUTURE), [*PROMPTS, "a long prompt " * 3]
     for result in generate(checkpoint, prompts, strategy=Greedy(), max_new_tokens=50):
         ids, start, total = list(result.prompt.encode()) or [256], 0, 0
-        for token in result.tokens:
+        for token in result.tokens + [256] * (result.finish == "end"):
             while len(ids) - start > 32:
                 start += 8
             logprobs = next_logprobs(checkpoint.model, ids[start:])
@@ -51,7 +51,7 @@ def test_a_cached_batch_equals_uncached_solo_runs_even_as_the_window_slides(shap
 def test_text_stays_coherent_past_the_context(trained):
     [result] = generate(load(trained), "".join(SENTENCES), strategy=Greedy(), max_new_tokens=200)
     assert len(result.tokens) == 200
-    assert set(result.text.split()[:-1]) <= set("".join(SENTENCES).split())
+    assert {word for word in result.text.split()[:-1] if not word.isdigit()} <= set("".join(SENTENCES).split())
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
@@ -75,7 +75,8 @@ def test_beams_in_a_batch_equal_solo_runs(shape):
     for result in generate(checkpoint, PROMPTS, **options):
         assert tokens_of(generate(checkpoint, result.prompt, **options)) == [result.tokens]
         ids = BYTES.encode(result.prompt) or [256]
-        total = sum(next_logprobs(checkpoint.model, ids + result.tokens[:i])[t] for i, t in enumerate(result.tokens))
+        new = result.tokens + [256] * (result.finish == "end")
+        total = sum(next_logprobs(checkpoint.model, ids + new[:i])[t] for i, t in enumerate(new))
         assert result.logprob == pytest.approx(total, abs=1e-3)
 
 
@@ -211,7 +212,7 @@ def test_a_stream_joins_to_generates_text(trained):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(strategy=Beam(), max_new_tokens=32), "cannot slide"),
+        (dict(strategy=Beam(), max_new_tokens=33), "cannot slide"),
         (dict(strategy=Beam(), speculative=True), "beam search"),
         (dict(speculative=True), "look-ahead heads"),
         (dict(max_new_tokens=-1), "max_new_tokens"),

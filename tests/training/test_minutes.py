@@ -11,6 +11,7 @@ from minillm import TrainConfig
 from minillm.data.corpus import CorpusStats
 from minillm.training import minutes
 from minillm.training.compiled_step import CompiledStep
+from minillm.training.data_defaults import DataKind
 from minillm.training.objectives import Objective
 from minillm.training.presets import TUNING_EPOCHS, fill, model_config, with_defaults
 
@@ -28,7 +29,7 @@ def clock(monkeypatch):
     fake = SimpleNamespace(monotonic=lambda: clock.now, perf_counter=lambda: clock.now)
     monkeypatch.setattr(minutes, "time", fake)
     monkeypatch.setattr("minillm.cli.main.time", fake)
-    monkeypatch.setattr(minutes, "_work_per_second", lambda: 1e10)
+    monkeypatch.setattr(minutes, "_work_per_second", lambda dtype: 1e10)
     monkeypatch.setattr(CompiledStep, "__call__", slow)
     return clock
 
@@ -81,9 +82,9 @@ def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
 )
 def test_any_time_and_text_give_a_model_that_can_be_built_and_keep_what_was_given(work, text, length, given):
     counts = {"": int(10**text) // length + 1}
-    corpus = SimpleNamespace(stats=CorpusStats(int(10**text), counts, length == 9, False, True, {}, ""))
+    corpus = DataKind(CorpusStats(int(10**text), counts, length == 9, False, True, {}, True, set(), ""), length)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(minutes, "_work_per_second", lambda: 10**work / 45)
+        patch.setattr(minutes, "_work_per_second", lambda dtype: 10**work / 45)
         asked = TrainConfig(minutes=1, **given)
         config = with_defaults(fill(asked, minutes.choose(asked, corpus, None, None, minutes.time.monotonic() + 60)))
     assert config.given().items() >= given.items() and model_config(config).layers >= 1

@@ -132,7 +132,7 @@ def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tm
     assert "1 of 1 pairs exceed the context of 96" in cli(*command, tmp_path / "b", "--context", 96).err
 
 
-@pytest.mark.parametrize(("rows", "steps"), [(33, 23), (400, 200)])
+@pytest.mark.parametrize(("rows", "steps"), [(33, 24), (400, 200)])
 def test_tuning_takes_three_passes_and_at_most_200_steps(tmp_path, rows, steps):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": str(n), "completion": "a"} for n in range(rows)])
     config = TrainConfig(data=data, init=random_checkpoint(layers=1), out=tmp_path / "run", pause_at=1)

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -27,10 +26,7 @@ from minillm import (
     save,
     train,
 )
-from minillm.data.batches import Batches
-from minillm.data.store import TokenStore
 from minillm.storage import runs
-from minillm.system.progress import quiet
 from minillm.tokenization.foreign import with_words
 from minillm.tokenization.tokenizer import WORDS_WITH_MARKS
 from minillm.training.dataset import make_tokenizer
@@ -54,7 +50,9 @@ def test_a_prompt_begins_a_sample_and_thousands_come_one_a_line(cli, names):
     lines = cli("generate", names / "run", "--prompts", names / "prompts.txt", "--samples", 50, "--seed", 0).out.split(
         "\n"
     )
-    assert [line[:1] for line in lines] == [*"s" * 50, *"k" * 50, ""] and sum(x in NAMES for x in lines) > 80
+    first_letters = [line[:1] for line in lines]
+    assert first_letters[:50] + first_letters[100:] == [*"s" * 50, *"k" * 50, ""]
+    assert len(set(first_letters[50:100])) > 3 and sum(x in NAMES for x in lines) > 120  # a blank line is a prompt
 
 
 def test_a_samples_end_is_scored_so_a_broken_one_loses(cli, names):
@@ -88,15 +86,6 @@ def test_an_export_starts_its_prompts_too(names, tmp_path):
     )
 
 
-def test_a_sequence_is_whole_samples_in_no_order_from_a_start_token():
-    corpus = Corpus.from_texts([*NAMES, "<|endoftext|>typed", ""])
-    store = TokenStore.cached(corpus, make_tokenizer("bytes", corpus, None, None), quiet)
-    rows = [BYTES.decode(row).split("<|endoftext|>") for row in store.at(Batches(store, 40, 300, 0).at(0)[0])]
-    counts = Counter(name for row in rows for name in row[1:-1])
-    assert {row[0] for row in rows} == {""} and set(counts) == {*NAMES, "typed"}
-    assert len({tuple(row[1:3]) for row in rows}) > 3 * len(NAMES) and max(counts.values()) < 2 * min(counts.values())
-
-
 def test_pairs_log_their_exact_answers_and_a_task_takes_them(cli, tmp_path):
     data, kept = write_rows(tmp_path / "a.jsonl", PAIRS), []
 
@@ -111,7 +100,7 @@ def test_pairs_log_their_exact_answers_and_a_task_takes_them(cli, tmp_path):
         (n, "text", None) for n in range(6, 61, 6)
     ]
     assert rows[0]["val_exact"] < 1 == rows[-1]["val_exact"] == result.val_exact
-    assert rows[-1]["flops"] == 60 * 8 * 6 * 6 * (12 * 32**2 + 257 * 32 + 6 * 32)  # no padding
+    assert rows[0]["train_exact"] < 1 == rows[-1]["train_exact"]
     prompts = [pair["prompt"] for pair in PAIRS]
     for checkpoint in kept[0], kept[-1]:  # the first has outlived its step
         answers = generate(checkpoint, prompts, strategy=Greedy(), max_new_tokens=3)

@@ -11,7 +11,10 @@ from minillm.errors import require
 
 
 class AuxLoss(nnx.Intermediate):
-    """In any module, `self.sow(AuxLoss, name, scalar)` adds to the training loss. Inference ignores it."""
+    """An auxiliary loss. In any module, `self.sow(AuxLoss, name, scalar)` adds the scalar to the training loss.
+
+    Inference ignores it.
+    """
 
 
 def with_aux_losses(function: Callable[..., Any], module: nnx.Module) -> tuple[Any, dict[str, Array]]:
@@ -47,6 +50,9 @@ def records_aux_loss(model: nnx.Module, function: Callable[..., Any], *arguments
 
 
 def ignore_sowing(model: nnx.Module) -> None:
-    """Outside `nnx.capture`, Flax would store each sown value in its module, which a compiled loop does not allow."""
+    """Make the model discard values that are sown outside `nnx.capture`.
+
+    Otherwise Flax would store each value in its module, which is not allowed inside a compiled loop.
+    """
     for _, module in nnx.iter_modules(model):
         module.__captures__ = nnx.data(())  # type: ignore[attr-defined]

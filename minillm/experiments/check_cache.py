@@ -26,11 +26,11 @@ def trace_check(function: Callable, *arguments: Any) -> Any:
 
 def cached_check(traced: Any, run: Callable[[Callable], Any], *key: object) -> Any:
     """Return run(compiled program), or its stored result. `key` identifies anything else that the result depends on."""
-    return remembered(lambda: run(traced.lower().compile()), fingerprint(traced.jaxpr), *key)
+    return cached_result(lambda: run(traced.lower().compile()), fingerprint(traced.jaxpr), *key)
 
 
-def remembered(compute: Callable[[], Any], *key: object) -> Any:
-    """Return compute(), which must be JSON, or the result that was stored under the same key."""
+def cached_result(compute: Callable[[], Any], *key: object) -> Any:
+    """Return compute(), which must be JSON-serializable, or the cached result for the same key."""
     if jax.process_count() > 1:  # if only some processes found a stored result, the others would wait for them
         return compute()
     file = disk.cache_folder() / "checks" / digest(VERSION, hardware.platform(), *key)

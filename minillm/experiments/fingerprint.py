@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 
 from minillm.system import devices
 
-_NO_ARITHMETIC = re.compile(r"^name$|sharding|layout|mesh")  # among an operation's parameters
+_IGNORED_PARAMS = re.compile(r"^name$|sharding|layout|mesh")  # parameters that do not affect an operation's result
 _HASHES: Any = weakref.WeakKeyDictionary()  # a function such as softmax is traced once, but occurs in every layer
 
 
@@ -28,25 +28,26 @@ def fingerprint(traced: Any) -> str:
         x: digest(number, getattr(x.aval, "shape", None))
         for number, x in enumerate([*program.constvars, *program.invars])
     }
-    known.update(zip(program.constvars, map(_described, getattr(traced, "consts", ())), strict=False))
+    known.update(zip(program.constvars, map(_describe, getattr(traced, "consts", ())), strict=False))
 
     def value(x: Any) -> str:
-        return _described(np.asarray(x.val)) if isinstance(x, Literal) else known[x]
+        return _describe(np.asarray(x.val)) if isinstance(x, Literal) else known[x]
 
     for step in program.eqns:
-        settings = [(name, _described(x)) for name, x in sorted(step.params.items()) if not _NO_ARITHMETIC.search(name)]
+        settings = [(name, _describe(x)) for name, x in sorted(step.params.items()) if not _IGNORED_PARAMS.search(name)]
         result = digest(step.primitive.name, settings, *map(value, step.invars))
         known |= {x: f"{result} {number}" for number, x in enumerate(step.outvars)}
     return _HASHES.setdefault(traced, digest(*map(value, program.outvars)))
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
     if hasattr(value, "eqns"):  # the body of a loop or a branch
         return fingerprint(value)
     if isinstance(value, tuple | list):
-        return digest(*map(_described, value))
+        return digest(*map(_describe, value))
     if isinstance(value, jax.Array) or (hasattr(value, "__array__") and not isinstance(value, type)):
         numbers = np.asarray(devices.numbers_of(value))
         return digest(numbers.dtype, numbers.shape, hashlib.sha256(numbers.tobytes()).digest())
     is_function = hasattr(value, "call_wrapped") or (callable(value) and not isinstance(value, type))
-    return "" if is_function else re.sub(r" at 0x\w+", "", repr(value))  # a gradient's rule shows where it is applied
+    # Functions, such as custom gradient rules, are skipped. Their operations appear in the trace when they are used.
+    return "" if is_function else re.sub(r" at 0x\w+", "", repr(value))

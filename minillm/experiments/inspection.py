@@ -1,4 +1,4 @@
-"""`GPT.inspect`: the hidden states and the attention weights, without any extra code in the forward pass.
+"""`GPT.inspect` returns the hidden states and the attention weights, without any extra code in the forward pass.
 
 Attention returns weights·v. So if v is the identity matrix, attention returns the weights themselves. This also works
 for a subclass that computes attention in its own way.
@@ -61,7 +61,7 @@ def _forward_with_attention(model: GPT, tokens: Int[Array, "batch time"]) -> Act
         for _, module in nnx.iter_modules(block):
             if hasattr(type(module), "attend"):
                 attend = partial(attend_and_record, module.attend, layer)  # type: ignore[attr-defined]
-                vars(module).update(attend=attend, kernels=Kernels(model.config))  # a fast kernel would round them
+                vars(module).update(attend=attend, kernels=Kernels(model.config))  # fast kernels lose precision
     return replace(copy.forward(tokens)[0], attention=weights)
 
 

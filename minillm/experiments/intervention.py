@@ -1,4 +1,4 @@
-"""Passing named activations through a user's functions, by wrapping modules from outside."""
+"""Interventions: applying a user's functions to named activations, by wrapping the modules that compute them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,11 +13,11 @@ from minillm.errors import require
 from minillm.model import GPT
 
 Change = Callable[[Array], Array]
-PATHS = {"": (), ".attn": ("attn",), ".mlp": ("mlp",), ".heads": ("attn", "c_proj")}  # from a block to a site's module
+PATHS = {"": (), ".attn": ("attn",), ".mlp": ("mlp",), ".heads": ("attn", "c_proj")}  # each site's path in a block
 
 
 class Wrapper(nnx.Module):
-    """Stands in for `inner`. Whoever holds it may still reach for that module's parts."""
+    """A module that wraps `inner`, and forwards access to its public attributes."""
 
     def __init__(self, inner: Any):
         self.inner = nnx.data(inner)
@@ -27,13 +27,13 @@ class Wrapper(nnx.Module):
 
 
 class Intervened(Wrapper):
-    """Changes a module's output or, given a number of `heads`, its input."""
+    """A wrapper that applies a function to a module's output or, if `heads` is given, to its input split by head."""
 
     def __init__(self, inner: Any, site: str, function: Change, heads: int | None):
-        def change(x: Array) -> Array:  # jit tells functions apart by identity, so each intervention makes its own
+        def change(x: Array) -> Array:  # a new function each time, because jit caches functions by identity
             y = function(x)
             found = getattr(y, "shape", type(y).__name__)
-            require(found == x.shape, f"The function at {site} must keep the shape {x.shape}, but gave {found}.")
+            require(found == x.shape, f"The function at {site} must keep the shape {x.shape}, but returned {found}.")
             return jnp.asarray(y, x.dtype)
 
         super().__init__(inner)
@@ -42,12 +42,15 @@ class Intervened(Wrapper):
     def __call__(self, x: Array, *rest: Any, **named: Any) -> Any:
         if self.heads:
             return self.inner(self.change(x.reshape(*x.shape[:2], self.heads, -1)).reshape(x.shape), *rest, **named)
-        output = self.inner(x, *rest, **named)  # a block and attention also return their cache
+        output = self.inner(x, *rest, **named)  # blocks and attention layers also return their KV cache
         return (self.change(output[0]), *output[1:]) if isinstance(output, tuple) else self.change(output)
 
 
 def with_changes(model: GPT, changes: Any) -> GPT:
-    """A copy that shares the model's arrays. A site that was changed before gets the earlier change first."""
+    """Return a copy of the model with the interventions applied. The copy shares the model's arrays.
+
+    If a site already has an intervention, the earlier one runs first.
+    """
     model = jax.tree.map(lambda x: x, model)
     sites: dict[str, tuple[Any, str]] = {}  # the owner of each site's module, and the module's name there
     for layer in range(len(model.h)):
@@ -57,10 +60,12 @@ def with_changes(model: GPT, changes: Any) -> GPT:
                 owner, name = _unwrapped(getattr(owner, name, None)), step
             if hasattr(owner, name):  # a user's block may have other parts
                 sites[f"h.{layer}{suffix}"] = owner, name
-    require(isinstance(changes, Mapping), 'Give each site with its function, as in {"h.0.mlp": lambda x: 0 * x}.')
+    require(isinstance(changes, Mapping), 'Map each site to a function, as in {"h.0.mlp": lambda x: 0 * x}.')
     for site, function in changes.items():
         require(site in sites, f"This model has no site {site!r}. It has {', '.join(sites)}.")
-        require(callable(function), f"{site} needs a function from its value to a new one, such as lambda x: 0 * x.")
+        require(
+            callable(function), f"{site} needs a function that returns the new activation, such as lambda x: 0 * x."
+        )
         owner, name = sites[site]
         heads = model.config.heads if site.endswith(".heads") else None
         if heads:
@@ -70,12 +75,12 @@ def with_changes(model: GPT, changes: Any) -> GPT:
 
 
 def _require_heads_exist(site: str, function: Change, shape: tuple[int, ...]) -> None:
-    """JAX drops a write past an array's end in silence."""
+    """Raise an error if the function indexes a head that does not exist. JAX silently drops out-of-bounds writes."""
     try:
         error = checkify.checkify(function, checkify.index_checks)(jnp.zeros(shape))[0].get() or ""
-    except (TypeError, ValueError, IndexError):  # it needs the shape of some text, or the values of a caller's trace
+    except (TypeError, ValueError, IndexError):  # the function needs a specific shape, or the caller's traced values
         return
-    require("for axis 2 " not in error, f"The function at {site} names a head past the last, which is {shape[2] - 1}.")
+    require("for axis 2 " not in error, f"The function at {site} indexes past the last head, which is {shape[2] - 1}.")
 
 
 def _unwrapped(module: Any) -> Any:
@@ -86,17 +91,20 @@ def interventions(model: GPT) -> list[Intervened]:
     return [module for _, module in nnx.iter_modules(model) if isinstance(module, Intervened)]
 
 
-def changes_tokens_alike(model: GPT, length: int) -> bool:
-    """Whether each function gives a token alone what it gives it in a text. Only then may a cache feed it one."""
-    length = max(length, min(model.config.context, 2048))  # a packed row is longer than its texts
+def is_position_wise(model: GPT, length: int) -> bool:
+    """Return whether every intervention treats each token independently of its position and of the other tokens.
 
-    def alike(module: Intervened) -> bool:
+    A KV cache requires this, because it runs the model on one token at a time.
+    """
+    length = max(length, min(model.config.context, 2048))  # a packed sequence is longer than the texts in it
+
+    def check(module: Intervened) -> bool:
         shape = (module.heads, model.config.head_dim) if module.heads else (model.config.width,)
         x = jax.random.normal(jax.random.key(0), (2, length, *shape))
         try:
             alone = jax.vmap(jax.vmap(lambda token: module.change(token[None, None])[0, 0]))(x)
             return bool(jnp.allclose(module.change(x), alone, rtol=1e-3, atol=1e-3))
-        except (TypeError, ValueError, IndexError):  # it needs the shape of some text
+        except (TypeError, ValueError, IndexError):  # the function needs a specific input shape
             return False
 
-    return all(map(alike, interventions(model)))
+    return all(map(check, interventions(model)))

@@ -16,14 +16,17 @@ from minillm.core.kernels import padded_length
 from minillm.core.kv_cache import KVCache, TreeCache, add_slots
 from minillm.core.layers import Activations
 from minillm.experiments.check_cache import cached_check, trace_check, weights_key
-from minillm.experiments.intervention import Wrapper, changes_tokens_alike
+from minillm.experiments.intervention import Wrapper, is_position_wise
 from minillm.model import GPT
 
 
 def works_with_cache(model: GPT, length: int, tree: bool = False) -> bool:
-    """Test this on a random text of about `length` tokens. With `tree`, test a cache that several texts share."""
+    """Check that a KV cache does not change the model's output, on a random text of about `length` tokens.
+
+    With `tree`, check a cache that several texts share.
+    """
     length = padded_length(length, 64)
-    if not changes_tokens_alike(model, length):
+    if not is_position_wise(model, length):
         return False
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, min(length, model.config.context)))
     try:
@@ -35,7 +38,7 @@ def works_with_cache(model: GPT, length: int, tree: bool = False) -> bool:
 
 
 def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
-    """The relative difference between the last token's features with and without a cache."""
+    """Return the relative difference between the last token's features with and without a cache."""
     whole, caches = model.forward(tokens)
     if not caches or not all(isinstance(cache, KVCache) for cache in caches):
         return jnp.array(jnp.inf)

@@ -1,4 +1,4 @@
-"""Building a model of any subclass of GPT, and rejecting a subclass that would silently go wrong."""
+"""Building a model of any subclass of GPT, and rejecting a subclass that would silently train incorrectly."""
 
 import functools
 from dataclasses import replace
@@ -28,7 +28,10 @@ def require_model_class(model_class: Any) -> None:
 
 
 def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GPT:
-    """`model_class(config, key=key)`. While it is being traced, Flax would take a bare array for a fixed setting."""
+    """Return `model_class(config, key=key)`, with its bare arrays marked as data.
+
+    During tracing, Flax would otherwise treat a bare array as a static attribute.
+    """
     model = model_class(config, key=key)
     for _, module in nnx.iter_modules(model):
         for name, value in list(vars(module).items()):
@@ -40,7 +43,7 @@ def construct(model_class: type[GPT], config: ModelConfig, key: jax.Array) -> GP
 
 @functools.cache
 def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
-    """A model with shapes in place of arrays, which takes no memory. It refuses a class that would go wrong."""
+    """Return a model with shapes instead of arrays, which takes no memory. Raise an error if the class is invalid."""
     require_model_class(model_class)
 
     def build() -> GPT:
@@ -48,10 +51,10 @@ def abstract_model(config: ModelConfig, model_class: type[GPT] = GPT) -> GPT:
         require(model.config == config, f"{model_class.__name__} must pass its config to GPT.__init__ unchanged.")
         for name, variable in named_leaves(model).items():
             place = f"{model_class.__name__}'s {name}"
-            require(not isinstance(variable, nnx.RngState), f"{place} is a stored RNG, whose draws would never change.")
+            require(not isinstance(variable, nnx.RngState), f"{place} is a stored RNG, which would repeat its numbers.")
             if isinstance(variable, nnx.Param):
                 first = seen.setdefault(id(variable), name)
-                require(first == name, f"{place} is also {first}, and the two would train apart. Keep it in one place.")
+                require(first == name, f"{place} is also {first}, but training would untie them. Store it only once.")
         return model
 
     return jax.eval_shape(build)
@@ -62,7 +65,10 @@ def assemble(config: ModelConfig, params: Params, model_class: type[GPT] = GPT) 
 
 
 def without_heads(model: GPT) -> GPT:
-    """The ordinary model under look-ahead heads. An encoder with blocks stays, since it changes the next token."""
+    """Return the model without its look-ahead heads.
+
+    A model whose future encoder has blocks is returned unchanged, because the encoder affects next-token prediction.
+    """
     future = model.config.future
     if future is None or future.layers:
         return model
@@ -70,7 +76,10 @@ def without_heads(model: GPT) -> GPT:
 
 
 def require_rebuildable(model: GPT) -> None:
-    """Files hold arrays and no code, so a part that was swapped in after construction would be lost."""
+    """Raise an error if the model differs from what its class builds.
+
+    A checkpoint stores arrays but no code, so a module that was replaced after construction would be lost.
+    """
 
     def parts(model: GPT) -> dict[str, object]:
         found: dict[str, object] = {}
@@ -81,7 +90,7 @@ def require_rebuildable(model: GPT) -> None:
                     found[".".join(map(str, [*path, name]))] = x if is_setting else type(x).__qualname__
         return found | {name: array.shape for name, array in params_of(model).items()}
 
-    require(not interventions(model), "No file can hold an intervention. Use the checkpoint from before intervene.")
+    require(not interventions(model), "Interventions cannot be saved. Use the checkpoint from before intervene.")
     have, built = parts(model), parts(abstract_model(model.config, type(model)))
     changed = sorted(name for name in have | built if have.get(name) != built.get(name))
     remedy = "Make that change in the __init__ of a subclass of GPT."
@@ -94,7 +103,7 @@ _LAST_SEEN: dict[object, str] = {}
 def code_fingerprint(config: ModelConfig, model_class: type[GPT]) -> str:
     """Return the hash of the model's traced forward pass, and clear JAX's caches if it has changed in this process.
 
-    Otherwise, after an edit in a notebook, JAX would go on running the programs that it compiled before the edit.
+    Otherwise, after an edit in a notebook, JAX would keep running the programs that it compiled before the edit.
     """
     config = replace(config, dtype="float32", plain=True)
 

@@ -1,7 +1,7 @@
 """Identifying a model's code by its outputs on fixed test inputs.
 
 A checkpoint stores a few log-probabilities, and any code that reproduces them may load it, so a refactoring is allowed.
-A model from elsewhere has no such record. It must reproduce the outputs of the reference implementation in stock.py.
+An imported model has no such record. It must reproduce the outputs of the reference implementation in stock.py.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ import numpy as np
 
 from minillm.core.parameters import params_of
 from minillm.experiments import stock
-from minillm.experiments.check_cache import remembered, trace_check, weights_key
+from minillm.experiments.check_cache import cached_result, trace_check, weights_key
 from minillm.experiments.model_class import assemble, code_fingerprint
 from minillm.model import GPT
 from minillm.system import devices, hardware
@@ -52,7 +52,7 @@ def matches_outputs(
         outputs = predictions(model, length, special)
         return outputs_agree(stored, outputs) if stored else matches_reference(model, outputs, length, special)
 
-    return remembered(check, now, stored, special, weights_key(model))
+    return cached_result(check, now, stored, special, weights_key(model))
 
 
 def matches_reference(
@@ -66,7 +66,7 @@ def matches_reference(
 
 def is_causal(model: GPT, length: int, outputs: Predictions) -> bool:
     """Return whether changing the end of the main test text leaves all the earlier `outputs` unchanged."""
-    text = made_up_text(length, model.config.vocab_size)
+    text = synthetic_tokens(length, model.config.vocab_size)
     for last in list(map(int, outputs))[:-1:5]:
         after = _logprobs(model, text, inputs=(text + (np.arange(len(text)) > last)) % model.config.vocab_size)
         if any(abs(after[key] - outputs[key]) > 1e-4 for key in outputs if int(key) <= last):
@@ -75,8 +75,11 @@ def is_causal(model: GPT, length: int, outputs: Predictions) -> bool:
 
 
 def predictions(model: GPT, length: int, special: Iterable[int] = (), use_reference: bool = False) -> Predictions:
-    """Score the main test text, and for each special token a short text that has it first, alone and twice in a row."""
-    text = made_up_text(length, model.config.vocab_size)
+    """Return log-probabilities on the main test text, and on a short text for each special token.
+
+    The short text has the special token at the start, on its own, and twice in a row.
+    """
+    text = synthetic_tokens(length, model.config.vocab_size)
     found = _logprobs(model, text, use_reference)
     for token in special:
         own = text[: SHORT + 1].copy()
@@ -87,7 +90,7 @@ def predictions(model: GPT, length: int, special: Iterable[int] = (), use_refere
     return found
 
 
-def made_up_text(length: int, vocab_size: int) -> np.ndarray:
+def synthetic_tokens(length: int, vocab_size: int) -> np.ndarray:
     """Return `length` input tokens, and one more as the last target."""
     return np.arange(length + 1) ** 2 * 31 // 7 % vocab_size
 

@@ -30,7 +30,10 @@ def code_difference(before: CodeRecord, now: CodeRecord) -> str | None:
 
 
 def same_code(a: CodeRecord, b: CodeRecord) -> bool:
-    """Across library versions, the models' outputs on fixed weights take the place of the traces."""
+    """Return whether two records describe the same code.
+
+    Across library versions, the models' outputs on fixed weights are compared instead of the traces.
+    """
     if code_difference(a, b) or a["earlier"] != b["earlier"]:
         return False
     first, second = a["outputs"], b["outputs"]  # None for the built-in architecture, and empty if it was not recorded

@@ -11,7 +11,7 @@ from minillm.system.progress import log
 
 
 class Best(NamedTuple):
-    """`step` and `loss` are None until a run's first validation."""
+    """The best checkpoint so far. `step` and `loss` are None until the run's first validation."""
 
     step: int | None = None
     loss: float | None = None
@@ -19,20 +19,20 @@ class Best(NamedTuple):
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Lower is better."""
+        """A sort key in which lower is better."""
         return -(self.exact or 0), math.inf if self.loss is None else self.loss
 
 
 def recorded_in(checkpoint: Path) -> Best:
-    """Each checkpoint names the best up to itself."""
+    """Return the run's best checkpoint at the time this checkpoint was saved, as recorded in its header."""
     with contextlib.suppress(runs.DamagedError):
         if training := runs.read_header(checkpoint)["training"]:
             return Best(training["best_step"], training["best_loss"], training["best_exact"])
     return Best()
 
 
-def surviving(checkpoint: Path, step: int, weights: bool = True, announce: bool = True) -> Best:
-    """As of the checkpoint of this step. If the one that it names is lost, the best of the others takes its place."""
+def best_intact(checkpoint: Path, step: int, weights: bool = True, announce: bool = True) -> Best:
+    """Return the best checkpoint up to `step`. If it is damaged or missing, return the best intact one."""
     run, best = checkpoint.parent, recorded_in(checkpoint)
     named = runs.step_folder(run, best.step) if best.step else checkpoint
     if runs.opens(named, weights):
@@ -44,21 +44,24 @@ def surviving(checkpoint: Path, step: int, weights: bool = True, announce: bool 
     ranked = sorted((known.get(x, Best(x)) for x in runs.saved_steps(run) if x <= step), key=lambda x: x.rank)
     found = next((x for x in ranked if runs.opens(runs.step_folder(run, x.step or 0), weights)), Best())
     if announce and found.step:
-        log.warning(f"{named} is damaged or missing. The best that survives is step {found.step}.")
+        log.warning(f"{named} is damaged or missing. The best intact checkpoint is step {found.step}.")
     return found
 
 
 def best_checkpoint(run: Path, weights: bool = True) -> Path:
-    """The best that a run ever validated, at any length. Without `weights`, those are not read to check them."""
+    """Return the folder of the best checkpoint of a run, including the shorter runs that it extends.
+
+    If `weights` is False, the weights' checksums are not verified.
+    """
     parts = [part for part in (run, *runs.earlier_runs(run)) if runs.saved_steps(part)]
-    require(parts, f"{run} has no checkpoint yet. Train on.")
+    require(parts, f"{run} has no checkpoint yet. Train until it saves one.")
     found = {}
     for part in parts:
         latest = runs.step_folder(part, step := runs.saved_steps(part)[0])
-        best = surviving(latest, step, weights)
+        best = best_intact(latest, step, weights)
         if best.step:
             found[runs.step_folder(part, best.step)] = best.rank
-        elif runs.opens(latest, weights):  # before the first validation, the latest stands in
+        elif runs.opens(latest, weights):  # before the first validation, use the latest checkpoint
             found[latest] = best.rank
     require(found, f"{run} holds only damaged checkpoints. Restore one, or train again.")
     return min(found, key=found.__getitem__)

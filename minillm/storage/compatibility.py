@@ -1,4 +1,4 @@
-"""A checkpoint knows its code: stored weights become a model only if today's code computes what theirs did."""
+"""Checking, before a model is loaded, that the current code gives the same outputs as the code that saved it."""
 
 import shlex
 from pathlib import Path
@@ -19,7 +19,10 @@ from minillm.tokenization.tokenizer import Tokenizer
 def difference(
     folder: Path | None, config: ModelConfig, params: Params, tokenizer: Tokenizer, model_class: type[GPT]
 ) -> str | None:
-    """How today's code departs from that of a checkpoint or, with no folder, from the stock architecture."""
+    """Describe how the current code differs from the code that saved a checkpoint, or return None if it does not.
+
+    If `folder` is None, compare with the reference implementation of the built-in architecture.
+    """
     header = runs.read_header(folder) if folder else {}
     if cause := misfit(params, params_of(abstract_model(config, model_class))):
         return cause
@@ -30,15 +33,15 @@ def difference(
 
 
 def explained(cause: str, folder: Path | None) -> str:
-    """With any field that an edit had added, and the way to see the edit."""
+    """Extend `cause` with any stored fields that ModelConfig lacks, and with advice on how to find the edit."""
     if folder and (unknown := native.unknown_fields(runs.read_header(folder))):
-        cause += f", and ModelConfig lacks its {', '.join(unknown)}"
+        cause += f", and ModelConfig has no field {', '.join(unknown)}"
     kept = folder and folder.parent / runs.SOURCE
     stored = {file.name: file.read_bytes() for file in kept.glob("*.py")} if kept else {}
     if stored == runs.CORE_SOURCE:
         return f"{cause}. The files in minillm/core are unchanged, so look at your own class, patch, loss or optimizer."
     command = ["diff", "-u", str(kept)] if stored.keys() >= {"train.py"} else ["git", "diff"]
-    return f"{cause}. See any edit with `{shlex.join([*command, str(runs.CORE)])}`."
+    return f"{cause}. To see the changes, run `{shlex.join([*command, str(runs.CORE)])}`."
 
 
 def build(
@@ -51,13 +54,13 @@ def build(
     allow_changes: bool,
 ) -> GPT:
     if not allow_changes and (cause := difference(folder, config, params, tokenizer, model_class)):
-        remedy = "Undo it or, except to export, run the weights all the same with --allow-changed-code."
-        raise UsageError(f"{name} was made by other code: {explained(cause, folder)} {remedy}")
+        remedy = "Undo the change, or load it anyway with --allow-changed-code (not available for export)."
+        raise UsageError(f"{name} was saved by different code: {explained(cause, folder)} {remedy}")
     wanted = params_of(abstract_model(config, model_class))
     if unused := sorted(params.keys() - wanted.keys()):
-        log.warning(f"Today's code has no place for {len(unused)} of {name}'s weights, such as {unused[0]}.")
+        log.warning(f"The current code does not use {len(unused)} of {name}'s weights, such as {unused[0]}.")
     if new := [key for key, x in wanted.items() if key not in params or params[key].shape != x.shape]:
-        log.warning(f"{name} lacks {len(new)} of today's weights, such as {new[0]}. They begin as in a new model.")
+        log.warning(f"{name} lacks {len(new)} of the model's weights, such as {new[0]}. They are newly initialized.")
         drawn = params_of(model_class(config, key=jax.random.key(0)))
         params = params | {key: drawn[key] for key in new}
     return assemble(config, params, model_class)

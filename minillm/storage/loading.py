@@ -1,4 +1,4 @@
-"""Opening whatever a user calls a model (a run, a checkpoint, a Hugging Face folder or a hub name), and writing one."""
+"""Loading a model from a run, a checkpoint, a Hugging Face folder or a hub name, and saving or exporting it."""
 
 import functools
 import os
@@ -36,9 +36,10 @@ def load(
     plain: bool = False,
     allow_changed_code: bool = False,
 ) -> Checkpoint:
-    """Open a run folder at its best checkpoint, one checkpoint, or a Hugging Face model in a folder or on the hub.
+    """Load the best checkpoint of a run folder, a single checkpoint, or a Hugging Face model (a folder or hub name).
 
-    It is refused if today's code computes something else from those weights than their own did.
+    Raise a UsageError if the current code gives different logits from the code that saved the weights, unless
+    `allow_changed_code` is set.
     """
     require(isinstance(source, str | os.PathLike), "load takes a folder or a hub name, such as a result's `run`.")
     check_choice("dtype", dtype, DTYPES)
@@ -49,31 +50,31 @@ def load(
 def on_device(checkpoint: Checkpoint, dtype: str = "float32", plain: bool = False) -> Checkpoint:
     config = replace(checkpoint.model.config, dtype=dtype, plain=plain)
     params, roles = params_of(checkpoint.model), roles_of(checkpoint.model)
-    products = {
+    matmul_weights = {
         f"{'.'.join(map(str, path))}.weight" for path, x in nnx.iter_modules(checkpoint.model) if type(x) is Linear
     }
-    products.add("lm_head.weight" if config.untied else "wte.weight")
-    # The matrices are rounded once here, instead of in every product.
+    matmul_weights.add("lm_head.weight" if config.untied else "wte.weight")
+    # Cast the matrices once here, instead of in every matmul.
     for name, role in roles.items():
         if dtype != "int8" and role in MATRICES:
             params[name] = params[name].astype(dtype, copy=False)
-        elif dtype == "int8" and name in products:
+        elif dtype == "int8" and name in matmul_weights:
             params[name] = Int8Matrix.of(params[name], is_table=role == "table")
     model = assemble(config, jax.device_put(params), type(checkpoint.model))
     if dtype == "int8":
         try:
             jax.eval_shape(type(model).__call__, model, jax.ShapeDtypeStruct((1, 2), "int32"))
         except (TypeError, AttributeError):
-            raise UsageError("This model uses a weight outside `matmul`, so it cannot take --dtype int8.") from None
+            raise UsageError("This model uses a weight outside `matmul`, so it cannot use --dtype int8.") from None
     return replace(checkpoint, model=model)
 
 
 def load_tokenizer(source: Place) -> Tokenizer:
-    """`bytes`, `gpt2`, a tokenizer.json, or a model's."""
+    """Load a tokenizer from `bytes`, `gpt2`, a tokenizer.json file, or a model."""
     name = os.fspath(source)
     require(
         not re.fullmatch("bpe:.*|symbols", name),
-        f"{name} is learned in training. Give the folder of such a run instead.",
+        f"{name} is learned during training. Give the folder of a run that used it instead.",
     )
     return Tokenizer.named(name) or tokenizer_of(source)
 
@@ -97,7 +98,7 @@ def read_config(source: Place) -> ModelConfig:
 
 
 def read_checkpoint(source: Place, model_class: type[GPT] = GPT, allow_changed_code: bool = False) -> Checkpoint:
-    """As `load`, but the weights stay in host memory."""
+    """Load a checkpoint like `load`, but keep the weights in host memory."""
     if folder := locate(source):
         header = _header(folder, model_class)
         config, tokenizer, params = native.config_of(header), native.read_tokenizer(folder), native.read_params(folder)
@@ -105,14 +106,14 @@ def read_checkpoint(source: Place, model_class: type[GPT] = GPT, allow_changed_c
     else:
         files, history = _files(source), (0, None)
         config = huggingface.read_config(files)
-        tokenizer = read_tokenizer(files, config.vocab_size)  # first, so that a refusal costs no download of weights
+        tokenizer = read_tokenizer(files, config.vocab_size)  # first, to fail before downloading the weights
         params = huggingface.read_params(files, config)
     model = compatibility.build(source, folder, config, params, tokenizer, model_class, allow_changed_code)
     return Checkpoint(model, tokenizer, *history, folder, native.read_seen(folder) if folder else Seen())
 
 
 def class_for(source: Place, model_class: type[GPT]) -> type[GPT]:
-    """Among models of a user's class, one that was stored as a GPT stays one."""
+    """Return the class to load `source` with: `model_class` if it was saved from a subclass, and otherwise GPT."""
     folder = locate(source, weights=False)
     return model_class if folder and runs.read_header(folder)["class"] else GPT
 
@@ -120,14 +121,14 @@ def class_for(source: Place, model_class: type[GPT]) -> type[GPT]:
 def _header(folder: Path, model_class: type[GPT]) -> Header:
     header = runs.read_header(folder)
     name = header["class"]
-    remedy = f"Its code is not stored, so open it from Python, with model={name}."
+    remedy = f"Its code is not stored, so load it from Python, with model={name}."
     fits = name in (None, native.class_name(model_class))
     require(fits, f"{folder} holds a {name}, not a {model_class.__name__}. {remedy}")
     return header
 
 
 def locate(source: Place, weights: bool = True) -> Path | None:
-    """The folder of the checkpoint that `source` means, if it is one of ours."""
+    """Return the checkpoint folder that `source` refers to, or None if it is not a minillm run or checkpoint."""
     path = Path(source).expanduser()
     if runs.is_checkpoint(path):
         return path
@@ -157,7 +158,7 @@ def _files(source: Place) -> Files:
 
 
 def save(checkpoint: Checkpoint, path: Place) -> None:
-    """Write a new folder that `load` opens."""
+    """Save a checkpoint to a new folder that `load` can read."""
     require_checkpoint(checkpoint)
     require_unrounded(params_of(checkpoint.model))
     require_rebuildable(checkpoint.model)

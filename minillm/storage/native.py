@@ -1,4 +1,4 @@
-"""Our checkpoint: a folder of safetensors and JSON with checksums. docs/checkpoints.md specifies it."""
+"""The minillm checkpoint format: a folder of safetensors and JSON files with checksums. See docs/checkpoints.md."""
 
 import json
 from dataclasses import fields
@@ -22,7 +22,7 @@ from minillm.tokenization.tokenizer import TRAITS, Tokenizer
 
 
 def class_name(model_class: type[GPT]) -> str | None:
-    """Only ever compared and shown: a checkpoint names no code to import."""
+    """Return the class name to store. It is only compared and displayed: loading a checkpoint never imports code."""
     return None if model_class is GPT else model_class.__name__
 
 
@@ -67,25 +67,25 @@ def write_checkpoint(
 
 
 def unknown_fields(header: Header) -> list[str]:
-    """Of a ModelConfig that someone had added to."""
+    """Return the stored config fields that the current ModelConfig lacks, such as fields from edited code."""
     return sorted(header["model"].keys() - {field.name for field in fields(ModelConfig)})
 
 
 def config_of(header: Header) -> ModelConfig:
-    """A field that was added since has its default, and one that is gone is dropped."""
+    """Return the stored ModelConfig. Missing fields get their defaults, and unknown fields are dropped."""
     stored = {name: x for name, x in header["model"].items() if name not in unknown_fields(header)}
     return config_from_dict(stored, ModelConfig)
 
 
 def model_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored config by the names of `train`'s flags."""
+    """Convert a stored config to settings that are keyed by the names of `train`'s flags."""
     settings = stored_config(ModelConfig()) | stored
     future = settings.pop("future") or {"layers": 0, "input": None, "lookahead": 1, "drafts_only": False}
     return settings | {f"future_{name}" if name in ("layers", "input") else name: x for name, x in future.items()}
 
 
 def settings_of(header: Header) -> dict[str, Any]:
-    """All that decided a checkpoint."""
+    """Return all the model and training settings that produced a checkpoint."""
     return model_settings(header["model"]) | (header["training"] or {}).get("settings", {})
 
 

@@ -1,4 +1,4 @@
-"""How a run lies on disk: its files' names, and how to read and check them. docs/checkpoints.md specifies it."""
+"""The layout of a run folder: its file names, and functions to read and verify the files. See docs/checkpoints.md."""
 
 import contextlib
 import json
@@ -15,11 +15,11 @@ from minillm.system import disk
 
 FORMAT = 6
 MARKER, METRICS, RESULT, LOCK, EVENTS = "run.json", "metrics.jsonl", "result.json", ".lock", "tensorboard"
-SECONDS = "seconds.txt"  # apart from the metrics, which are the same however often a run is repeated
+SECONDS = "seconds.txt"  # timings are stored separately, so that the metrics are exactly reproducible
 STEP, BEFORE_DECAY = "step", "before-decay"  # the two kinds of checkpoint folder
 OPTIMIZER, CHECKSUMS = "optimizer.safetensors", "SHA256SUMS"
 VOCABULARY, TOKENIZER, SEEN = "vocab.json", "tokenizer.json", "seen.npz"
-SOURCE, EARLIER = "source", "earlier"  # the model's files as they were, and the runs that this one carries on
+SOURCE, EARLIER = "source", "earlier"  # a copy of the core's source, and the shorter runs that this one extends
 CORE = Path(__file__).parents[1] / "core"
 CORE_SOURCE = {file.name: file.read_bytes() for file in sorted(CORE.glob("*.py"))}  # each run keeps a copy
 
@@ -28,7 +28,7 @@ class DamagedError(UsageError):
     def __init__(self, file: Path):
         run = file.parent.parent
         others = [str(folder) for step in saved_steps(run) if (folder := step_folder(run, step)) != file.parent]
-        super().__init__(f"{file} is damaged or missing. Restore it, or open {' or '.join(others) or 'another model'}.")
+        super().__init__(f"{file} is damaged or missing. Restore it, or load {' or '.join(others) or 'another model'}.")
         self.file = file
 
 
@@ -37,7 +37,7 @@ def step_folder(run: Path, step: int, kind: str = STEP) -> Path:
 
 
 def saved_steps(run: Path, kind: str = STEP) -> list[int]:
-    """Newest first. A name that we would not have written, such as step-3, is someone else's."""
+    """Return the saved steps, newest first. Folder names that minillm never writes, such as step-3, are ignored."""
     numbers = {path: path.name.removeprefix(f"{kind}-") for path in run.glob(f"{kind}-*") if path.is_dir()}
     steps = (int(n) for path, n in numbers.items() if n.isdecimal() and path == step_folder(run, int(n), kind))
     return sorted(steps, reverse=True)
@@ -50,7 +50,7 @@ def _read_object(file: Path) -> dict[str, Any]:
 
 
 def read_marker(run: Path) -> dict[str, Any]:
-    """Empty unless the folder is a run."""
+    """Return the contents of run.json, or an empty dictionary if the folder is not a minillm run."""
     marker = _read_object(run / MARKER)
     return marker if marker.get("program") == "minillm" else {}
 
@@ -60,13 +60,13 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def read_result(run: Path) -> dict[str, Any]:
-    """What `train` reported at the end. Empty unless the run has finished."""
+    """Return the final result of `train`, or an empty dictionary if the run has not finished."""
     result = _read_object(run / RESULT)
     return result if "validation" in result and result.get("step") in saved_steps(run) else {}
 
 
 def metrics_row(line: bytes) -> dict[str, Any]:
-    """Empty for a row that a kill cut short, or that something else wrote."""
+    """Parse a line of metrics.jsonl. Return an empty dictionary if it is truncated or comes from another program."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         row = json.loads(line)
         if type(row["step"]) is int and all(type(x) in (int, float) for x in (row["loss"], row.get("val_loss", 0))):
@@ -80,7 +80,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def progress_along(run: Path, axis: str) -> dict[int, float]:
-    """The steps, tokens, flops or seconds so far, after each step that recorded them."""
+    """Map each recorded step to the cumulative steps, tokens, flops or seconds, depending on `axis`."""
     if axis != "seconds":
         return {row["step"]: row[axis.replace("steps", "step")] for row in read_metrics(run) if axis in {"steps", *row}}
     lines = (run / SECONDS).read_bytes() if (run / SECONDS).is_file() else b""
@@ -108,7 +108,7 @@ def drop_optimizer(folder: Path) -> None:
 
 
 def was_pruned(folder: Path) -> bool:
-    """Whether `drop_optimizer` left it fit to open, but not to train on."""
+    """Return whether `drop_optimizer` removed the optimizer state, so the checkpoint can be loaded but not resumed."""
     return (folder / CHECKSUMS).exists() and not lists(folder, OPTIMIZER)
 
 
@@ -118,7 +118,7 @@ def lists(folder: Path, name: str) -> bool:
 
 def read_header(folder: Path) -> dict[str, Any]:
     header = json.loads(verified(folder / HEADER).read_bytes())
-    require(header["format"] <= FORMAT, f"{folder} has format {header['format']}, from a later minillm. Upgrade.")
+    require(header["format"] <= FORMAT, f"{folder} has format {header['format']}, from a newer minillm. Upgrade.")
     return migrate.upgrade(header, read_marker(folder.parent), _read_object(folder.parent / RESULT))
 
 
@@ -130,15 +130,15 @@ def opens(folder: Path, weights: bool = True) -> bool:
 
 
 def earlier_runs(run: Path) -> list[Path]:
-    """The shorter runs that were set aside when this one was made longer."""
+    """Return the copies of the shorter runs that were archived when this run was extended."""
     return sorted(filter(read_marker, run.glob(f"{EARLIER}-*")))
 
 
 def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse to write over an input or into a folder of inputs, or among the files of a run or a model."""
+    """Raise a UsageError if `path` is an input, is in an input folder, or is among the files of a run or a model."""
     remedy, target = "Choose another name.", path.resolve()
     for source in inputs:
-        same = target.exists() and target.samefile(source)  # through links too, and where letter case is ignored
+        same = target.exists() and target.samefile(source)  # also detects links and case-insensitive names
         require(not same, f"{flag} {path} would overwrite the data. {remedy}")
         inside = source.is_dir() and source.resolve() in target.parents
         require(not inside, f"{flag} {path} would become part of the data in {source}. Choose another folder.")
@@ -149,11 +149,11 @@ def check_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> None:
             name in own or name.startswith((f"{STEP}-", f"{BEFORE_DECAY}-", f"{EARLIER}-"))
         )
         in_checkpoint = (folder / HEADER).exists() and (folder / CHECKSUMS).exists()
-        require(not (in_run or in_checkpoint), f"{flag} {path} would land on the files of {folder}. {remedy}")
+        require(not (in_run or in_checkpoint), f"{flag} {path} is among the files of {folder}. {remedy}")
     of_model = (target.parent / "config.json").exists() and any(target.parent.glob("*.safetensors"))
     read_as_its_own = target.suffix in (".json", ".safetensors", ".jinja") or target.name == "merges.txt"
     require(
-        not (of_model and read_as_its_own), f"{flag} {path} would land among the files of the model there. {remedy}"
+        not (of_model and read_as_its_own), f"{flag} {path} is among the files of the model in that folder. {remedy}"
     )
     holds_weights = target.is_file() and target.suffix.lower() in (".gguf", ".safetensors")
     require(not holds_weights, f"{flag} {path} already exists, and holds a model that would be overwritten. {remedy}")

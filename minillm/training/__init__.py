@@ -1,1 +1,1 @@
-"""Training runs, on top of core/train.py. Start with train.py, which calls everything else."""
+"""Training runs, built on core/train.py. Start reading at train.py, which calls everything else."""

@@ -1,6 +1,6 @@
-"""The record of the code that trains a run. It is stored in each checkpoint, and compared by experiments/same_code.py.
+"""A record of the code that trains a run. Each checkpoint stores it, and experiments/same_code.py compares it.
 
-The record is the same for any seed, on any devices, and under the flags that change only rounding.
+The record does not depend on the seed, on the devices, or on flags that change only rounding.
 """
 
 import math
@@ -16,7 +16,7 @@ from minillm.core import train as core
 from minillm.core.parameters import params_of
 from minillm.core.train import Batch, TrainState
 from minillm.errors import require
-from minillm.experiments.check_cache import remembered
+from minillm.experiments.check_cache import cached_result
 from minillm.experiments.fingerprint import digest, fingerprint
 from minillm.experiments.model_class import assemble, code_fingerprint, construct
 from minillm.experiments.model_outputs import LONGEST, Predictions, is_causal, matches_reference, predictions
@@ -59,7 +59,7 @@ def hash_traces(plan: Plan, step_fn: CompiledStep, dtype: str = "float32") -> Co
 
 
 def hash_schedule(plan: Plan, steps: int) -> str:
-    """Hash the learning rate at every step of a run of this length, or at 100,000 steps of a longer run."""
+    """Hash the learning rate at every step of a run of this length, sampling at most 100,000 of the steps."""
     settings, every = replace(plan.hyperparameters, steps=steps), math.ceil(steps / 100_000)
     return digest(
         np.array([core.learning_rate(settings, step) for step in range(1, steps + 1, every)], "<f4").tobytes()
@@ -67,14 +67,20 @@ def hash_schedule(plan: Plan, steps: int) -> str:
 
 
 def _hash_bytecode(code: CodeType) -> str:
-    """The loop runs in Python, so it has no trace. A comprehension or lambda in it is a nested code object."""
+    """Hash a function's bytecode. The training loop runs in Python, so it has no JAX trace to hash.
+
+    A comprehension or lambda inside the function is a nested code object, which is hashed recursively.
+    """
     constants = [_hash_bytecode(x) if isinstance(x, CodeType) else x for x in code.co_consts]
     constants = [sorted(x, key=repr) if isinstance(x, frozenset) else x for x in constants]  # a set has no fixed order
     return digest(code.co_code, code.co_names, constants[code.co_name == "training_loop" :])  # without its docstring
 
 
 def check_model(plan: Plan, step_fn: CompiledStep) -> Predictions | None:
-    """Raise an error if the model is not causal. Return its outputs on fixed weights, or None if they are standard."""
+    """Raise an error if the model is not causal.
+
+    Return the model's outputs on fixed test weights, or None if they match the reference implementation.
+    """
 
     def check() -> tuple[bool, Predictions | None]:
         model, length = assemble(plan.model, step_fn.test_params(), plan.own.model), min(plan.context, LONGEST)
@@ -82,10 +88,10 @@ def check_model(plan: Plan, step_fn: CompiledStep) -> Predictions | None:
         is_standard = matches_reference(model, outputs, length, (), 1e-3)
         return is_causal(model, length, outputs), None if is_standard else outputs
 
-    causal, outputs = remembered(check, "causal", code_fingerprint(plan.model, plan.own.model), plan.context)
+    causal, outputs = cached_result(check, "causal", code_fingerprint(plan.model, plan.own.model), plan.context)
     require(
         causal,
-        f"{plan.own.model.__name__} is not causal: a later token changes an earlier one's logits. It could copy the "
-        "answer, so its loss would mean nothing. Check the mask, and anything else that mixes positions.",
+        f"{plan.own.model.__name__} is not causal: a later token changes an earlier token's logits. The model could "
+        "copy its targets, so the loss would be meaningless. Check the mask, and anything else that mixes positions.",
     )
     return outputs

@@ -1,4 +1,4 @@
-"""The training step as a program for the devices: sharded, fitted to the memory, and compiled once per process."""
+"""The compiled training step: sharded across devices, split to fit in memory, and compiled once per process."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from minillm.experiments.aux_loss import with_aux_losses
 from minillm.experiments.check_cache import cached_check, trace_check
 from minillm.experiments.fingerprint import fingerprint
 from minillm.experiments.model_class import abstract_model, assemble, code_fingerprint, construct
-from minillm.experiments.model_outputs import made_up_text
+from minillm.experiments.model_outputs import synthetic_tokens
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 from minillm.training.flops import flops_per_token
@@ -32,11 +32,11 @@ from minillm.training.step import optimizer_for, run_step
 
 MEMORY_REMEDY = "Raise --accumulate or lower --batch-size or --context; or add --remat, or --shard fsdp."
 Shape = jax.ShapeDtypeStruct
-_PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # by what they compute, so that a sweep compiles once
+_PROGRAMS: dict[object, Future[jax.stages.Compiled]] = {}  # keyed by the computation, so a sweep compiles only once
 
 
 def by_name(state: TrainState) -> Params:
-    """A state's arrays, or their shapes or shardings, as one flat dictionary."""
+    """Return a state's arrays (or their shapes or shardings) as one flat dictionary."""
     return state.params | state.frozen | named_leaves(state.opt_state)
 
 
@@ -44,13 +44,13 @@ def batch_shapes(rows: int, time: int) -> Batch:
     return Batch(Shape((rows, time + 1), "int32"), Shape((rows, time), "float32"))
 
 
-def on_host(arrays: Params) -> Params:
-    """Every process must call this together."""
+def to_host_arrays(arrays: Params) -> Params:
+    """Copy the arrays to host memory. With several processes, all of them must call this function together."""
     return {name: devices.to_host(x) for name, x in arrays.items()}
 
 
 class CompiledStep:
-    """It holds only shapes, so what cannot work is refused before any memory is taken."""
+    """The training step for a plan. It is built from shapes alone, so invalid settings fail before any allocation."""
 
     def __init__(self, plan: Plan):
         code_fingerprint(plan.model, plan.own.model)  # this clears JAX's caches if the code was edited in this process
@@ -65,34 +65,35 @@ class CompiledStep:
         self.shardings = devices.state_sharding(self.shapes, plan.shard)
         self.placed = jax.tree.map(lambda x, to: Shape(x.shape, x.dtype, sharding=to), self.shapes, self.shardings)
         self.state_bytes = devices.bytes_per_device(self.placed[:3])
-        self.fixed_bytes = self.state_bytes + devices.bytes_per_device(self.placed.params)  # with the gradient
+        self.fixed_bytes = self.state_bytes + devices.bytes_per_device(self.placed.params)  # including the gradients
         self._check()
-        self.fitted: dict[int, jax.stages.Compiled] = {}  # by the length of a sequence
+        self.fitted: dict[int, jax.stages.Compiled] = {}  # the compiled step for each sequence length
         self.compile_seconds = 0.0
-        self.latest: Any = None  # the state
+        self.latest: Any = None  # the most recent training state
         self.flops, self.begin_compiling = functools.cache(self._flops), functools.cache(self._begin_compiling)
 
     def _check(self) -> None:
         plan, count = self.plan, self.plan.accumulate or 1
         rows = plan.batch_size // count
-        split = f" / --accumulate {count} = {rows} rows" if count > 1 else ""
+        split = f" / --accumulate {count} = {rows} sequences" if count > 1 else ""
         devices.check_divides(rows, f"--batch-size {plan.batch_size}{split}")
-        require_room(self.fixed_bytes)
+        require_memory(self.fixed_bytes)
         whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
         if plan.shard == "fsdp" and self.state_bytes > 1.5 * whole / hardware.device_count():
-            log.warning(f"Much of the state cannot be split. Make --width a multiple of {hardware.device_count()}.")
+            log.warning(f"Much of the state cannot be sharded. Make --width a multiple of {hardware.device_count()}.")
 
     @functools.cached_property
     def can_microbatch(self) -> bool:
-        """Whether the batch can be split freely: each device has all the weights, and the loss is a sum over sequences.
+        """Whether the batch can be split into micro-batches in any way without changing the result.
 
-        It is not a sum if a layer or a loss uses a statistic of the whole batch, as a mixture of experts may.
+        This requires that each device has all the weights, and that the loss is a sum over sequences. The loss is not a
+        sum if a layer or a loss term uses a statistic of the whole batch, as a mixture of experts may.
         """
         plan = self.plan
         if plan.shard != "data" or plan.model.plain:
             return False
         objective = choose_objective(replace(plan, model=replace(plan.model, dtype="float32")))
-        first = made_up_text(min(plan.context, 32), plan.model.vocab_size).astype(np.int32)
+        first = synthetic_tokens(min(plan.context, 32), plan.model.vocab_size).astype(np.int32)
         rows = np.stack([first, first[::-1]])
         batch = Batch(rows, np.ones_like(rows[:, 1:], np.float32))
 
@@ -112,11 +113,11 @@ class CompiledStep:
         return cached_check(trace_check(losses, self.placed.params | self.placed.frozen, batch), is_additive)
 
     def test_params(self) -> Params:
-        """Fixed pseudo-random weights for the checks. Real initial weights could hide a part that starts at zero."""
+        """Return fixed pseudo-random weights for the checks. Real initial weights could hide zero-initialized parts."""
         shapes = by_name(self.placed)
         params = self.random_params([name for name, role in self.roles.items() if role == "constant"], 0)
         for name in self.roles.keys() - params.keys():
-            # NumPy never changes the numbers of this legacy generator.
+            # NumPy guarantees that this legacy generator gives the same numbers in every release.
             noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(min(65537, shapes[name].size))
             scale = self.plan.model.width**-0.5 if shapes[name].ndim > 1 else 0.1
             values = np.resize(np.float32(scale * noise + (self.roles[name] == "norm")), shapes[name].shape)
@@ -134,24 +135,31 @@ class CompiledStep:
         return flops_per_token(lambda length: jax.make_jaxpr(loss)(params_of(self.model), batch_shapes(1, length)))
 
     def _flops(self, length: int) -> int:
-        """For each token. The gradients take twice the forward pass, or under a frozen trunk, 4 for each weight."""
+        """Return the training FLOPs per token, for sequences of this length.
+
+        The backward pass costs twice as much as the forward pass. With a frozen trunk, it costs 4 FLOPs per trained
+        weight instead.
+        """
         forward = self._forward_flops[0] + self._forward_flops[1] * length
         trained = sum(x.size for name, x in self.shapes.params.items() if self.roles[name] in ("matrix", "zero_init"))
         return round(3 * forward if self.objective.trains_trunk else forward + 4 * trained)
 
     def __call__(self, state: TrainState, batch: Batch, rng: Array, lr: float) -> tuple[TrainState, Metrics]:
-        """Returns at once, while the devices work. The given state is used up."""
+        """Start one step, without waiting for the devices. `state` is donated, so it must not be used again."""
         self.latest, metrics = self.compile(batch.loss_weights.shape[1])(state, batch, rng, np.float32(lr))
         return self.latest, metrics
 
     def free(self) -> None:
-        """A stopped notebook cell keeps its variables, and with them the state, for as long as its traceback."""
+        """Free the state's device memory. In a notebook, the traceback of an interrupted cell would keep it alive."""
         for array in jax.tree.leaves(self.latest):
             array.delete()
         self.latest = None
 
     def counts(self, length: int) -> list[int]:
-        """The numbers of micro-batches to try, in order. A small model is fastest if each one fits the CPU's cache."""
+        """Return the numbers of micro-batches to try, in order.
+
+        A small model trains fastest when each micro-batch fits in the CPU's cache.
+        """
         plan, rows = self.plan, self.plan.batch_size // hardware.device_count()
         if plan.accumulate:
             return [plan.accumulate]
@@ -162,18 +170,18 @@ class CompiledStep:
         return counts
 
     def compile(self, length: int) -> jax.stages.Compiled:
-        """With the fewest micro-batches that fit in memory, for sequences of this many targets."""
+        """Compile the step for sequences of `length` targets, using the first of `counts` that fits in memory."""
         if length in self.fitted:
             return self.fitted[length]
         began, given, free = time.perf_counter(), self.plan.accumulate, devices.memory_free(self.latest)
         counts = self.counts(length)
         first = counts[0]
         while (needed := devices.memory_needed(self.begin_compiling(length, counts[0]).result)) > free:
-            what = f"With --accumulate {given}, a step" if given else "Even with one row at a time, a step"
+            what = f"With --accumulate {given}, a step" if given else "Even with one sequence at a time, a step"
             remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
             sizes = devices.shortfall(needed, free)
             require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
-            # Only the activations get smaller with more micro-batches. Skip the counts that would leave too many.
+            # More micro-batches shrink only the activations. Skip the counts that are unlikely to shrink them enough.
             likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)
             counts = [n for n in counts[1:] if n >= likely or needed == math.inf] or counts[-1:]
         if counts[0] > first:
@@ -197,7 +205,7 @@ class CompiledStep:
         return self._program(step, self.placed, batch, rng, lr)
 
     def _program(self, function: Any, *shapes: Any) -> Future[jax.stages.Compiled]:
-        """It compiles in another thread."""
+        """Start compiling the function in a background thread, or reuse an identical program."""
         with jax.default_matmul_precision("highest" if self.plan.model.dtype == "float32" else None):
             traced = function.trace(*shapes)
             lowered = traced.lower()
@@ -207,21 +215,24 @@ class CompiledStep:
         return _PROGRAMS[key]
 
     def random_params(self, names: Iterable[str], seed: int) -> Params:
-        """Those of a new model. Each device makes only its own part."""
+        """Return the named weights of a randomly initialized model. Each device creates only its own shard."""
         everything = by_name(self.shardings)
         shardings = {name: everything[name] for name in names}
 
-        def initialise(seed: Array) -> Params:
+        def initialize(seed: Array) -> Params:
             params = params_of(construct(self.plan.own.model, self.plan.model, jax.random.key(seed)))
             return {name: params[name] for name in shardings}
 
         if not shardings:
             return {}
-        function = jax.jit(initialise, out_shardings=shardings, compiler_options=hardware.quick_compilation())
+        function = jax.jit(initialize, out_shardings=shardings, compiler_options=hardware.quick_compilation())
         return self._program(function, Shape((), "uint32")).result()(np.uint32(seed))
 
     def make_state(self, given: Params, step: int = 0) -> TrainState:
-        """From host arrays. The weights that they lack are drawn, and the optimizer's state begins anew."""
+        """Build the training state on the devices from host arrays.
+
+        Weights that are missing from `given` are randomly initialized, and missing optimizer state starts from scratch.
+        """
         self.free()
         shapes = by_name(self.placed)
         arrays = {name: devices.place(x, shapes[name].sharding, shapes[name].dtype) for name, x in given.items()}
@@ -238,10 +249,10 @@ class CompiledStep:
         return self.latest
 
 
-def require_room(needed: int) -> None:
+def require_memory(needed: int) -> None:
     room = hardware.memory_per_device()
     require(
         needed <= room,
-        f"Weights, gradients and the optimizer need at least {needed / 1e9:,.1f} GB on each device, which has "
-        f"{room / 1e9:,.1f}. Lower --width or --layers, or split them among more devices with --shard fsdp.",
+        f"The weights, gradients and optimizer state need at least {needed / 1e9:,.1f} GB on each device, which has "
+        f"{room / 1e9:,.1f}. Lower --width or --layers, or shard the model across more devices with --shard fsdp.",
     )

@@ -1,4 +1,4 @@
-"""The defaults that depend on the kind of data: short examples need other settings than prose does."""
+"""Defaults that depend on the kind of data. Short examples need different hyperparameters from prose."""
 
 import math
 from itertools import islice
@@ -33,12 +33,15 @@ class DataKind(NamedTuple):
 
     @property
     def suits_symbols(self) -> bool:
-        """With BPE, a prompt could end inside a token, and text without spaces would get very long tokens."""
+        """Whether the `symbols` tokenizer suits the data better than BPE.
+
+        With BPE, a short prompt could end inside a token, and text without spaces would get very long tokens.
+        """
         return self.is_short or ((self.stats.are_pairs or self.stats.are_samples) and not self.stats.has_spaces)
 
     @property
     def has_whole_lines(self) -> bool:
-        """Whether each line or row of text is a sequence of its own, instead of a part of continuous text."""
+        """Whether each line or record is a separate training sequence, instead of a part of continuous text."""
         return self.stats.are_samples and self.suits_symbols
 
 
@@ -57,7 +60,7 @@ def data_defaults(asked: TrainConfig, kind: DataKind, base_context: int | None) 
     return defaults
 
 
-def regularization(epochs: float, least_dropout: float = 0.0) -> dict[str, float]:
-    """The more often short prompt-completion examples are seen, the more they are regularized."""
+def regularization(epochs: float, min_dropout: float = 0.0) -> dict[str, float]:
+    """Return dropout and weight decay for short prompt-completion examples. Both grow with the number of epochs."""
     dropout = 0.0 if epochs < 20 else 0.1 if epochs < 100 else 0.15
-    return {"dropout": max(least_dropout, dropout), "weight_decay": round(min(0.5, max(0.1, epochs / 100)), 1)}
+    return {"dropout": max(min_dropout, dropout), "weight_decay": round(min(0.5, max(0.1, epochs / 100)), 1)}

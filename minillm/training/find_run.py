@@ -19,8 +19,8 @@ from minillm.system.disk import Place
 from minillm.system.progress import log
 from minillm.training.config import TrainConfig
 
-Settings = dict[str, Any]  # by the names of `train`'s flags
-DEFAULT_PLACE = Path("checkpoints")
+Settings = dict[str, Any]  # keyed by the names of `train`'s flags
+DEFAULT_FOLDER = Path("checkpoints")
 
 
 class Saved(NamedTuple):
@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
     @property
     def first_format(self) -> int:
-        """The format in which the run began. It keeps the defaults, split and batches of that release."""
+        """The checkpoint format in which the run began. The run keeps that release's defaults, split and batches."""
         return self.training["first_format"]
 
     @classmethod
@@ -46,28 +46,31 @@ class Saved(NamedTuple):
 
 
 def steps_before_decay(settings: Settings) -> int:
-    """A longer run would have taken these too."""
+    """Return the number of steps before the learning rate decays. A longer run can continue from this step."""
     return int(settings["steps"] * (1 - settings["decay"]))
 
 
 def _folders(run: Path) -> list[Path]:
-    """Latest first."""
+    """Return the run's checkpoint folders, latest first."""
     saved = [(step, kind) for kind in (runs.STEP, runs.BEFORE_DECAY) for step in runs.saved_steps(run, kind)]
     return [runs.step_folder(run, step, kind) for step, kind in sorted(saved, reverse=True)]
 
 
 def latest(run: Path) -> Saved | None:
-    """The latest checkpoint whose description opens."""
+    """Return the latest checkpoint whose header and tokenizer are intact. The weights are not checked."""
     return next((Saved.read(folder) for folder in _folders(run) if runs.opens(folder, weights=False)), None)
 
 
 def stored_runs(out: Path | None) -> list[Saved]:
-    """The latest checkpoint of the run in `out` or, without one, of each in the default place, oldest format first."""
+    """Return the latest checkpoint of the run in `out`.
+
+    Without `out`, return the latest checkpoint of every run in the default folder, oldest format first.
+    """
     if out:
         return list(filter(None, [latest(out)]))
     found: list[Saved] = []
-    for run in sorted(DEFAULT_PLACE.glob("*")):
-        with contextlib.suppress(UsageError, OSError):  # it is no run that this command could mean
+    for run in sorted(DEFAULT_FOLDER.glob("*")):
+        with contextlib.suppress(UsageError, OSError):  # an unreadable folder cannot be this command's run
             found += filter(None, [latest(run)])
     return sorted(found, key=lambda saved: saved.header["format"])
 
@@ -86,29 +89,33 @@ def find(out: Place | None, name: str, resolve: Callable[[Saved], Any]) -> tuple
 
 
 def stored_choices(saved: Saved, asked: TrainConfig, context_fits_data: bool) -> Settings:
-    """Return the settings that a stored run chose for itself, as far as this command leaves them open."""
+    """Return the settings that were chosen automatically for a stored run, and that still apply to this command."""
     chosen = dict(saved.training["chosen"])
     timed = chosen.pop("minutes", None)
     before = f"--minutes {timed:g}" if timed else "no --minutes"
     remedy = "Repeat its command, extend it with its flags and more --steps, or choose another --out."
-    require(asked.minutes in (None, timed), f"{saved.run} holds a run that had {before}. {remedy}")
-    if timed != asked.minutes:  # its choices are now given as flags
+    require(asked.minutes in (None, timed), f"{saved.run} holds a run that was started with {before}. {remedy}")
+    if timed != asked.minutes:  # the settings that --minutes chose are now given as flags
         chosen = {"attention_dropout": chosen.get("attention_dropout")}
     elif not (timed or context_fits_data):
-        chosen.pop("context", None)  # it is the preset's
+        chosen.pop("context", None)  # the context comes from the preset
     return chosen | {"dtype": saved.settings["dtype"]}
 
 
 def default_folders(settings: Settings, name: str) -> Iterator[Path]:
-    """Those that hold a run of these settings, and then a new one."""
+    """Yield the default folders that hold a run with these settings, and then an unused folder."""
     yield from (saved.run for saved in stored_runs(None) if not _changed(saved.settings, settings))
     stem = f"{name}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:6]}"
-    paths = (DEFAULT_PLACE / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    paths = (DEFAULT_FOLDER / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
     yield next(path for path in paths if not latest(path))
 
 
 def _changed(before: Settings, now: Settings) -> list[str]:
-    """A setting that only one side knows was added by an edit. Whether it matters shows in the run's program."""
+    """Return the names of the settings that differ.
+
+    A setting that only one side has was added by a code edit. It is ignored here, because the run's code record shows
+    whether the edit matters.
+    """
     ignored = ["vocab_size", "dtype", *(name for name in ("steps", "context") if not now[name])]
     return [name for name in now if name not in ignored and before.get(name, now[name]) != now[name]]
 
@@ -127,18 +134,19 @@ def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) ->
         label = "train's optimizer=" if "()" in "".join(values) else labels.get(name, flag(name))
         return f"{label} was {values[0]} and is now {values[1]}"
 
-    remedy = "Repeat its flags and --preset to resume, or choose another --out (with --init to build on this run)."
-    require(not changed, f"{saved.run} holds a run with other settings: {'; '.join(map(described, changed))}. {remedy}")
+    remedy = "Repeat its flags and --preset to resume, or choose another --out (add --init to fine-tune this run)."
+    require(not changed, f"{saved.run} has different settings: {'; '.join(map(described, changed))}. {remedy}")
 
 
 def read_latest(run: Path, settings: Settings) -> tuple[Saved | None, Params, Params]:
-    """The latest whole checkpoint that a run of these settings would have passed through, with its arrays.
+    """Return the latest intact checkpoint to resume from, with its weights and optimizer state.
 
-    One from a shorter run counts only from before its decay. Failing that, the latest of all serves.
+    When a shorter run is extended, a checkpoint from before its learning rate decay is preferred. If there is no such
+    checkpoint, the latest one is used.
     """
     found = []
     for folder in _folders(run):
-        with _passing_over_damage():
+        with _skip_if_damaged():
             found.append(Saved.read(folder))
             require_same_run(found[-1], settings)
 
@@ -148,19 +156,19 @@ def read_latest(run: Path, settings: Settings) -> tuple[Saved | None, Params, Pa
     for saved in sorted(found, key=has_decayed):
         if runs.was_pruned(saved.folder):
             continue
-        with _passing_over_damage():
+        with _skip_if_damaged():
             native.read_tokenizer(saved.folder)
             arrays = native.read_params(saved.folder), native.read_opt_state(saved.folder)
             if found[0].settings["steps"] < settings["steps"]:
-                how = "whose learning rate had already decayed" if has_decayed(saved) else "from before its decay"
-                log.info(f"Carrying {run} on to {settings['steps']:,} steps from step {saved.step:,}, {how}.")
+                how = "after its learning rate decay" if has_decayed(saved) else "before its learning rate decay"
+                log.info(f"Extending {run} to {settings['steps']:,} steps from step {saved.step:,}, {how}.")
             return saved, *arrays
     require(not _folders(run), f"Every checkpoint in {run} is damaged. Restore one, or choose another --out.")
     return None, {}, {}
 
 
 @contextlib.contextmanager
-def _passing_over_damage() -> Iterator[None]:
+def _skip_if_damaged() -> Iterator[None]:
     try:
         yield
     except runs.DamagedError as error:

@@ -1,4 +1,4 @@
-"""How many FLOPs a traced program takes, counted from its matrix products."""
+"""Counting the FLOPs of a traced program from its matmuls."""
 
 import math
 from collections.abc import Callable
@@ -8,22 +8,22 @@ from jax.extend.core import jaxprs_in_params
 
 
 def flops_per_token(trace: Callable[[int], Any]) -> tuple[float, float]:
-    """a and b in a + b · length, given the program for one sequence of any length.
+    """Return (a, b) such that one token costs a + b · length FLOPs. `trace(length)` traces a single sequence.
 
-    What grows with the length is attention, of which the causal mask needs half.
+    The term that grows with the length is attention. It is halved, because the causal mask hides half of the scores.
     """
-    short, long = (_products(trace(length).jaxpr) / length for length in (32, 64))
+    short, long = (_matmul_flops(trace(length).jaxpr) / length for length in (32, 64))
     growth = (long - short) / 32
     return short - 32 * growth, growth / 2
 
 
-def _products(jaxpr: Any) -> int:
+def _matmul_flops(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
             terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * terms * equation.outvars[0].aval.size
-        turns = equation.params.get("length", 1)  # of a loop
-        total += sum(turns * _products(inner) for inner in jaxprs_in_params(equation.params))
+        iterations = equation.params.get("length", 1)  # the number of iterations, if this is a loop
+        total += sum(iterations * _matmul_flops(inner) for inner in jaxprs_in_params(equation.params))
     return total

@@ -1,4 +1,4 @@
-"""`make_plan`: from the settings that a user gave to a `Plan`, with its data and its training step."""
+"""`make_plan` turns the user's settings into a `Plan`, and prepares its data and its training step."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ from minillm.system import hardware
 from minillm.system.progress import Reporter, log
 from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training import find_run, minutes
-from minillm.training.compiled_step import CompiledStep, require_room
+from minillm.training.compiled_step import CompiledStep, require_memory
 from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags, vocab_size
 from minillm.training.data_defaults import data_defaults
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
@@ -41,7 +41,8 @@ from minillm.training.presets import TUNING_EPOCHS, TUNING_STEPS, fill, model_co
 from minillm.training.tensorboard import tensorboardx
 from minillm.training.validation_split import Texts, TrainValSplit
 
-# These settings identify a run as they are. The others belong to the model, are identified by content, or may change.
+# The values of these settings identify a run. The other settings belong to the model config, are identified by their
+# content (such as the data), or may change when the run resumes.
 IDENTIFYING = ("steps", *CORE_DEFAULTS, "batch_size", "freeze_trunk", "val_tokens")
 
 
@@ -60,7 +61,7 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
 
     @functools.cache
     def split_for(first_format: int, tail: int | None, without_base: Path | None) -> TrainValSplit:
-        """A stored run keeps the validation split that it began with."""
+        """Return the validation split. A stored run keeps the split that it began with."""
         if tail:
             return older_texts().with_a_tail(min(hold_out or HOLD_OUT, tail) if asked.init else hold_out or HOLD_OUT)
         own = older_texts() if first_format < 6 else texts
@@ -75,7 +76,10 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         return split_for(saved.first_format, saved.training["tail"], saved.folder if is_base_lost else None)
 
     def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
-        """A given setting overrides a chosen one, which overrides the preset. The context and steps may remain None."""
+        """Build a plan. The user's settings override `chosen`, which overrides the preset.
+
+        The context and the number of steps may remain None.
+        """
         usual = older_defaults(asked, stats) if saved and saved.first_format < 6 else defaults
         config = with_defaults(fill(asked, {"hold_out": hold_out} | usual | chosen))
         lost = saved if is_base_lost else None
@@ -100,7 +104,7 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         find_run.require_same_run(saved, plan.settings | _data_settings(texts, split_of(saved)))
         return plan
 
-    # 2. Take the open choices from the stored run that this command refers to, or else make them now.
+    # 2. Take the automatically chosen settings from the stored run that this command refers to, or choose them now.
     saved, plan = find_run.find(asked.out, texts.name, resolve_as)
     split = split_of(saved) if saved else split_for(runs.FORMAT, None, None)
     if plan is None:
@@ -131,7 +135,7 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     store = TokenStore.cached(split.train, tokenizer, progress, whole_lines, first_format < 5)
     val_store = TokenStore.cached(split.val, tokenizer, progress, False, first_format < 5)
     if not saved:
-        tokenizer.unspaced = unspaced(store, kind, is_tuned=bool(asked.init))
+        tokenizer.unspaced = unspaced(store, kind, is_fine_tuned=bool(asked.init))
     context, window = choose_context(
         plan.identifying["context"], plan.model, bool(asked.init), store, val_store, whole_lines
     )
@@ -197,11 +201,11 @@ def _check_arguments(config: TrainConfig, own: OwnCode) -> None:
         tensorboardx()
     if hardware.overlooks_a_gpu():
         log.warning(f"This machine has a GPU, but JAX is using the CPU. {hardware.gpu_remedy()}")
-    # A huge model is refused from the size of one block. Even tracing a great many would take a minute.
+    # Reject a huge model early, from the size of one block. Just tracing a very deep model would take a minute.
     if config.layers and config.width and config.heads and config.tokenizer:
-        model, shares = model_config(config), jax.device_count() if config.shard == "fsdp" else 1
+        model, shards = model_config(config), jax.device_count() if config.shard == "fsdp" else 1
         if 1000 * model.layers * model.width**2 > hardware.memory_per_device():
-            require_room(12 * model.layers * count_parameters(replace(model, layers=1)).non_embedding // shares)
+            require_memory(12 * model.layers * count_parameters(replace(model, layers=1)).non_embedding // shards)
 
 
 def _load_base(asked: TrainConfig, own: OwnCode) -> Checkpoint | None:
@@ -252,7 +256,7 @@ def _data_settings(texts: Texts, split: TrainValSplit) -> Settings:
     """Data is identified by its content, so the files may move. The weights are normalized to sum to 1."""
     text, given = split.train, texts.weights
     is_merged = split.tail and len(text.sources) < len(given)
-    require(not is_merged, "That model held out the end of all its sources together. With --weights, give --val-data.")
+    require(not is_merged, "That model's validation text is the end of its merged sources. --weights needs --val-data.")
     for name in filter(given.get, given):
         cause = f"{name} adds no text to train on: it is all held out, or is part of an earlier source."
         require(text.stats.documents.get(name), f"{cause} In that case put it first, with its weight.")
@@ -261,11 +265,11 @@ def _data_settings(texts: Texts, split: TrainValSplit) -> Settings:
 
 
 def _usable_params(base: Checkpoint | None, model: ModelConfig, own: OwnCode) -> Params:
-    """A user's class may replace parts of the model that it starts from."""
+    """Return the base model's weights that fit the new model. A user's class may have replaced some of its parts."""
     if not base:
         return {}
     params, wanted = params_of(base.model), params_of(abstract_model(model, own.model))
     usable = {name: np.asarray(x) for name, x in params.items() if name in wanted and x.shape == wanted[name].shape}
     if unused := [name for name in params if name not in usable]:
-        log.warning(f"{own.model.__name__} has no place for {len(unused)} of --init's weights, such as {unused[0]}.")
+        log.warning(f"{own.model.__name__} does not use {len(unused)} of --init's weights, such as {unused[0]}.")
     return usable

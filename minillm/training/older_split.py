@@ -1,6 +1,6 @@
-"""The validation splits of earlier releases, with which their unfinished runs resume.
+"""The validation splits of earlier releases, which are needed to resume their unfinished runs.
 
-Format 5 grouped examples only by prompt, and removed only identical units. Formats 1 to 4 held out the last tenth.
+Format 5 grouped examples only by prompt, and removed only identical chunks. Formats 1 to 4 held out the last tenth.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ from minillm.training.validation_split import Texts, TrainValSplit
 
 
 class OlderReading(ReadOptions):
-    """Trailing white space and inner byte-order marks are text, and `trn` and `tst` do not name splits."""
+    """Read files as format 5 did.
+
+    Trailing whitespace and byte-order marks inside a file are kept as text, and `trn` and `tst` are not split names.
+    """
 
     as_in_format_5 = True
 
@@ -35,7 +38,7 @@ class OlderTexts(Texts):
         return {name: Units(*x[:4], keys=x.prompt_keys) for name, x in survey(text).items()}
 
     def check(self, sources: dict[str, Units], seen: Seen) -> None:
-        """The run has begun already."""
+        """Skip the overlap checks, because the run has already started."""
 
     def without_overlap(
         self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
@@ -51,7 +54,10 @@ class OlderTexts(Texts):
         return TrainValSplit(train, val, Seen().after(units.values(), keys_of(self.survey(val).values())), tail=most)
 
     def split_of_base(self, training: dict, most: int | None) -> TrainValSplit:
-        """A model of formats 1 to 4 records only the digest of all its training text, so the text must be the same."""
+        """Recreate the split of a base model in formats 1 to 4.
+
+        Such a model records only one hash of all its training text, so the text must be identical.
+        """
         tail, digest = training["tail"] or HOLD_OUT, training["settings"]["data"]
         with contextlib.suppress(UsageError):
             if self.with_a_tail(tail).train.stats.digest == digest:
@@ -72,16 +78,16 @@ def training_without_a_record(base: Checkpoint | None) -> dict | None:
 
 
 def split_off_the_tail(text: Corpus, most: int) -> tuple[Corpus, Corpus]:
-    """If a document would stand on both sides, every repeat in the corpus is dropped first."""
-    sides, digests = _split(text, most), []
+    """Hold out the end of the text. If a document would occur in both parts, deduplicate the corpus first."""
+    parts, digests = _split(text, most), []
     for number, piece in enumerate(text.pieces()):
         if piece.first:
-            digests.append(b"" if piece.text.strip() else b"%d" % number)  # a blank document is like no other
+            digests.append(b"" if piece.text.strip() else b"%d" % number)  # never treat blank documents as duplicates
         digests[-1] = hashlib.sha256(digests[-1] + piece.encoded()).digest()
-    # One document may lie across the cut, and then counts on both sides.
-    trained, held = (side.stats.documents[text.name] for side in sides)
+    # One document may span the split point, and is then counted in both parts.
+    trained, held = (side.stats.documents[text.name] for side in parts)
     if set(digests[trained:]).isdisjoint(digests[:trained]) and digests.index(digests[-held]) == len(digests) - held:
-        return sides
+        return parts
     is_first = np.isin(range(len(digests)), np.unique(digests, return_index=True)[1])
     return _split(Corpus(text.name, {text.name: lambda: compress(text.documents(), is_first)}), most)
 

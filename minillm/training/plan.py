@@ -1,4 +1,4 @@
-"""`Plan`: a run's settings once every one of them has a value. make_plan.py creates it."""
+"""`Plan` holds the fully resolved settings of a run. make_plan.py creates it."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from minillm.storage import native
 from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags
 from minillm.training.find_run import Settings
 
-Loss = Callable[[Array, Array], Any]  # from logits [batch, time, vocab] and targets to a loss for each target
-Optimizer = Callable[[Any], optax.GradientTransformation]  # from a learning rate to an optimizer
+Loss = Callable[[Array, Array], Any]  # maps logits [batch, time, vocab] and targets to a loss for each target
+Optimizer = Callable[[Any], optax.GradientTransformation]  # maps a learning rate to an optimizer
 
 
 class OwnCode(NamedTuple):
@@ -28,15 +28,15 @@ class OwnCode(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Every field of `config` can also be read directly, as in `plan.batch_size`."""
+    """A run's resolved settings. Every field of `config` can also be read directly, as in `plan.batch_size`."""
 
     config: TrainConfig  # with every default filled in
     model: ModelConfig
     own: OwnCode
-    steps: int = 0  # it is set last, because --minutes has to time a compiled step first
-    identifying: Settings = field(default_factory=dict)  # two runs are the same if these, the model and the code are
+    steps: int = 0  # set last, because --minutes has to time a compiled step first
+    identifying: Settings = field(default_factory=dict)  # with the model and the code, these identify the run
     chosen: Settings = field(default_factory=dict)  # settings that came from the data, the device or the time budget
-    mean_targets: float | None = None  # in a batch of lines; see `Objective.loss_fn`
+    mean_targets: float | None = None  # the mean number of targets in a batch of lines; see `Objective.loss_fn`
     name: str = ""  # the name of the data, for a new run folder
 
     def __getattr__(self, name: str) -> Any:
@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def flags(self) -> list[str]:
-        """The flags that repeat the run."""
+        """The command-line flags that reproduce the run."""
         left_out = ["out", "minutes", "pause_at", "epochs", "flops"]
         if self.own.optimizer:
             left_out += OUR_OPTIMIZERS

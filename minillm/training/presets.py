@@ -8,7 +8,8 @@ from minillm.errors import flag, require
 from minillm.model import ModelConfig
 from minillm.training.config import CORE_DEFAULTS, FUTURE, SHAPE, TrainConfig, vocab_size
 
-# An embedding that is not tied to the LM head can start larger and learn faster. It would drown added positions.
+# An embedding that is not tied to the LM head can start larger and learn faster. It needs RoPE, because it would
+# overwhelm positional embeddings that are added to it.
 QUICK_EMBEDDING: dict[str, Any] = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
 COMMON = TrainConfig(positions="rope", dropout=0.0, untied=False, val_tokens=2**14)
 _SMALL = replace(COMMON, tokenizer="bpe:1024", context=64, batch_size=16)
@@ -39,16 +40,17 @@ PRESETS = {
     "gpt2-large": replace(_GPT2, layers=36, heads=20, width=1280, learning_rate=5e-4),
     "gpt2-xl": replace(_GPT2, layers=48, heads=25, width=1600, learning_rate=4e-4),
 }
-# With --init there is no preset. Trained weights need small steps; a new encoder on a frozen trunk takes larger ones.
+# With --init there is no preset. Pretrained weights need a low learning rate, and a new encoder on a frozen trunk can
+# use a higher one.
 FINE_TUNING = TrainConfig(dropout=0.0, batch_size=4, learning_rate=1e-4, optimizer="adamw", val_tokens=2**12)
 FROZEN_TRUNK = replace(FINE_TUNING, learning_rate=3e-4)
 DRAFTING = replace(FINE_TUNING, steps=400, learning_rate=1e-3, val_tokens=2**10)
 DRAFT_LOOKAHEAD, DRAFT_HOLD_OUT = 4, 2**14
-TUNING_EPOCHS, TUNING_STEPS = 3, 200  # tuning ends at whichever comes first; past that, a small text is only memorised
+TUNING_EPOCHS, TUNING_STEPS = 3, 200  # fine-tuning stops at the first of these limits, to avoid overfitting
 
 
 def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
-    """Only what is unset."""
+    """Return the config with `defaults` applied to the settings that are unset."""
     names = [name for name in defaults if getattr(config, name, "gone") is None]
     if config.epochs or config.flops:
         names = [name for name in names if name != "steps"]
@@ -56,7 +58,7 @@ def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
 
 
 def with_defaults(config: TrainConfig) -> TrainConfig:
-    """The config with its preset's values, or those of tuning. With --minutes, the steps are left to the clock."""
+    """Fill in the preset's values, or the fine-tuning defaults. With --minutes, no default is used for the steps."""
     defaults = PRESETS[config.preset or "tiny"]
     has_rope = config.positions in (None, "rope")
     if config.untied is False or not has_rope:  # QUICK_EMBEDDING needs both, and a Llama block needs RoPE
@@ -67,17 +69,16 @@ def with_defaults(config: TrainConfig) -> TrainConfig:
     if config.drafts_only:
         defaults = replace(DRAFTING, hold_out=None if config.val_data else DRAFT_HOLD_OUT)
     config = fill(config, CORE_DEFAULTS | (replace(defaults, steps=None) if config.minutes else defaults).given())
-    shares = f"--warm-up {config.warm_up} and --decay {config.decay}"
-    require(
-        (config.warm_up or 0) + (config.decay or 0) <= 1 + 1e-9, f"{shares} are more than the whole run. Lower one."
-    )
+    fractions = f"--warm-up {config.warm_up} and --decay {config.decay}"
+    require((config.warm_up or 0) + (config.decay or 0) <= 1 + 1e-9, f"{fractions} add up to more than 1. Lower one.")
     return config
 
 
 def model_config(config: TrainConfig, base: ModelConfig | None = None) -> ModelConfig:
-    """The model that a config with its defaults asks for: a new one, or `base` with at most a future encoder added.
+    """Return the model config for a TrainConfig whose defaults are filled in.
 
-    A new one's vocabulary is set again once its tokenizer is at hand.
+    With `base`, the architecture is unchanged, except that a future encoder or look-ahead heads may be added. For a new
+    model, the vocabulary size is provisional until the tokenizer is available.
     """
     given = config.given()
     if base is None:

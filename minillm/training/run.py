@@ -1,4 +1,4 @@
-"""What happens around the steps: finding the folder, logging, saving, and stopping when asked."""
+"""Everything around the training steps: finding the run folder, logging, validating, saving and handling signals."""
 
 import contextlib
 import json
@@ -30,9 +30,9 @@ from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training import find_run
 from minillm.training.code_record import hash_schedule, hash_traces, record_code
-from minillm.training.compiled_step import CompiledStep, by_name, on_host
+from minillm.training.compiled_step import CompiledStep, by_name, to_host_arrays
 from minillm.training.dataset import Data, coverage
-from minillm.training.objectives import OUR_METRICS, Drafts, Report
+from minillm.training.objectives import BUILT_IN_METRICS, Drafts, Report
 from minillm.training.plan import Plan
 from minillm.training.run_folder import RunFolder
 
@@ -41,23 +41,23 @@ OnValidation = Callable[[Checkpoint], Mapping[str, Any] | None]  # returns more 
 
 @dataclass(frozen=True)
 class TrainResult:
-    run: str  # the folder
+    run: str  # the run folder
     step: int
     best_step: int
     resumed_from: int  # 0 for a new run
     parameters: int
     devices: int
     state_bytes_per_device: int  # weights and optimizer
-    tokens_per_second: float  # without compiling, validating and saving; 0 if no step was taken
-    validation: Evaluation  # of the model at `step`, on all the validation text
-    steps: int  # that the whole run takes
-    epochs: float  # passes over the training text, up to `step`
-    tokens: int  # targets trained on
+    tokens_per_second: float  # excluding compilation, validation and saving; 0 if no step was taken
+    validation: Evaluation  # the evaluation of the model at `step`, on all the validation text
+    steps: int  # the total number of steps in the run
+    epochs: float  # epochs of the training text, up to `step`
+    tokens: int  # the number of target tokens trained on
     flops: int
-    flags: list[str] = field(hash=False)  # repeat the run, with every choice spelled out
-    drafts: Drafts | None = field(default=None, hash=False)  # with look-ahead heads
-    source_epochs: dict[str, float] = field(default_factory=dict, hash=False)  # passes over each --data
-    val_exact: float | None = None  # of pairs, the share of held-out answers that greedy decoding gives whole
+    flags: list[str] = field(hash=False)  # flags that reproduce the run, including every automatic choice
+    drafts: Drafts | None = field(default=None, hash=False)  # only for a model with look-ahead heads
+    source_epochs: dict[str, float] = field(default_factory=dict, hash=False)  # epochs of each --data
+    val_exact: float | None = None  # exact match of greedy decoding on the held-out prompt-completion examples
     example: dict[str, str] | None = field(default=None, hash=False)  # a held-out `prompt` and its `completion`
 
 
@@ -70,14 +70,14 @@ class Run:
     code: CodeRecord
     on_validation: OnValidation | None
     progress: Reporter
-    signals: contextlib.ExitStack  # puts their handlers back
+    signals: contextlib.ExitStack  # restores the previous signal handlers
 
     @classmethod
     @contextlib.contextmanager
     def open(
         cls, plan: Plan, data: Data, step_fn: CompiledStep, on_validation: OnValidation | None, progress: Reporter
     ) -> Iterator["Run"]:
-        """Use --out, or else the first folder that holds a run with these settings and this code, or else a new one."""
+        """Open the run in --out, or else the first stored run with the same settings and code, or else a new run."""
 
         def has_other_code(path: Path) -> bool:
             return not (saved := find_run.latest(path)) or bool(code_difference(saved.training["program"], code))
@@ -95,56 +95,60 @@ class Run:
                     finally:
                         step_fn.free()
                     return
-            cause = f"{path} holds a run of other code: {cause}"
-            require(not out, f"{cause} To keep the two apart, choose another out (--out).")
-            log.warning(f"{cause} This run gets another folder; out (--out) names one.")
+            cause = f"{path} holds a run trained with different code: {cause}"
+            require(not out, f"{cause} To start a separate run, choose another out (--out).")
+            log.warning(f"{cause} This run will use another folder. To choose it, set out (--out).")
 
     def __post_init__(self) -> None:
-        self.earlier_code: list[str] = []  # the programs that it went on from by --allow-changed-code
-        self.stored_result: TrainResult | None = None  # of a run that has finished
+        self.earlier_code: list[str] = []  # the code that trained earlier steps, before --allow-changed-code
+        self.stored_result: TrainResult | None = None  # set if the run has already finished
         self.step = self.resumed_from = self.saved_step = 0
         self.tokens = self.flops = 0
         self.best = best.Best()
         self.keep, self.chosen = self.plan.keep, self.plan.chosen
-        self.is_longer = False  # than the run that it goes on from
-        self.arrays: Params = self.data.init  # what the state begins from
-        self.row: dict[str, Any] = {}  # of the latest step, until it is written
-        self.seconds = self.speed = 0.0  # of stepping alone
+        self.is_longer = False  # whether this run extends a shorter stored run
+        self.arrays: Params = self.data.init  # the host arrays that initialize the state
+        self.row: dict[str, Any] = {}  # the latest step's metrics, until they are written
+        self.seconds = self.speed = 0.0  # the time and throughput of the training steps alone
         self.rising = self.stopping = False
         self.stop = threading.Event()
 
     def _resume(self) -> str | None:
-        """From the folder's checkpoint, if any. Returns why not, if that is of other code."""
+        """Resume from the folder's checkpoint, if there is one. If the code differs, return the reason instead."""
         plan, path = self.plan, self.folder.path
         saved, params, opt_state = find_run.read_latest(path, plan.settings)
         if saved:
             self.step = self.resumed_from = self.saved_step = saved.step
-        # This also holds the writer back until every process has read the folder.
+        # This is also a barrier: the writing process waits until every process has read the folder.
         agreed = devices.same_on_all_hosts((plan.settings, self.step, plan.pause_at, plan.eval_every, plan.save_every))
-        require(agreed, "The processes differ in flags, text or step. Give them one command and one shared --out.")
+        require(agreed, "The processes differ in flags, data or step. Run the same command with a shared --out.")
         require(plan.last_step >= self.step, f"{path} is already at step {self.step}. Raise or drop --pause-at.")
         if not saved:
             return None
         if not runs.read_result(path):
             require_same_targets(path, saved.header, self.data.batches)
-        if cause := self._other_code(saved, params, opt_state):
+        if cause := self._code_change(saved, params, opt_state):
             return cause
 
         latest = find_run.latest(path) or saved
         self.arrays, self.tokens = params | opt_state, saved.header["tokens_trained"] or 0
-        self.keep = plan.keep or latest.training["keep"]  # so that leaving --keep out deletes no checkpoint
+        self.keep = plan.keep or latest.training["keep"]  # so that omitting --keep deletes no checkpoints
         self.chosen = saved.training["chosen"]
         self.is_longer = latest.settings["steps"] < plan.steps
-        self.best = best.surviving(saved.folder, saved.step, announce=not self.is_longer)
+        self.best = best.best_intact(saved.folder, saved.step, announce=not self.is_longer)
         self.seconds = runs.progress_along(path, "seconds").get(self.step, 0.0)
         recorded = runs.progress_along(path, "flops") if (path / runs.METRICS).is_file() else {}
         self.flops = int(recorded.get(self.step, 0)) or self.step * self._flops_of(self.data.batch(1))
         if self.step == plan.steps and (stored := runs.read_result(path)):
-            self.stored_result = self._report_again(stored)
+            self.stored_result = self._load_result(stored)
         return None
 
-    def _other_code(self, saved: find_run.Saved, params: Params, opt_state: Params) -> str | None:
-        """--allow-changed-code carries an unfinished run on. With --init, it needs --out to say which."""
+    def _code_change(self, saved: find_run.Saved, params: Params, opt_state: Params) -> str | None:
+        """Describe the code change that prevents resuming from `saved`, or return None if the run can resume.
+
+        --allow-changed-code lets an unfinished run resume despite a change. With --init, the flag may be meant for the
+        base model, so it applies to a run only if --out names that run.
+        """
         plan, step_fn, before = self.plan, self.step_fn, saved.training["program"]
         self.earlier_code = before["earlier"]
         wanted = jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), by_name(step_fn.shapes))
@@ -166,28 +170,26 @@ class Run:
         if saved.step == plan.steps:
             return cause
         if not (plan.config.allow_changed_code and (plan.config.out or not plan.config.init)):
-            return (
-                f"{cause} To carry it on all the same, add --allow-changed-code{' and --out' * (not plan.config.out)}."
-            )
-        log.warning(f"{saved.run} goes on under other code: {cause}")
+            return f"{cause} To resume anyway, add --allow-changed-code{' and --out' * (not plan.config.out)}."
+        log.warning(f"{saved.run} is resuming with different code: {cause}")
         self.earlier_code = [*self.earlier_code, f"{before.get('step')} up to step {saved.step}"]
         return None
 
-    def _report_again(self, stored: dict[str, Any]) -> TrainResult:
+    def _load_result(self, stored: dict[str, Any]) -> TrainResult:
         path = self.folder.path
         log.info(f"{path} has already finished.")
         if unrecorded := self.step_fn.objective.own_metrics.difference(*runs.read_metrics(path)[-1:]):
-            log.warning(f"It did not record {', '.join(sorted(unrecorded))}. For that, choose another out.")
+            log.warning(f"It did not record {', '.join(sorted(unrecorded))}. To train again, choose another out.")
         if self.plan.tensorboard:
             self.folder.write_events()
         stored["validation"] = Evaluation.from_json(stored["validation"])
         stored["drafts"] = Drafts(**stored["drafts"]) if stored.get("drafts") else None
-        return TrainResult(**stored | self._standing())
+        return TrainResult(**stored | self._status())
 
     def restore(self) -> TrainState:
-        """The state to go on from, on the devices. From here on the run writes to its folder."""
+        """Return the initial or resumed state, on the devices. The run starts writing to its folder here."""
         plan, data = self.plan, self.data
-        self._compile()  # first, so that what cannot fit in memory is refused before anything is written
+        self._compile()  # first, so that a step that does not fit in memory fails before anything is written
         self.folder.begin(self.step, plan.settings, self.chosen, self.is_longer, plan.tensorboard)
         state = self.step_fn.make_state(self.arrays, self.step)
         self.arrays.clear()
@@ -195,8 +197,7 @@ class Run:
         log.info(
             f"{f'Resuming from step {self.step} in' if self.step else 'Training in'} {self.folder.path}: "
             f"{count_parameters(self.step_fn.model).total:,} parameters, {plan.model.dtype} on {hardware.describe()}. "
-            f"Its {plan.steps:,} steps read {coverage(data.epochs(plan.steps))}, "
-            f"which has {len(data.batches.store):,} tokens."
+            f"{plan.steps:,} steps = {coverage(data.epochs(plan.steps))} of {len(data.batches.store):,} tokens."
         )
         self._save_before_stopping()
         self.began, self.mark = (self.tokens, self.seconds), self._clock()
@@ -209,7 +210,7 @@ class Run:
         self.step_fn.compile(length)
 
     def _save_before_stopping(self) -> None:
-        """Ctrl-C and SIGTERM now only set a flag, which the loop looks at between two steps."""
+        """Make Ctrl-C and SIGTERM only set a flag, which the training loop checks between steps."""
         if self.step < self.plan.last_step and threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
                 previous = signal.signal(number, lambda *_: self.stop.set())
@@ -222,7 +223,7 @@ class Run:
         return batch.loss_weights.size * self.step_fn.flops(batch.loss_weights.shape[1])
 
     def log(self, batch: Batch, metrics: dict[str, Any]) -> None:
-        """Metrics are fetched a step late, so that the device never waits for the host."""
+        """Log a step. Its metrics are fetched one step later, so that the device never waits for the host."""
         self._write_row()
         self.step = step = metrics["step"]
         self.tokens += int(batch.loss_weights.sum())
@@ -269,26 +270,26 @@ class Run:
         )
         if self.rising and not was_rising:
             log.warning(
-                f"Validation loss has turned upward from {self.best.loss:.4f} at step {self.best.step}, which stays "
+                f"Validation loss has risen from {self.best.loss:.4f} at step {self.best.step}, which remains "
                 "the best checkpoint. A lasting rise means overfitting: use more text, --dropout or fewer --steps."
             )
         if self.on_validation:
-            measured |= self._own_measures(self.on_validation(on_device(self._checkpoint(state))))
+            measured |= self._user_metrics(self.on_validation(on_device(self._checkpoint(state))))
         self.mark = self._clock()
         self._write_row(measured)
 
-    def _own_measures(self, returned: Any) -> dict[str, Any]:
-        """As JSON has them. It has no NaN, so that is null."""
-        require(isinstance(returned, Mapping | None), "on_validation must return a dictionary, or nothing.")
+    def _user_metrics(self, returned: Any) -> dict[str, Any]:
+        """Convert the metrics from `on_validation` to JSON values. NaN and infinity become null."""
+        require(isinstance(returned, Mapping | None), "on_validation must return a dictionary or None.")
         for name in returned or ():
-            is_free = isinstance(name, str) and name not in self.row and not OUR_METRICS.fullmatch(name)
-            require(is_free, f"The metric {name!r} needs another name: it must be text, and none of ours.")
+            is_free = isinstance(name, str) and name not in self.row and not BUILT_IN_METRICS.fullmatch(name)
+            require(is_free, f"The metric {name!r} needs another name: it must be a string, and not a built-in metric.")
         text = json.dumps(dict(returned or {}), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
         return json.loads(text, parse_constant=lambda _: None)
 
     def _checkpoint(self, state: TrainState) -> Checkpoint:
-        """With copies of the weights, since the next step uses the state up."""
-        params = {name: x.copy() for name, x in on_host(state.params | state.frozen).items()}
+        """Return a checkpoint with copies of the weights, because the next step reuses the state's buffers."""
+        params = {name: x.copy() for name, x in to_host_arrays(state.params | state.frozen).items()}
         model, tokenizer = assemble(self.plan.model, params, self.plan.own.model), self.data.batches.store.tokenizer
         return Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.split.seen)
 
@@ -303,7 +304,7 @@ class Run:
 
     def save(self, state: TrainState) -> None:
         self._write_row()
-        plan, arrays = self.plan, on_host(by_name(state))
+        plan, arrays = self.plan, to_host_arrays(by_name(state))
         self._require_finite(0 if all(np.isfinite(x).all() for x in arrays.values()) else math.nan, "Weights are")
         model = assemble(plan.model, arrays, plan.own.model)
         tokenizer = self.data.batches.store.tokenizer
@@ -331,10 +332,10 @@ class Run:
             self.signals.close()
             self.stopping = devices.on_any_host(self.stop.is_set())
         if self.stopping:
-            log.info(f"Interrupted, and saved at step {self.step}. The same command carries on.")
+            log.info(f"Interrupted, and saved at step {self.step}. Run the same command to resume.")
             raise KeyboardInterrupt
 
-    def _standing(self) -> dict[str, Any]:
+    def _status(self) -> dict[str, Any]:
         path, best_step = self.folder.path, self.best.step or self.step
         if self.folder.writer and runs.earlier_runs(path):
             best_step = runs.read_header(best.best_checkpoint(path, weights=False))["step"]
@@ -355,7 +356,7 @@ class Run:
 
     def finish(self, report: Report) -> TrainResult:
         result = TrainResult(
-            **self._standing(),
+            **self._status(),
             parameters=count_parameters(self.step_fn.model).total,
             devices=hardware.device_count(),
             state_bytes_per_device=self.step_fn.state_bytes,
@@ -365,5 +366,5 @@ class Run:
             val_exact=report[2],
         )
         if self.step == self.plan.steps:
-            self.folder.finish(asdict(result) | {"example": None})  # a run's folder holds none of its text
+            self.folder.finish(asdict(result) | {"example": None})  # never store the run's data
         return result

@@ -1,4 +1,4 @@
-"""Holding a run's folder and writing to it. Every write leaves it fit to resume from."""
+"""Locking a run folder and writing to it. The run can be resumed after any write."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ from minillm.training.tensorboard import Events
 
 
 class RunFolder:
-    """Among several processes, all read it and only the first changes it."""
+    """The folder of a run. With several processes, all of them read it and only the first writes to it."""
 
     def __init__(self, path: Path):
         self.path = path
@@ -32,12 +32,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator["RunFolder"]:
-        """Hold the folder against other trainers. The system frees the lock however this process ends."""
+        """Lock the folder against other trainers. The operating system releases the lock even if this process dies."""
         if not self.writer:
             yield self
             return
         runs.check_output("--out", self.path)
-        require(self._is_ours(), f"{self.path} exists and is not a minillm run. Choose another --out.")
+        require(self._is_run_or_empty(), f"{self.path} exists and is not a minillm run. Choose another --out.")
         created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -50,10 +50,10 @@ class RunFolder:
         finally:
             if self.events:
                 self.events.writer.close()
-            if created and disk.contents(self.path) <= {runs.LOCK}:  # refused before it began
-                shutil.rmtree(self.path, ignore_errors=True)  # only now, since Windows keeps an open file
+            if created and disk.contents(self.path) <= {runs.LOCK}:  # the run failed before it started
+                shutil.rmtree(self.path, ignore_errors=True)  # after unlocking: Windows cannot delete open files
 
-    def _is_ours(self) -> bool:
+    def _is_run_or_empty(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
         leftovers = disk.contents(self.path) - {runs.LOCK, f".{runs.MARKER}.partial"}
@@ -61,7 +61,11 @@ class RunFolder:
         return bool(runs.read_marker(self.path)) or not leftovers or any(saved)
 
     def begin(self, step: int, settings: Settings, chosen: Settings, is_longer: bool, tensorboard: bool) -> None:
-        """Make the folder that of a run at `step`. What lies past that is damaged, or the end of a shorter run."""
+        """Prepare the folder for training from `step`.
+
+        Later checkpoints and metrics are removed. They are either damaged, or the end of a shorter run that is being
+        extended, which is copied to a subfolder first.
+        """
         if not self.writer:
             return
         path = self.path
@@ -72,7 +76,7 @@ class RunFolder:
         for kind in runs.STEP, runs.BEFORE_DECAY, runs.EARLIER:
             for leftover in path.glob(f".{kind}-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-        if not step and (path / runs.SOURCE).exists():  # of an attempt that saved nothing
+        if not step and (path / runs.SOURCE).exists():  # left by an attempt that saved no checkpoint
             disk.remove_folder(path / runs.SOURCE)
         if not (path / runs.SOURCE).exists():
             with disk.new_folder(path / runs.SOURCE) as folder:
@@ -80,7 +84,7 @@ class RunFolder:
                     (folder / name).write_bytes(text)
 
         if is_longer and (runs.read_result(path) or max(runs.saved_steps(path), default=0) > step):
-            self._set_aside()
+            self._archive_shorter_run()
         (path / runs.RESULT).unlink(missing_ok=True)
         for kind in runs.STEP, runs.BEFORE_DECAY:
             for later in runs.saved_steps(path, kind):
@@ -89,13 +93,13 @@ class RunFolder:
         self._rewind_metrics(step)
         before_decay = runs.step_folder(path, step, runs.BEFORE_DECAY)
         if 0 < step == steps_before_decay(settings) < settings["steps"] and not before_decay.exists():
-            with disk.new_folder(before_decay) as folder:  # that step is saved twice, and a kill came in between
+            with disk.new_folder(before_decay) as folder:  # the process was killed between this step's two saves
                 shutil.copytree(runs.step_folder(path, step), folder, dirs_exist_ok=True)
         if tensorboard:
             self.write_events()
 
-    def _set_aside(self) -> None:
-        """A whole copy of the shorter run, which opens like any other."""
+    def _archive_shorter_run(self) -> None:
+        """Copy the shorter run to a subfolder, which can be loaded like any other run."""
         names = (self.path / f"{runs.EARLIER}-{number}" for number in itertools.count(1))
         earlier = next(name for name in names if not name.exists())
         with disk.new_folder(earlier) as folder:
@@ -104,10 +108,10 @@ class RunFolder:
                     shutil.copy(self.path / name, folder)
             for kept in self.path / runs.SOURCE, *(runs.step_folder(self.path, x) for x in runs.saved_steps(self.path)):
                 shutil.copytree(kept, folder / kept.name)
-        log.info(f"The shorter run is kept whole in {earlier}.")
+        log.info(f"A full copy of the shorter run is in {earlier}.")
 
     def _rewind_metrics(self, step: int) -> None:
-        """So that no row appears twice. Lines that others wrote stay."""
+        """Remove the metrics after `step`, so that no step appears twice. Lines from other programs are kept."""
         file = self.path / runs.METRICS
         lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
         kept = [x for x in lines if x.endswith(b"\n") and runs.metrics_row(x).get("step", 0) <= step]
@@ -129,7 +133,7 @@ class RunFolder:
     def save(
         self, kind: str, checkpoint: Checkpoint, predictions: Predictions, opt_state: Params, training: Settings
     ) -> None:
-        """Write a checkpoint, and only then remove what it makes needless."""
+        """Write a checkpoint, and only then remove the older checkpoints that are no longer needed."""
         if not self.writer:
             return
         disk.sync(self.path / runs.METRICS)
@@ -140,7 +144,8 @@ class RunFolder:
         kept: set[int | None] = {checkpoint.step}
         if kind == runs.STEP:
             kept |= {*steps[: None if keep == "all" else keep or 2], training["best_step"]}
-            # If this checkpoint is ever damaged, the run resumes from the one before, and needs what was best then.
+            # If this checkpoint is damaged, the run resumes from the previous one, so keep that one's best checkpoint
+            # too.
             if steps[1:] and steps[1] in kept:
                 kept.add(best.recorded_in(runs.step_folder(self.path, steps[1])).step)
         for step in steps:

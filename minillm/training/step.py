@@ -53,7 +53,7 @@ def _sum_over_micro_batches(
 
 
 def optimizer_for(plan: Plan, lr: Any) -> optax.GradientTransformationExtraArgs:
-    """Return the core's optimizer or the user's. Either one is created anew in each step, with that step's rate."""
+    """Return the core's optimizer or the user's. It is recreated in each step, with that step's learning rate."""
     if plan.own.optimizer is None:
         roles = roles_of(abstract_model(plan.model, plan.own.model))
         return make_optimizer(plan.hyperparameters, roles, plan.model.width, lr, _orthogonalize_on_devices)

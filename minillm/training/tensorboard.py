@@ -1,4 +1,4 @@
-"""A run's metrics for TensorBoard."""
+"""Writing a run's metrics as TensorBoard events."""
 
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +12,7 @@ def tensorboardx() -> ModuleType:
 
 class Events:
     def __init__(self, folder: Path, rows: list[dict[str, float]]):
-        """Events cannot be taken back, so after a resume they are written anew, and no step stands twice."""
+        """Rewrite all the events. An event file cannot be rewound, so a resumed run would otherwise repeat steps."""
         for file in folder.glob("events.out.tfevents.*"):
             file.unlink()
         self.writer = tensorboardx().SummaryWriter(str(folder.resolve()), flush_secs=10)

@@ -28,13 +28,13 @@ from minillm.training.data_defaults import DataKind
 class TrainValSplit(NamedTuple):
     train: Corpus
     val: Corpus
-    seen: Seen  # the model's record once the run has trained
+    seen: Seen  # the record of the text that the model will have seen after this run
     has_many_answers: bool = False  # see `Units`
     tail: int | None = None  # see training/older_split.py
 
 
 class Texts:
-    """`text` is the data without its held-out splits. `val` is the validation text that came with it, if any."""
+    """The data of a run. `text` excludes the held-out splits. `val` is the provided validation text, if any."""
 
     reading_class = ReadOptions
 
@@ -64,7 +64,7 @@ class Texts:
 
     @functools.cached_property
     def usable(self) -> tuple[Corpus, dict[str, Units]]:
-        """The text without what also occurs in the data's held-out splits, and its units."""
+        """The text without anything that also occurs in the data's held-out splits, and the chunks of that text."""
         text, units = self.text, self.survey(self.text)
         if self.held_out_splits:
             sources = self.without_overlap(text, units, self.held_out_splits, NO_KEYS)
@@ -77,12 +77,16 @@ class Texts:
         return survey(text)
 
     def with_weight(self, text: Corpus) -> Corpus:
-        """A source with a weight of 0 only validates."""
+        """Return the text without the sources that have a weight of 0. Those are used only for validation."""
         sources = {name: x for name, x in text.sources.items() if self.weights.get(name, 1)}
         return text if sources == text.sources else Corpus(text.name, sources, text.files)
 
     def split(self, most: int | None, base: Checkpoint | None, is_drafting: bool = False) -> TrainValSplit:
-        """`base` is the model that is fine-tuned. New heads on a frozen model have not been trained on anything."""
+        """Split the text, holding out at most `most` characters. `base` is the model that is being fine-tuned.
+
+        With `is_drafting`, only new heads are trained. They have seen no text, so any text can be used to validate
+        them.
+        """
         seen, (text, units) = base._seen if base else Seen(), self.usable
         known = Seen() if is_drafting else seen
         sources = self.needing_validation()
@@ -91,24 +95,24 @@ class Texts:
         if not (len(held) or self.val.sources):
             require(
                 not known.fraction_trained(units.values()),
-                f"--init's model was trained on all of {text.name} that could validate. Give --val-data.",
+                f"--init's model was trained on all of {text.name} that could be held out. Give --val-data.",
             )
-            raise UsageError(f"{text.name} is too small or too repetitive to hold a tenth of it out. Give --val-data.")
-        return self._deal(held, seen)
+            raise UsageError(f"{text.name} is too small or too repetitive to hold out a tenth of it. Give --val-data.")
+        return self._split_by_keys(held, seen)
 
     def split_as(self, checkpoint: Path) -> TrainValSplit:
-        """Repeat a run's split from its own record, for when the model of --init is gone."""
+        """Recreate a run's split from its own checkpoint. This is used when the --init model cannot be loaded."""
         seen, keys = native.read_seen(checkpoint), hold_out.keys_of(self.usable[1].values())
-        return self._deal(keys[among(keys, seen.held_out)], seen)
+        return self._split_by_keys(keys[among(keys, seen.held_out)], seen)
 
     def needing_validation(self) -> dict[str, Units]:
-        """Return the sources without a validation split. In `train.txt val.txt`, the second is that of the first."""
+        """Return the sources that have no validation split. In `train.txt val.txt`, val.txt is train.txt's split."""
         units = self.usable[1]
         has_one = self.is_given or self.val.sources.keys() - units.keys()
         return {name: x for name, x in units.items() if not (has_one or name in self.val.sources)}
 
     def check(self, sources: dict[str, Units], seen: Seen) -> None:
-        """Make sure that validating on text that is trained on, by this run or an earlier one, is never silent."""
+        """Warn or raise an error if the validation text could overlap this run's or an earlier run's training text."""
         text, units = self.usable
         if self.val.sources:
             seen.warn_if_trained_on(self.val, "--init's model")
@@ -116,7 +120,7 @@ class Texts:
             log.warning(f"{fraction:.0%} of --val-data also occurs in the training data, so its scores are too good.")
         if not (sources and len(seen.trained)):
             return
-        cause = "read in another way, so validation could use text that it has learned. Give --val-data."
+        cause = "read with different options, so training text could leak into validation. Give --val-data."
         for file, key in zip(text.files, file_keys(text.files), strict=True):
             if key in seen.files:
                 own = Units.of(Corpus("", {"": file_documents(file, self.reading)}).documents)
@@ -132,7 +136,7 @@ class Texts:
     def without_overlap(
         self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
     ) -> dict[str, Documents]:
-        """Return the sources without the units that have `held_keys`, and without what also occurs in `held_out`."""
+        """Return the sources without the chunks that have `held_keys`, and without text that is also in `held_out`."""
         index, sources, removed, total = self._index(held_out), dict(text.sources), 0, 0
         for name, own in units.items():
             sizes, unit, is_shared = index.find_in(text.sources[name], own)
@@ -150,7 +154,7 @@ class Texts:
             log.info(f"Left out {amount}, because they also occur in the held-out text.")
         return sources
 
-    def _deal(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
+    def _split_by_keys(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
         text, units = self.usable
         seen = seen.after((units[name] for name in self.with_weight(text).sources), held, text.files)
         has_many_answers = any(x.has_many_answers for x in units.values())
@@ -166,14 +170,17 @@ class Texts:
 
 
 def _origin(data: Any, reading: ReadOptions) -> tuple[Any, ReadOptions]:
-    """A corpus from files is opened again, because training reads other splits of them than evaluation does."""
+    """Return the paths and read options behind `data`.
+
+    A corpus that came from files is opened again, because training reads different splits from evaluation.
+    """
     if isinstance(data, Corpus) and data.origin:
         return data.origin[0], type(reading)(**vars(data.origin[1]))
     return data, reading
 
 
 def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Corpus]]:
-    """The training split, the validation split, and each file of the test split."""
+    """Return the training split, the validation split, and a corpus for each file of the test split."""
     if data is None:
         log.info("There is no --data, so the text is Python's help topics.")
         data = Corpus.embedded()
@@ -182,7 +189,7 @@ def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Co
     train, val, test = find_splits(data, reading)
     tests = []
     for file in sorted(set().union(*test.values())):
-        with contextlib.suppress(UsageError):  # such as one whose answers are withheld: no training row is like those
+        with contextlib.suppress(UsageError):  # skip unreadable files, such as those with withheld answers
             corpus = Corpus.from_found({str(file): [file]}, reading)
             tests += [corpus] if corpus.stats else []
     return Corpus.from_found(train, reading), Corpus.from_found(val, reading), tests

@@ -1,4 +1,4 @@
-"""A model with its tokenizer, and the safetensors files that hold weights."""
+"""`Checkpoint`, which is a model with its tokenizer, and the reading and writing of safetensors files."""
 
 import os
 from dataclasses import dataclass, field
@@ -19,24 +19,23 @@ from minillm.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model and the tokenizer that it reads, after `step` steps of training here."""
+    """A model and its tokenizer. `step` is the number of steps for which minillm has trained the model."""
 
     model: GPT
     tokenizer: Tokenizer
     step: int = 0
     tokens_trained: int | None = None  # None for a model trained elsewhere
-    folder: Path | None = field(default=None, compare=False)  # where `load` found it, if it is one of ours
-    _seen: Seen = field(default=Seen(), compare=False)  # so that tuning never validates on what it was trained on
+    folder: Path | None = field(default=None, compare=False)  # the folder it was loaded from, for a minillm checkpoint
+    _seen: Seen = field(default=Seen(), compare=False)  # keeps earlier training text out of fine-tuning's validation
 
     def __post_init__(self) -> None:
-        if (
-            type(self.model) is gpt.GPT or type(self.model.config) is not ModelConfig
-        ):  # it was built with the core alone
+        # Convert a model that was built with minillm.core alone to the public classes.
+        if type(self.model) is gpt.GPT or type(self.model.config) is not ModelConfig:
             config, own = ModelConfig(**vars(self.model.config)), type(self.model)
             object.__setattr__(self, "model", assemble(config, params_of(self.model), GPT if own is gpt.GPT else own))
         require_model_class(type(self.model))
         ours, theirs = self.model.config.vocab_size, self.tokenizer.vocab_size
-        require(theirs <= ours, f"The tokenizer has {theirs:,} tokens, and the model only {ours:,}.")
+        require(theirs <= ours, f"The tokenizer has {theirs:,} tokens, but the model has only {ours:,}.")
 
     def __repr__(self) -> str:
         config = self.model.config
@@ -47,7 +46,7 @@ class Checkpoint:
 def require_checkpoint(given: object) -> None:
     folder = os.fspath(given) if isinstance(given, str | os.PathLike) else getattr(given, "run", None)
     remedy = (
-        f"Open it first: minillm.load({folder!r})." if folder else "Use load(path) or Checkpoint(model, tokenizer)."
+        f"Load it first: minillm.load({folder!r})." if folder else "Use load(path) or Checkpoint(model, tokenizer)."
     )
     require(isinstance(given, Checkpoint), f"A Checkpoint is needed, not a {type(given).__name__}. {remedy}")
 
@@ -55,20 +54,23 @@ def require_checkpoint(given: object) -> None:
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def _nameable(file: Path) -> bool:
-    """safetensors opens only paths that are UTF-8. Any other file goes through memory."""
+def _is_utf8_path(file: Path) -> bool:
+    """Return whether the path is valid UTF-8, which safetensors requires. Other files are read and written as bytes."""
     return not any("\ud800" <= character <= "\udfff" for character in str(file))
 
 
 def require_unrounded(weights: Params) -> None:
     rounded = any(isinstance(x, Int8Matrix) or x.dtype == "bfloat16" for x in weights.values())
-    require(not rounded, "This model was rounded on loading. Load it with dtype='float32' to tune, save or export it.")
+    require(
+        not rounded,
+        "This model's weights were rounded on loading. Load it with dtype='float32' to fine-tune, save or export it.",
+    )
 
 
 def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = None) -> None:
     contiguous = to_numpy(arrays)
     try:
-        if _nameable(file):
+        if _is_utf8_path(file):
             safetensors.numpy.save_file(contiguous, file, metadata)
         else:
             file.write_bytes(safetensors.numpy.save(contiguous, metadata))
@@ -79,7 +81,7 @@ def write_arrays(file: Path, arrays: Params, metadata: dict[str, str] | None = N
 
 def read_arrays(file: Path) -> Params:
     try:
-        if not _nameable(file):
+        if not _is_utf8_path(file):
             return safetensors.numpy.load(file.read_bytes())
         with safetensors.safe_open(str(file), "numpy") as stored:
             names = stored.keys()
@@ -93,7 +95,7 @@ def read_arrays(file: Path) -> Params:
 
 
 def misfit(stored: Params, wanted: Params) -> str | None:
-    """The first array whose shape differs, if any does."""
+    """Describe the first array whose shape differs between `stored` and `wanted`, or return None if all match."""
     for name in wanted | stored:
         before, now = (arrays[name].shape if name in arrays else "absent" for arrays in (stored, wanted))
         if before != now:

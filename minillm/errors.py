@@ -18,7 +18,7 @@ def flag(name: str) -> str:
 
 
 def check_range(name: str, value: Any, low: float, high: float, label: str = "") -> None:
-    """Refuse a value outside [low, high]. Whole bounds ask for a whole number; None means not set."""
+    """Raise a UsageError unless `value` is None or in [low, high]. If `low` is an int, `value` must be an integer."""
     kind, noun = (Integral, "a whole number") if isinstance(low, int) else (Real, "a number")
     label = label or (f"{name} ({flag(name)})" if "_" in name else flag(name))
     valid = value is None or (isinstance(value, kind) and low <= value <= high)  # type: ignore[operator]
@@ -30,13 +30,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def refuse_a_table(given: object, remedy: str) -> None:
-    """A loop over a data frame or a dictionary gives the names of its columns."""
+    """Raise a UsageError for a data frame or a dictionary, since iterating over it yields only its column names."""
     is_table = isinstance(given, Mapping) or hasattr(given, "columns")
     require(not is_table, f"A {type(given).__name__} would be read as the names of its columns. {remedy}")
 
 
 def as_strings(given: Any) -> list[str]:
-    """One text, or several."""
+    """Return a list of strings, given one string or an iterable of strings."""
     refuse_a_table(given, 'Give one column, such as table["text"].')
     texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     for number, text in enumerate(texts, 1):
@@ -52,4 +52,6 @@ def import_extra(module: str, extra: str, what_needs: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError:
-        raise UsageError(f"{what_needs} an extra: run `pip install -e '.[{extra}]'` in the checkout.") from None
+        raise UsageError(
+            f"{what_needs} an optional dependency: run `pip install -e '.[{extra}]'` in the checkout."
+        ) from None

@@ -16,7 +16,7 @@ from minillm.limits import MODEL_LIMITS
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(config.ModelConfig):
-    """Adds the fast kernels, limits on the values, and error messages that name command-line flags."""
+    """The core's config, with fast kernels, limits on the values, and error messages that name command-line flags."""
 
     plain: bool = False  # turn off the optional fast paths; it is not saved in checkpoints
 
@@ -41,7 +41,7 @@ class ModelConfig(config.ModelConfig):
 
 
 class GPT(gpt.GPT):
-    """Adds two methods for looking inside the model."""
+    """The core's GPT, with two methods for inspecting its internals."""
 
     config: ModelConfig
 
@@ -50,5 +50,5 @@ class GPT(gpt.GPT):
         return inspection.inspect(self, check_token_ids(tokens, self.config.vocab_size), attention)
 
     def lens(self, hidden_state: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
-        """The logit lens: the logits that the model would give if `hidden_state` were its last block's output."""
+        """Return the logits that the model would give if `hidden_state` were its last block's output (logit lens)."""
         return self.logits(self.ln_f(hidden_state.astype(jnp.float32)))

@@ -1,1 +1,1 @@
-"""The command line. It parses, calls the library and presents."""
+"""The command-line interface: it parses arguments, calls the library and prints the results."""

@@ -1,4 +1,4 @@
-"""Each command: turn flags into a library call, and print what it returns."""
+"""The commands. Each one turns its flags into a library call, and prints the result."""
 
 import contextlib
 import contextvars
@@ -25,7 +25,7 @@ from minillm.training.config import TrainConfig, vocab_size
 from minillm.training.presets import model_config, with_defaults
 
 FILTERS = ("temperature", "top_k", "top_p", "min_p")
-MOST_SHOWN = 10**6  # characters
+MAX_SHOWN_CHARACTERS = 10**6  # the most text that `eval --show` prints
 
 
 def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
@@ -36,12 +36,13 @@ def present(args: Namespace, result: Any, view: Callable[[Any], None]) -> None:
 
 
 def train(args: Namespace) -> None:
-    from minillm.training import minutes  # the other commands need not wait for optax
+    from minillm.training import minutes  # imported here so that the other commands do not import optax
 
     config = TrainConfig(**given(args, [field.name for field in fields(TrainConfig)]))
-    sizes = config if config.minutes and not config.preset else with_defaults(config)  # --minutes has yet to choose
+    sizes = config if config.minutes and not config.preset else with_defaults(config)  # --minutes picks sizes later
     if not (several_hosts := runtime.join_hosts(args)):
-        # Each CPU device repeats the optimizer's work on its own copy of the state, which pays only for narrow models.
+        # Each CPU device repeats the optimizer update on its own copy of the state, so using several devices is faster
+        # only for narrow models.
         if config.shard == "fsdp" or config.drafts_only or _width(sizes) < 512:
             rows = sizes.batch_size and sizes.batch_size // (sizes.accumulate or 1)
             runtime.split_cpu(rows, 10**9 if config.drafts_only else 1)
@@ -53,13 +54,13 @@ def train(args: Namespace) -> None:
         header = runs.read_header(runs.step_folder(Path(result.run), result.step))
         samples = None
         if not (several_hosts or args.json):
-            with contextlib.suppress(minillm.UsageError, minillm.RunError):  # one device may not hold the model
+            with contextlib.suppress(minillm.UsageError, minillm.RunError):  # the model may not fit on one device
                 samples = _sample(result, header)
         present(args, result, lambda _: views.training(result, header, samples))
 
 
 def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Completion] | None":
-    """An answer to a held-out prompt, a few whole samples, or the beginning of a text."""
+    """Generate text for the training report: a validation prompt's completion, five examples, or a short text."""
     if header["chat_template"] and not result.example:
         return None
     checkpoint, context = minillm.load(result.run), header["model"]["context"]
@@ -71,7 +72,7 @@ def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Comple
 
 
 def _width(config: TrainConfig) -> int:
-    with contextlib.suppress(minillm.UsageError):  # `train` will explain, or go on from its own checkpoint
+    with contextlib.suppress(minillm.UsageError):  # `train` will report the error, or resume from its own checkpoint
         return read_config(str(config.init)).width if config.init else config.width or 0
     return 512
 
@@ -90,21 +91,21 @@ def _scoring_checkpoint(args: Namespace, rows: int | None = None, several_hosts:
 
 def evaluate(args: Namespace) -> None:
     require(args.data, "eval needs --data: the files or folders to score.")
-    require(not (args.show and args.json), "--show prints text, so it cannot go with --json. Use --per-token FILE.")
+    require(not (args.show and args.json), "--show cannot be combined with --json. Use --per-token FILE.")
     outputs = [
         Path(name).expanduser().resolve() for name in given(args, ["per_token", "per_word", "per_document"]).values()
     ]
     require(
         len(set(outputs)) == len(outputs),
-        "Two of --per-token, --per-word and --per-document name one file. Give each its own.",
+        "Two of --per-token, --per-word and --per-document name the same file. Use a different file for each.",
     )
     several_hosts, data = runtime.join_hosts(args), minillm.Corpus.from_files(args.data, **given(args, READING_FLAGS))
-    fits = data.stats.characters <= MOST_SHOWN
-    require(fits or not args.show, f"--show prints at most {MOST_SHOWN:,} characters. Use --per-token FILE.")
+    fits = data.stats.characters <= MAX_SHOWN_CHARACTERS
+    require(fits or not args.show, f"--show prints at most {MAX_SHOWN_CHARACTERS:,} characters. Use --per-token FILE.")
     with (
-        _rows_file(args, "per_token") as write,
-        _rows_file(args, "per_word") as on_word,
-        _rows_file(args, "per_document") as on_document,
+        _record_writer(args, "per_token") as write,
+        _record_writer(args, "per_word") as on_word,
+        _record_writer(args, "per_document") as on_document,
     ):
         checkpoint, shown = _scoring_checkpoint(args, args.batch_size, several_hosts), []
 
@@ -125,12 +126,12 @@ def evaluate(args: Namespace) -> None:
             **given(args, ["window", "stride", "batch_size"]),
         )
     if args.show:
-        views.surprise(shown, checkpoint.tokenizer.pieces)
+        views.surprisal(shown, checkpoint.tokenizer.pieces)
     present(args, result, lambda result: views.evaluation(result, args.dtype))
 
 
 def task(args: Namespace) -> None:
-    with _rows_file(args, "per_example") as write:
+    with _record_writer(args, "per_example") as write:
         options = given(args, [*TASK_FLAGS, *PAIR_FLAGS, "beams"])
         checkpoint, on_example = _scoring_checkpoint(args), write if args.per_example else None
         result = minillm.evaluate_task(
@@ -139,7 +140,7 @@ def task(args: Namespace) -> None:
     present(args, result, views.task)
 
 
-def _named_inputs(args: Namespace) -> list[Path]:
+def _input_paths(args: Namespace) -> list[Path]:
     names = filter(None, [*(args.data or ()), getattr(args, "shots_from", None)])
     paths = [path for name in names if (path := Path(name).expanduser()).exists()]
     reading = ReadOptions(encoding=args.encoding)  # a folder may hold links to files elsewhere
@@ -147,13 +148,13 @@ def _named_inputs(args: Namespace) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _rows_file(args: Namespace, name: str) -> Iterator[Callable[[Any], object]]:
-    """Yields a function that writes a result to the file that the flag names, if any."""
+def _record_writer(args: Namespace, name: str) -> Iterator[Callable[[Any], object]]:
+    """Yield a function that writes one record to the file named by the flag `name`, or does nothing if it is unset."""
     if getattr(args, name) is None or jax.distributed.is_initialized() and jax.process_index():
         yield lambda row: None
         return
     path = Path(getattr(args, name)).expanduser()
-    runs.check_output(flag(name), path, _named_inputs(args))
+    runs.check_output(flag(name), path, _input_paths(args))
     with tables.writer(flag(name), path) as write:
         yield write
 
@@ -161,9 +162,12 @@ def _rows_file(args: Namespace, name: str) -> Iterator[Callable[[Any], object]]:
 def strategy(args: Namespace) -> Any:
     groups = given(args, ["greedy"]), given(args, ["beams", "length_penalty"]), given(args, [*FILTERS, "seed"])
     used = [flag(next(iter(group))) for group in groups if group]
-    require(len(used) < 2, f"{' and '.join(used)} belong to different strategies. Use greedy, beams or sampling.")
+    require(
+        len(used) < 2,
+        f"{' and '.join(used)} belong to different strategies. Use only one of greedy, beams or sampling.",
+    )
     if groups[1]:
-        require(args.beams is not None, "--length-penalty ranks beams. Add --beams N.")
+        require(args.beams is not None, "--length-penalty applies only to beam search. Add --beams N.")
         return minillm.Beam(width=args.beams, **given(args, ["length_penalty"]))
     return minillm.Greedy() if args.greedy else minillm.Sample(**given(args, FILTERS))
 
@@ -182,8 +186,8 @@ def chat(args: Namespace) -> None:
     from minillm.generation.options import Options
 
     prompts = args.prompt or []
-    require(len(prompts) < 2, "chat answers one --prompt. For several turns, pipe them in, one a line.")
-    require(prompts or not args.json, "--json prints one answer. Add --prompt.")
+    require(len(prompts) < 2, "chat takes only one --prompt. For several turns, pipe in one message per line.")
+    require(prompts or not args.json, "--json prints a single reply. Add --prompt.")
     options = Options(**_decoding_options(args))
     checkpoint = _load(args)
     turns = [] if args.system is None else [{"role": "system", "content": args.system}]
@@ -198,16 +202,16 @@ def chat(args: Namespace) -> None:
 
 def _prompts(args: Namespace) -> list[str]:
     if not args.prompts:
-        require(not args.encoding, "--encoding applies to the file of --prompts. Drop it.")
+        require(not args.encoding, "--encoding applies only to a --prompts file. Remove --encoding.")
         return args.prompt or [runtime.piped_text()]
-    require(not args.prompt, "--prompt and --prompts both give the prompts. Keep one.")
+    require(not args.prompt, "--prompt and --prompts cannot be combined. Use only one of them.")
     path = Path(args.prompts).expanduser()
     require(
         path.is_file() and not holds_rows(path, ReadOptions()),
         f"--prompts {path} must be a text file, with a prompt on each line.",
     )
     prompts = read_prompts(path, ReadOptions(encoding=args.encoding))
-    require(prompts, f"{path} holds no prompt. Write one on each line.")
+    require(prompts, f"{path} contains no prompts. Write one prompt on each line.")
     return prompts
 
 
@@ -216,8 +220,8 @@ def generate(args: Namespace) -> None:
     is_a_list = bool(args.prompts) or args.samples is not None
     checkpoint = _load(args)
     if checkpoint.tokenizer.chat_template:
-        log.info("This is a chat model, and `generate` only continues a text. To ask it something, use `minillm chat`.")
-    gap = "\t" * checkpoint.tokenizer.separator  # otherwise the answer would run on from the prompt
+        log.info("This is a chat model, and `generate` only continues text. For a conversation, use `minillm chat`.")
+    gap = "\t" * checkpoint.tokenizer.separator  # a tab separates the prompt from its completion
     if not (args.json or is_a_list or prompts[1:]):
         if args.dtype == "bfloat16" and hardware.platform() == "cpu":
             log.info("On a CPU, one prompt usually decodes faster in float32. For speed, use --dtype int8.")
@@ -239,11 +243,14 @@ def params(args: Namespace) -> None:
     if args.model:
         base = read_config(args.model)
         for name in given(args, ["vocab_size", "context"]):
-            require(getattr(args, name) == getattr(base, name), f"The model has its own {name}. Drop {flag(name)}.")
+            require(getattr(args, name) == getattr(base, name), f"The model's {name} is fixed. Remove {flag(name)}.")
         model = model_config(config, base)
     else:
         require(not args.tokenizer or args.vocab_size is None, "Give --tokenizer or --vocab-size, not both.")
-        require(args.tokenizer != "symbols", "The size of symbols depends on the data. Give --vocab-size, or a run.")
+        require(
+            args.tokenizer != "symbols",
+            "The vocabulary size of --tokenizer symbols depends on the data. Give --vocab-size, or a run folder.",
+        )
         size = vocab_size(config.tokenizer) or minillm.load_tokenizer(args.tokenizer).vocab_size
         model = replace(model_config(config), vocab_size=size if args.vocab_size is None else args.vocab_size)
     present(args, minillm.count_parameters(model), lambda count: views.parameters(count, model))
@@ -254,15 +261,17 @@ def tokenize(args: Namespace) -> None:
 
 
 def compare(args: Namespace) -> None:
-    require(args.checkpoints or not args.out, "--out draws the curve of --checkpoints. Add that, or drop it.")
-    require(args.out or not args.x, "--x is the axis of the picture. Add --out FILE, or drop it.")
+    require(
+        args.checkpoints or not args.out, "--out plots each checkpoint's score. Add --checkpoints, or remove --out."
+    )
+    require(args.out or not args.x, "--x sets the plot's x axis. Add --out FILE, or remove --x.")
     with contextlib.ExitStack() as stack:
         if args.out:
             from minillm.cli import plots
 
-            runs.check_output("--out", Path(args.out).expanduser(), _named_inputs(args))
+            runs.check_output("--out", Path(args.out).expanduser(), _input_paths(args))
             figure = stack.enter_context(plots.picture(args.out))
-            axes = {run: plots.axis_of(run, args.x) for run in args.models}
+            axes = {run: plots.x_values(run, args.x) for run in args.models}
         options = given(args, [*READING_FLAGS, *TASK_FLAGS, "checkpoints", "plain", "allow_changed_code"])
         result = minillm.compare(args.models, args.data, progress=True, **options)
         if args.out:
@@ -289,5 +298,5 @@ COMMANDS = {"eval": evaluate} | {
 
 def run(args: Namespace) -> None:
     runtime.cache_compilations()
-    with runtime.mending_the_cache(), runtime.leaving_if_a_host_is_lost():
+    with runtime.mending_the_cache(), runtime.exit_on_lost_host():
         COMMANDS[args.command](args)

@@ -1,11 +1,11 @@
-"""The entry point: parse, run a command, and turn failures into short messages and exit statuses."""
+"""The entry point: parse the arguments, run a command, and turn errors into short messages and exit statuses."""
 
 import os
 import sys
 import time
 from collections.abc import Sequence
 
-from minillm.cli.interrupts import answered_at_once
+from minillm.cli.interrupts import handle_interrupts
 from minillm.cli.parser import parse
 from minillm.errors import RunError, UsageError
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if arguments is None else arguments)
         args.began = time.monotonic()
-        with answered_at_once():
+        with handle_interrupts():
             from minillm.cli import commands
             from minillm.system import progress
 
@@ -26,12 +26,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # the reading program, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (UsageError, RunError, OSError) as error:
         from minillm.system.progress import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
-        # A path that is missing, forbidden or of the wrong kind is a mistake in the call; a full disk is not.
+        # A path that is missing, forbidden or of the wrong type is a usage error (status 2). A full disk is not.
         return 1 if isinstance(error, RunError) or type(error) is OSError else 2

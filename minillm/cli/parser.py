@@ -1,4 +1,4 @@
-"""The commands and their flags. Nothing here imports JAX, so help and mistakes are answered at once."""
+"""The commands and their flags. This module does not import JAX, so help and usage errors appear immediately."""
 
 import argparse
 import difflib
@@ -15,13 +15,13 @@ MODEL_HELP = "a run folder, a checkpoint, a Hugging Face folder, or a hub name s
 MODEL_FLAGS = ("preset", "tokenizer", *SHAPE, "context", "dropout", *FUTURE)
 PAIR_FLAGS = ("text_field", "prompt_field", "encoding")
 READING_FLAGS = (*PAIR_FLAGS, "lines")
-TRAIN_GROUPS = {  # each by the field of TrainConfig that begins it
-    "data": "the text",
-    "out": "where to start",
-    "tokenizer": "the model",
-    "future_layers": "looking ahead",
-    "steps": "the steps and the optimizer",
-    "eval_every": "validating and saving",
+TRAIN_GROUPS = {  # the sections of `train --help`, each keyed by its first field in TrainConfig
+    "data": "data",
+    "out": "run setup",
+    "tokenizer": "model",
+    "future_layers": "future encoder and multi-token prediction",
+    "steps": "training length and optimizer",
+    "eval_every": "validation and checkpoints",
     "shard": "memory and speed",
 }
 TASK_FLAGS = ("limit", "shots", "shots_from")
@@ -29,14 +29,15 @@ TASK_FLAGS = ("limit", "shots", "shots_from")
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any):
-        super().__init__(allow_abbrev=False, **options)
+        # This formatter does not wrap the epilog, so its example command can be copied.
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = super().parse_known_args(args, namespace)
-        if unknown:  # refuse here, in the command that knows which flags could have been meant
+        if unknown:  # raise the error in the subcommand's parser, which can suggest one of its own flags
             flags, typed = self._option_string_actions, unknown[0].split("=")[0]
             if not typed.startswith("-"):
                 before = "".join(f", such as {name}" for name in ("--data", "--prompt") if name in flags)
@@ -47,7 +48,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class Once(argparse.Action):
-    """argparse would keep the last value of a repeated flag. For a field, that silently drops part of the data."""
+    """Reject a repeated flag. By default, argparse keeps the last value, which would silently drop part of the data."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, name: str | None = None) -> None:
         if getattr(namespace, self.dest) is not None:
@@ -58,20 +59,20 @@ class Once(argparse.Action):
 
 
 def text(argument: str) -> str:
-    """Read as UTF-8 in any locale. Python holds bytes that the locale cannot decode as surrogates."""
+    """Decode an argument as UTF-8 in any locale. Python stores bytes that the locale cannot decode as surrogates."""
     return argument.encode(errors="surrogateescape").decode()
 
 
-text.__name__ = "UTF-8 text"  # argparse names the type in its message
+text.__name__ = "UTF-8 text"  # argparse uses this name in its error message
 
 
 def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> None:
-    """Flags for fields of TrainConfig."""
+    """Add a flag for each named field of TrainConfig. `explanations` overrides the fields' help texts."""
     known = {field.name: field for field in fields(TrainConfig)}
     for name in names:
         kind: Any = (get_args(known[name].type) or [known[name].type])[0]
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
-        options |= {"metavar": "SHARE"} if name in ("warm_up", "decay") else {}
+        options |= {"metavar": "FRACTION"} if name in ("warm_up", "decay") else {}
         if name == "untied":
             options = {"action": argparse.BooleanOptionalAction}
         elif kind is bool:
@@ -96,24 +97,45 @@ def add_settings(parser: Parser, names: Iterable[str], **explanations: str) -> N
         parser.add_argument(flag(name), help=explanation, **options)
 
 
-def add_data(parser: Parser, more: str = "") -> None:
-    explanation = "text, JSON, CSV or Parquet files, folders of them, or wikitext-2:test"
+def add_data(parser: Parser, more: str) -> None:
+    explanation = "the evaluation data: text, JSON, CSV or Parquet files, folders of them, or wikitext-2:test"
     add_settings(parser, ["data", *READING_FLAGS], data=explanation + more)
 
 
 def add_task_options(parser: Parser) -> None:
     add = parser.add_argument
-    add("--limit", type=int, metavar="N", help="score only the first N rows of the task")
-    add("--shots", type=int, metavar="N", help="put N solved examples before each question")
-    add("--shots-from", metavar="FILE", help="take them from here (default: the task's first rows, left unscored)")
+    add("--limit", type=int, metavar="N", help="score only the first N examples of the task (default: all)")
+    add("--shots", type=int, metavar="N", help="the number of few-shot examples before each question (default: 0)")
+    add(
+        "--shots-from",
+        metavar="FILE",
+        help="the file of few-shot examples (default: the task's first examples, which are then not scored)",
+    )
 
 
 def add_filters(parser: Parser) -> None:
-    group = parser.add_argument_group("sampling, in the order applied")
-    group.add_argument("--temperature", type=float, metavar="T", help="below 1 sharpens, above flattens, 0 is greedy")
-    group.add_argument("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
-    group.add_argument("--top-p", type=float, metavar="P", help="keep the fewest likeliest tokens whose mass reaches P")
-    group.add_argument("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the best")
+    group = parser.add_argument_group("sampling filters, in the order applied")
+    group.add_argument(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="the sampling temperature; lower is less random, and 0 is greedy (default: 1)",
+    )
+    group.add_argument(
+        "--top-k", type=int, metavar="K", help="top-k sampling: keep the K most likely tokens (default: off)"
+    )
+    group.add_argument(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="nucleus sampling: keep the most likely tokens until their total probability reaches P (default: off)",
+    )
+    group.add_argument(
+        "--min-p",
+        type=float,
+        metavar="P",
+        help="min-p sampling: keep tokens at least P times as likely as the most likely token (default: off)",
+    )
 
 
 def add_decoding(parser: Parser) -> None:
@@ -122,48 +144,94 @@ def add_decoding(parser: Parser) -> None:
         "--max-new-tokens",
         type=int,
         metavar="N",
-        help="default: 100 for a model of prose, else the rest of the context",
+        help="the maximum number of tokens to generate "
+        "(default: 100, or the rest of the context for a model trained on separate examples)",
     )
-    add("--greedy", action="store_true", default=None, help="always take the likeliest token, instead of sampling")
-    add("--beams", type=int, metavar="N", help="search with N beams, instead of sampling")
-    add("--length-penalty", type=float, metavar="X", help="beams rank by logprob / length^X (default: 1)")
-    add("--seed", type=int, metavar="N", help="repeat a sample (default: a new one each time)")
-    add("--no-repeat-ngram", type=int, metavar="N", help="never repeat N tokens in a row")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
-    add("--stop", type=text, action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--speculative", action="store_true", help="draft with the look-ahead heads: the same text in fewer passes")
+    add(
+        "--greedy",
+        action="store_true",
+        default=None,
+        help="greedy decoding: always take the most likely token (default: sampling)",
+    )
+    add("--beams", type=int, metavar="N", help="beam search with N beams (num_beams; default: sampling)")
+    add(
+        "--length-penalty",
+        type=float,
+        metavar="X",
+        help="the length penalty: beams are ranked by logprob / length^X (default: 1)",
+    )
+    add("--seed", type=int, metavar="N", help="the random seed for sampling (default: a new seed each time)")
+    add(
+        "--no-repeat-ngram",
+        type=int,
+        metavar="N",
+        help="never repeat an n-gram of N tokens (no_repeat_ngram_size; default: off)",
+    )
+    add(
+        "--repetition-penalty",
+        type=float,
+        metavar="X",
+        help="the repetition penalty; above 1 discourages tokens that have already appeared (default: 1)",
+    )
+    add(
+        "--stop",
+        type=text,
+        action="append",
+        metavar="TEXT",
+        help="a stop sequence: end the output before this text; may be repeated (default: none)",
+    )
+    add(
+        "--speculative",
+        action="store_true",
+        help="speculative decoding with the look-ahead heads: the same text in fewer forward passes (default: off)",
+    )
     add_filters(parser)
 
 
 def add_hosts(parser: Parser) -> None:
-    group = parser.add_argument_group("several hosts")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address, on a private network")
-    group.add_argument("--processes", type=int, metavar="N", help="how many processes take part")
-    group.add_argument("--process-index", type=int, metavar="N", help="which of them this is, from 0")
-    group.add_argument("--distributed", action="store_true", help="let JAX detect those three, on Slurm or a TPU pod")
+    group = parser.add_argument_group("distributed (multi-host) runs")
+    group.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="the coordinator (process 0) address, on a private network (default: none)",
+    )
+    group.add_argument(
+        "--processes", type=int, metavar="N", help="the number of processes (world size; default: one process)"
+    )
+    group.add_argument(
+        "--process-index", type=int, metavar="N", help="the index of this process, from 0 (rank; default: none)"
+    )
+    group.add_argument(
+        "--distributed", action="store_true", help="detect the three flags above, on Slurm or a TPU pod (default: off)"
+    )
 
 
 def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
     commands = parser.add_subparsers(dest=dest, required=True, metavar=dest.upper())
 
-    def command(name: str, summary: str, *shared: str) -> Parser:
-        new = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+    def command(name: str, summary: str, example: str, *shared: str) -> Parser:
+        new = commands.add_parser(
+            name, help=summary, description=summary[0].upper() + summary[1:] + ".", epilog=f"example:\n  {example}"
+        )
         options: dict[str, dict[str, Any]] = {
             "model": {"metavar": "MODEL", "help": MODEL_HELP},
-            "--json": {"action": "store_true", "help": "print the result as one JSON object"},
+            "--json": {"action": "store_true", "help": "print the result as one JSON object (default: off)"},
             "--dtype": {
                 "choices": DTYPES,
                 "default": "float32",
-                "help": "the arithmetic (default: float32); int8 decodes fastest",
+                "help": "the inference precision; int8 quantization decodes fastest (default: float32)",
             },
-            "--plain": {"action": "store_true", "help": "run each formula whole, and no faster branch beside it"},
-            "--prompt": {"type": text, "required": True, "metavar": "TEXT", "help": "the text so far"},
-            "--out": {"required": True, "metavar": "FILE", "help": "a .png or .svg file"},
+            "--plain": {
+                "action": "store_true",
+                "help": "use the reference implementation, without the optional fast paths (default: off)",
+            },
+            "--prompt": {"type": text, "required": True, "metavar": "TEXT", "help": "the input text (required)"},
+            "--out": {"required": True, "metavar": "FILE", "help": "the output file, .png or .svg (required)"},
         }
         for argument in shared:
             new.add_argument(argument, **options[argument])
         if name == "compare" or ("model" in shared and name != "export"):
-            explanation = "run the weights, though today's source computes something else from them"
+            explanation = "load a checkpoint even if the current code gives different logits from it (default: off)"
             new.add_argument("--allow-changed-code", action="store_true", help=explanation)
         return new
 
@@ -171,11 +239,20 @@ def group_of_commands(parser: Parser, dest: str) -> Callable[..., Parser]:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(prog="minillm", description="Train, evaluate and sample GPT-2-style language models.")
+    parser = Parser(
+        prog="minillm",
+        description="Train, evaluate and sample GPT-2-style language models.",
+        epilog="example:\n  minillm train --help",
+    )
     parser.add_argument("--version", action="version", version=f"minillm {version('minillm')}")
     command = group_of_commands(parser, "command")
 
-    train = command("train", "train a model, or resume a run", "--json")
+    train = command(
+        "train",
+        "train or fine-tune a model, or resume a run",
+        "minillm train --preset micro --out checkpoints/guide",
+        "--json",
+    )
     group: Any = train
     for field in fields(TrainConfig):
         if field.name in TRAIN_GROUPS:
@@ -183,21 +260,64 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         add_settings(group, [field.name])
     add_hosts(train)
 
-    evaluate = command("eval", "measure perplexity on your text", "model", "--json", "--dtype", "--plain")
-    add_data(evaluate)
+    evaluate = command(
+        "eval",
+        "measure perplexity on your text",
+        "minillm eval openai-community/gpt2 --data wikitext-2:test",
+        "model",
+        "--json",
+        "--dtype",
+        "--plain",
+    )
+    add_data(evaluate, " (required)")
     add = evaluate.add_argument
-    add("--window", type=int, metavar="N", help="tokens fed at once (default: the model's context)")
-    add("--stride", type=int, metavar="N", help="tokens between windows (default: half the window)")
-    add("--no-start-token", action="store_true", help="do not put end-of-text before each document")
-    add("--end-token", action=argparse.BooleanOptionalAction, help="score each document's end (default: as trained)")
-    add("--batch-size", type=int, metavar="N", help="windows scored at once, over all devices")
-    add("--per-token", metavar="FILE", help="write each target's log-probability, as .csv or JSON Lines")
-    add("--per-word", metavar="FILE", help="write each word's surprisal in bits, likewise")
-    add("--per-document", metavar="FILE", help="write each row with its figures, likewise")
-    add("--show", action="store_true", help="print the text, coloured by surprise")
+    add(
+        "--window",
+        type=int,
+        metavar="N",
+        help="the sliding window's size in tokens (default: the model's context length)",
+    )
+    add("--stride", type=int, metavar="N", help="the sliding window's stride in tokens (default: half the window)")
+    add(
+        "--no-start-token",
+        action="store_true",
+        help="do not put a start token (BOS) before each document (default: add it)",
+    )
+    add(
+        "--end-token",
+        action=argparse.BooleanOptionalAction,
+        help="score the end token (EOS) of each document (default: only for a model trained from scratch on examples)",
+    )
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="the batch size in windows, over all devices (default: chosen for the device)",
+    )
+    add(
+        "--per-token",
+        metavar="FILE",
+        help="write each token's log-probability to a .csv or .jsonl file (default: none)",
+    )
+    add(
+        "--per-word",
+        metavar="FILE",
+        help="write each word's surprisal in bits to a .csv or .jsonl file (default: none)",
+    )
+    add("--per-document", metavar="FILE", help="write each document's metrics to a .csv or .jsonl file (default: none)")
+    add("--show", action="store_true", help="print the text, colored by each token's surprisal (default: off)")
     add_hosts(evaluate)
 
-    task = command("task", "score continuations and multiple choice", "model", "--json", "--dtype", "--plain")
+    task = command(
+        "task",
+        "measure accuracy on multiple-choice and completion tasks",
+        """echo '{"context": "Ice is", "choices": ["hot", "cold"], "answer": 1}' > task.jsonl\n"""
+        "  minillm task openai-community/gpt2 --data task.jsonl",
+        "model",
+        "--json",
+        "--dtype",
+        "--plain",
+    )
     add = task.add_argument
     add(
         "--data",
@@ -205,66 +325,184 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         action="extend",
         required=True,
         metavar="FILE",
-        help="a benchmark's files, or your own rows",
+        help="the task files: a benchmark such as HellaSwag, or your own examples (required)",
     )
     add_task_options(task)
     add("--beams", type=int, metavar="N", help="answer prompts by beam search with N beams (default: greedy decoding)")
-    add("--per-example", metavar="FILE", help="write each row with its result, as .csv or JSON Lines")
-    add_settings(task, PAIR_FLAGS, text_field="with --prompt-field, the field of a pair's completion")
-
-    generate = command("generate", "continue one or more prompts", "model", "--json", "--dtype", "--plain")
-    generate.add_argument(
-        "--prompt", type=text, action="append", metavar="TEXT", help="repeat it for a batch (default: piped text)"
+    add("--per-example", metavar="FILE", help="write each example's result to a .csv or .jsonl file (default: none)")
+    add_settings(
+        task,
+        PAIR_FLAGS,
+        text_field="with --prompt-field, the name or column number of the completion (default: detected)",
     )
-    generate.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line")
+
+    generate = command(
+        "generate",
+        "generate text from one or more prompts",
+        'minillm generate openai-community/gpt2 --prompt "It was" --top-p 0.9',
+        "model",
+        "--json",
+        "--dtype",
+        "--plain",
+    )
+    generate.add_argument(
+        "--prompt",
+        type=text,
+        action="append",
+        metavar="TEXT",
+        help="the text to continue; repeat the flag for a batch (default: standard input, if piped)",
+    )
+    generate.add_argument("--prompts", metavar="FILE", help="a text file with one prompt per line (default: none)")
     add_settings(generate, ["encoding"])
-    generate.add_argument("--samples", type=int, metavar="N", help="write this many for each prompt")
+    generate.add_argument(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="the number of completions per prompt (num_return_sequences; default: 1)",
+    )
     add_decoding(generate)
 
-    chat = command("chat", "talk to a model that has a chat template", "model", "--json", "--dtype", "--plain")
-    chat.add_argument("--system", type=text, metavar="TEXT", help="a system turn, before the conversation")
-    chat.add_argument("--prompt", type=text, action="append", metavar="TEXT", help="answer this alone, and leave")
+    chat = command(
+        "chat",
+        "chat with a model that has a chat template",
+        "minillm chat HuggingFaceTB/SmolLM2-135M-Instruct",
+        "model",
+        "--json",
+        "--dtype",
+        "--plain",
+    )
+    chat.add_argument(
+        "--system", type=text, metavar="TEXT", help="the system prompt (default: the chat template's, if any)"
+    )
+    chat.add_argument(
+        "--prompt",
+        type=text,
+        action="append",
+        metavar="TEXT",
+        help="reply to this one message and exit (default: interactive chat)",
+    )
     add_decoding(chat)
 
-    predict = command("predict", "show the likeliest next tokens", "model", "--prompt", "--json", "--dtype", "--plain")
-    predict.add_argument("--top", type=int, default=10, metavar="N", help="how many to show (default: 10)")
+    predict = command(
+        "predict",
+        "show the most likely next tokens",
+        'minillm predict openai-community/gpt2 --prompt "The capital of France is"',
+        "model",
+        "--prompt",
+        "--json",
+        "--dtype",
+        "--plain",
+    )
+    predict.add_argument("--top", type=int, default=10, metavar="N", help="the number of tokens to show (default: 10)")
     add_filters(predict)
 
-    params = command("params", "count the parameters of a model or a shape exactly", "--json")
-    params.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
-    params.add_argument("--vocab-size", type=int, metavar="N", help="instead of the tokenizer's")
+    params = command(
+        "params", "count the parameters of a model or an architecture exactly", "minillm params --preset gpt2", "--json"
+    )
+    params.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP + " (default: the preset)")
+    params.add_argument("--vocab-size", type=int, metavar="N", help="the vocabulary size (default: the tokenizer's)")
     add_settings(params, MODEL_FLAGS)
 
-    tokenize = command("tokenize", "show how a text is cut into tokens", "--json")
-    tokenize.add_argument("text", type=text, metavar="TEXT")
-    tokenize.add_argument("--tokenizer", default="gpt2", help="gpt2 (the default), bytes, a tokenizer.json, or a MODEL")
+    tokenize = command(
+        "tokenize",
+        "show how a text is split into tokens",
+        'minillm tokenize "Hello, world" --tokenizer bytes',
+        "--json",
+    )
+    tokenize.add_argument("text", type=text, metavar="TEXT", help="the text to tokenize")
+    tokenize.add_argument(
+        "--tokenizer", default="gpt2", help="the tokenizer: gpt2, bytes, a tokenizer.json or a MODEL (default: gpt2)"
+    )
 
-    compare = command("compare", "set models side by side", "--json", "--plain")
+    compare = command(
+        "compare",
+        "compare models on the same data",
+        "minillm compare openai-community/gpt2 distilbert/distilgpt2 --data wikitext-2:test",
+        "--json",
+        "--plain",
+    )
     compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    add_data(compare, ", or task files")
+    add_data(compare, ", or task files (default: use each run's final validation results)")
     add_task_options(compare)
-    compare.add_argument("--checkpoints", action="store_true", help="score every checkpoint that each run kept")
-    compare.add_argument("--out", metavar="FILE", help="with --checkpoints, draw their curve in a .png or .svg file")
+    compare.add_argument(
+        "--checkpoints", action="store_true", help="score every saved checkpoint of each run (default: off)"
+    )
+    compare.add_argument(
+        "--out", metavar="FILE", help="with --checkpoints, plot the scores to a .png or .svg file (default: none)"
+    )
 
-    export = command("export", "write a model for transformers or llama.cpp", "model")
-    export.add_argument("--out", required=True, metavar="PATH", help="a new folder, or a file that ends in .gguf")
-    export.add_argument("--quantize", choices=["q8_0"], help="store a GGUF file's matrices in 8 bits")
+    export = command(
+        "export",
+        "export a model for transformers or llama.cpp",
+        "minillm export checkpoints/guide --out guide-hf",
+        "model",
+    )
+    export.add_argument(
+        "--out",
+        required=True,
+        metavar="PATH",
+        help="a new folder for transformers, or a .gguf file for llama.cpp (required)",
+    )
+    export.add_argument(
+        "--quantize", choices=["q8_0"], help="quantize a GGUF file's matrices to 8 bits (default: no quantization)"
+    )
 
-    plot = group_of_commands(command("plot", "draw a picture"), "kind")
-    plot("temperature", "the next token at several temperatures, and its entropy", "model", "--prompt", "--out")
-    plot("positions", "the sinusoid table, and a RoPE score against distance", "--out")
-    plot("layers", "the future encoder's weight on each layer at each token", "model", "--prompt", "--out")
-    attention = plot("attention", "a layer's heads, for up to 64 tokens and 32 heads", "model", "--prompt", "--out")
-    attention.add_argument("--layer", type=int, required=True, metavar="N", help="which layer, from 0")
-    plot("lens", "the likeliest next token after each layer, for up to 64 tokens", "model", "--prompt", "--out")
-    curves = plot("runs", "training and validation curves", "--out")
-    curves.add_argument("runs", nargs="+", metavar="RUN")
+    plot = group_of_commands(
+        command("plot", "plot training curves or a model's internals", "minillm plot positions --out positions.png"),
+        "kind",
+    )
+    plot(
+        "temperature",
+        "the next-token distribution and its entropy, at several temperatures",
+        'minillm plot temperature openai-community/gpt2 --prompt "It was" --out temperature.png',
+        "model",
+        "--prompt",
+        "--out",
+    )
+    plot(
+        "positions",
+        "sinusoidal position encodings, and a RoPE attention score against distance",
+        "minillm plot positions --out positions.png",
+        "--out",
+    )
+    plot(
+        "layers",
+        "the future encoder's weight on each layer at each token",
+        "minillm train --preset micro --future-layers 1 --out checkpoints/encoder\n"
+        '  minillm plot layers checkpoints/encoder --prompt "The value of the" --out layers.png',
+        "model",
+        "--prompt",
+        "--out",
+    )
+    attention = plot(
+        "attention",
+        "one layer's attention weights, for up to 64 tokens and 32 heads",
+        'minillm plot attention openai-community/gpt2 --layer 0 --prompt "The cat sat on the" --out attention.png',
+        "model",
+        "--prompt",
+        "--out",
+    )
+    attention.add_argument("--layer", type=int, required=True, metavar="N", help="the layer index, from 0 (required)")
+    plot(
+        "lens",
+        "the logit lens: each layer's most likely next token, for up to 64 tokens",
+        'minillm plot lens openai-community/gpt2 --prompt "The cat sat on the" --out lens.png',
+        "model",
+        "--prompt",
+        "--out",
+    )
+    curves = plot(
+        "runs", "training and validation loss curves", "minillm plot runs checkpoints/guide --out curves.png", "--out"
+    )
+    curves.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
     curves.add_argument("--log-x", action="store_true", help="use a logarithmic x axis (default: only for flops)")
     for drawing in curves, compare:
-        drawing.add_argument("--x", choices=["steps", "tokens", "flops", "seconds"], help="the axis (default: steps)")
+        drawing.add_argument(
+            "--x", choices=["steps", "tokens", "flops", "seconds"], help="the plot's x axis (default: steps)"
+        )
     return parser.parse_args(arguments or ["--help"])
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    """The flags among `names` that the user set."""
+    """Return the flags among `names` that the user set, with their values."""
     return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -1,4 +1,4 @@
-"""The pictures of `minillm plot`. They draw on a bare Figure, which needs no display."""
+"""The plots of `minillm plot`. They are drawn on a Figure without pyplot, so they need no display."""
 
 import contextlib
 import warnings
@@ -25,7 +25,7 @@ from minillm.storage.runs import check_output, progress_along, read_metrics, rea
 from minillm.system import disk
 from minillm.system.progress import log, printable, quoted
 
-MOST_TOKENS = 256  # that `layers` can label
+MAX_TOKENS = 256  # the most tokens that the `layers` plot can label
 EXACT_CURVES = ("val_exact", 1, "o-"), ("train_exact", 1, "--")  # the metric, its scale and its line style
 
 
@@ -34,9 +34,9 @@ def picture(name: str) -> Iterator[Figure]:
     out = Path(name).expanduser()
     require(out.suffix.lower() in (".png", ".svg"), f"--out {out} must end in .png or .svg.")
     check_output("--out", out)
-    # A dollar sign in a label is not mathematics. An SVG keeps text as text, so its viewer's fonts apply.
+    # Do not parse dollar signs in labels as math. Store an SVG's text as text, so that the viewer's fonts are used.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # PNG shows a box for a letter that the font lacks
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a PNG shows a box for a character that the font lacks
         figure = Figure(figsize=(10, 4), layout="constrained")
         yield figure
         with disk.new_file(out) as aside:
@@ -71,7 +71,7 @@ def temperature(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     left.set(ylabel="probability", title=f"After {'…' * (len(prompt) > 40)}{quoted(prompt[-40:])}")
     left.legend()
     right.axhline(np.log(len(logits)), color="grey", linestyle=":", label="uniform")
-    right.set(xlabel="temperature", ylabel="entropy (nats)", title="Entropy never falls as T rises")
+    right.set(xlabel="temperature", ylabel="entropy (nats)", title="Entropy against temperature")
     right.legend(loc="lower right")
 
 
@@ -85,14 +85,16 @@ def positions(figure: Figure) -> None:
     for key_at, style in (0, "-"), (500, "."):
         query, key = rope(vectors, key_at + distances), rope(vectors, jnp.full_like(distances, key_at))
         right.plot(distances, (query * key).sum(-1) / size**0.5, style, markersize=4, label=f"key at position {key_at}")
-    right.set(xlabel="distance from key to query", ylabel="score, with q = k = 1", title="RoPE sees distance alone")
+    right.set(
+        xlabel="distance from key to query", ylabel="score, with q = k = 1", title="RoPE depends only on distance"
+    )
     right.legend()
 
 
 def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     model, tokens = checkpoint.model, visible_tokens(checkpoint, prompt)
     require(model.config.future, "This model has no future encoder. Train one with --lookahead or --future-layers.")
-    require(len(tokens) <= MOST_TOKENS, f"The picture has room for {MOST_TOKENS} tokens. Shorten --prompt.")
+    require(len(tokens) <= MAX_TOKENS, f"The plot shows at most {MAX_TOKENS} tokens. Shorten --prompt.")
     read = jax.jit(lambda model, ids: model.inspect(ids, attention=False).depth_weights[0])
     weights = read(model, np.array([tokens]))
     figure.set_figwidth(max(10, len(tokens) / 5))
@@ -101,12 +103,12 @@ def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     axes.set_xticks(range(len(tokens)), [quoted(checkpoint.tokenizer.piece(token)) for token in tokens], rotation=90)
     depths = range(model.config.layers + 1)
     axes.set_yticks(depths, [f"layer {depth}" if depth else "embedding" for depth in depths])
-    axes.set_title("What the future encoder reads at each token")
+    axes.set_title("The future encoder's weight on each layer, at each token")
 
 
-def axis_of(run: str, x: str | None) -> dict[int, float]:
+def x_values(run: str, x: str | None) -> dict[int, float]:
     folder = Path(run).expanduser()
-    require(read_metrics(folder), f"{run} has no steps yet. Train on first.")
+    require(read_metrics(folder), f"{run} has no steps yet. Train it further before plotting.")
     places = progress_along(folder, x or "steps")
     require(places, f"{run} did not record its {x}. Use --x steps.")
     return places
@@ -117,7 +119,8 @@ def _label_x(axes: Axes, x: str | None, is_log: bool) -> None:
     if is_log:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
-        # The default labels would be TeX. Ticks between the powers of ten are labeled only if there is room.
+        # The default labels need math text, which is turned off.
+        # Ticks between the powers of ten are labeled only if there is room.
         ticks = LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,), numticks=6)
         axes.xaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter=NullFormatter())
 
@@ -131,10 +134,10 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None, log_x: bool) -> 
     saved = [folder for folder in folders if saved_steps(Path(folder).expanduser())]
     per_byte = len({tokenizer_of(folder).identity for folder in saved}) > 1
     if per_byte:
-        log.info("These runs have different tokenizers, so their losses are drawn as bits per byte.")
+        log.info("These runs have different tokenizers, so their losses are plotted as bits per byte.")
     lines = []
     for folder in folders:
-        places, unit = axis_of(folder, x), _bits_per_byte_of_a_nat(folder) if per_byte else 1
+        places, unit = x_values(folder, x), _bits_per_byte_factor(folder) if per_byte else 1
         rows = [row for row in metrics[folder] if row["step"] in places]
         points = np.array([(places[row["step"]], unit * row["loss"]) for row in rows], float)
         edges = np.unique((np.geomspace if is_log else np.linspace)(1, len(points), 100).astype(int))
@@ -152,11 +155,17 @@ def runs(figure: Figure, folders: Sequence[str], x: str | None, log_x: bool) -> 
     right.legend(lines, map(printable, folders))
 
 
-def _bits_per_byte_of_a_nat(run: str) -> float:
-    """By the length of the tokens in a finished run's validation text."""
+def _bits_per_byte_factor(run: str) -> float:
+    """Return the factor that converts nats per token to bits per byte, from a finished run's validation text."""
     validation = read_result(Path(run).expanduser()).get("validation", {})
-    require(validation, f"The runs have different tokenizers, so they compare only once {run} ends. Plot each alone.")
-    require(validation["bits_per_byte"], f"{run} cannot spell its text, so it has no bits per byte. Plot it alone.")
+    require(
+        validation,
+        f"The runs have different tokenizers, so they can be compared only after {run} finishes. Plot each separately.",
+    )
+    require(
+        validation["bits_per_byte"],
+        f"{run} has no bits per byte, because its tokenizer cannot encode all of its text. Plot it separately.",
+    )
     return validation["tokens"] / validation["bytes"] / np.log(2)
 
 
@@ -168,5 +177,5 @@ def checkpoints(figure: Figure, result: Comparison, places: dict[str, dict[int, 
         points = sorted((float(place[entry.step]), getattr(entry.result or entry.task, measure)) for entry in kept)
         lines += axes.plot(*np.reshape(points, (-1, 2)).T, "o-")
     _label_x(axes, x, x == "flops")
-    axes.set(ylabel=measure.replace("_", " "), title="Each checkpoint that was kept")
+    axes.set(ylabel=measure.replace("_", " "), title="The score of each saved checkpoint")
     axes.legend(lines, map(printable, places))

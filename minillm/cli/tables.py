@@ -1,4 +1,7 @@
-"""The files of --per-token, --per-word, --per-document and --per-example: the user's own fields, and then ours."""
+"""The output files of --per-token, --per-word, --per-document and --per-example.
+
+Each record has the fields of the user's input, followed by the results.
+"""
 
 import contextlib
 import csv
@@ -16,17 +19,17 @@ from minillm.system import disk
 
 
 def columns_of(score: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The user's, and ours. One of theirs that has a name of ours gets `input_` before it."""
-    ours = {name: value for name, value in vars(score).items() if name != "fields"}
-    if "id" in ours and (ours["id"] is None or "id" in score.fields):
-        del ours["id"]
-    theirs = {}
+    """Return the input columns and the result columns. An input column gets the prefix `input_` if its name clashes."""
+    results = {name: value for name, value in vars(score).items() if name != "fields"}
+    if "id" in results and (results["id"] is None or "id" in score.fields):
+        del results["id"]
+    inputs = {}
     for name, value in plain(score.fields).items():
-        if name in ours:
-            while name in ours or name in score.fields:
+        if name in results:
+            while name in results or name in score.fields:
                 name = f"input_{name}"
-        theirs[name] = value
-    return theirs, ours
+        inputs[name] = value
+    return inputs, results
 
 
 def cell(value: Any) -> str:
@@ -39,19 +42,19 @@ def cell(value: Any) -> str:
 
 @contextlib.contextmanager
 def writer(flag: str, path: Path) -> Iterator[Callable[[Any], None]]:
-    """Yields a function that takes a score. The file is CSV if its name says so, and otherwise JSON Lines."""
+    """Yield a function that writes one score. The format is CSV if the name ends in .csv, and otherwise JSON Lines."""
     require(path.is_file() or not path.exists(), f"{flag} {path} must name an ordinary file.")
     is_other = path.suffix.lower() in (".tsv", ".xls", ".xlsx", *COLUMNAR, *COMPRESSED)
-    require(not is_other, f"{flag} cannot write {path.suffix}. End the name in .csv or .jsonl.")
-    is_csv, their_names, our_names = path.suffix.lower() == ".csv", dict[str, None](), dict[str, None]()
+    require(not is_other, f"{flag} cannot write {path.suffix} files. Use a name that ends in .csv or .jsonl.")
+    is_csv, input_names, result_names = path.suffix.lower() == ".csv", dict[str, None](), dict[str, None]()
 
     def write(score: Any) -> None:
-        theirs, ours = columns_of(score)
-        their_names.update(dict.fromkeys(theirs))
-        our_names.update(dict.fromkeys(ours))
-        lines.write(json.dumps(theirs | ours, default=str) + "\n")
+        inputs, results = columns_of(score)
+        input_names.update(dict.fromkeys(inputs))
+        result_names.update(dict.fromkeys(results))
+        lines.write(json.dumps(inputs | results, default=str) + "\n")
 
-    # A later row may bring a new column, so a CSV's rows wait on disk until its header is known.
+    # A later record may add a column, so CSV records are kept in a temporary file until the header is known.
     with (
         disk.new_file(path) as aside,
         tempfile.TemporaryFile("w+", dir=path.parent) if is_csv else disk.open_text(aside) as lines,
@@ -59,7 +62,7 @@ def writer(flag: str, path: Path) -> Iterator[Callable[[Any], None]]:
         yield write
         if is_csv:
             lines.seek(0)
-            names = list(their_names | our_names)
+            names = list(input_names | result_names)
             # Without a byte-order mark, Excel does not read UTF-8.
             with open(aside, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
                 table = csv.writer(file)

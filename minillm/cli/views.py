@@ -1,4 +1,4 @@
-"""Results as a person reads them. Each view also works narrow, without colour and through a pipe."""
+"""Human-readable output for each result. Every view also works in a narrow terminal, without color, and in a pipe."""
 
 import codecs
 import math
@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-import minillm  # whose names are quoted below, since importing them would slow every command's start
+import minillm  # its types are quoted below, since importing them would slow down every command's startup
 from minillm.system.progress import console, printable, quoted
 
 if TYPE_CHECKING:
     from minillm.evaluation.comparison import Entry
     from minillm.evaluation.noise import Difference
 
-# Up to this many bits: a colour, and the mark that stands for it where there is no colour.
-SURPRISE = [
+# Each level has an upper bound in bits, a style, and a mark that replaces the style when color is unavailable.
+SURPRISAL_LEVELS = [
     (2, "", ""),
     (5, "black on yellow", "¹"),
     (10, "black on dark_orange", "²"),
@@ -28,12 +28,12 @@ SURPRISE = [
 ]
 
 
-def _coloured(out: Console) -> bool:
+def _has_color(out: Console) -> bool:
     return out.color_system is not None and not out.no_color
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The first column to the left, and figures to the right. Cells fold; nothing is cut off."""
+    """Print a table with the first column aligned left and the others right. Long cells wrap and are never cut off."""
     columns = (
         Column(printable(title), justify="right" if i else "left", overflow="fold") for i, title in enumerate(header)
     )
@@ -41,26 +41,30 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     out = console()
-    if not (out.is_terminal or "COLUMNS" in os.environ):  # a pipe has no width
+    if not (out.is_terminal or "COLUMNS" in os.environ):  # a pipe has no width limit
         out.width = 10**4
     out.print(table)
 
 
-def _figure(value: float | None, digits: int = 2) -> str:
+def _format_number(value: float | None, digits: int = 2) -> str:
     return "too large" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.3g}"
 
 
 def _cell(value: float | None) -> str:
-    return "-" if value is None else f"{value:,}" if type(value) is int else _figure(value, 4)
+    return "-" if value is None else f"{value:,}" if type(value) is int else _format_number(value, 4)
 
 
 def evaluation(result: "minillm.Evaluation", dtype: str) -> None:
     rows = [
-        ("Perplexity", _figure(result.perplexity)),
-        ("Loss (nats per token)", _figure(result.loss, 4)),
-        *([("Its standard error", _figure(result.loss_stderr, 4))] if result.loss_stderr is not None else []),
+        ("Perplexity", _format_number(result.perplexity)),
+        ("Loss (nats per token)", _format_number(result.loss, 4)),
+        *(
+            [("Standard error of loss", _format_number(result.loss_stderr, 4))]
+            if result.loss_stderr is not None
+            else []
+        ),
         ("Bits per byte", _cell(result.bits_per_byte)),
-        *([("Word perplexity", _figure(result.word_perplexity))] if result.word_perplexity else []),
+        *([("Word perplexity", _format_number(result.word_perplexity))] if result.word_perplexity else []),
     ]
     _table(["", ""], rows)
     if result.sources:
@@ -94,52 +98,57 @@ def task(result: "minillm.TaskResult") -> None:
 
 
 def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm.Completion] | None") -> None:
-    """`header` is that of the run's last checkpoint."""
+    """Print the training report. `header` is the header of the run's last checkpoint."""
     from minillm.training.dataset import coverage
 
     run, steps, model = printable(shlex.quote(result.run)), result.steps, header["model"]
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
     print(f"{result.parameters:,} parameters, {result.tokens:,} tokens, {result.flops:.3g} FLOPs.")
-    print(f"It read {coverage(result.epochs)}, at {result.tokens_per_second:,.0f} tokens/s.")
+    print(f"Trained for {coverage(result.epochs)}, at a throughput of {result.tokens_per_second:,.0f} tokens/s.")
     if len(result.source_epochs) > 1:
         for source, epochs in result.source_epochs.items():
-            print(f"It read {printable(coverage(epochs, source))}.")
-    print(f"\nValidation of step {result.step:,}, on all the held-out text")
+            print(f"  {coverage(epochs)} of {printable(source)}")
+    print(f"\nValidation of step {result.step:,}, on the full validation set")
     evaluation(result.validation, "float32")
     if result.val_exact is not None:
-        print(f"Greedy decoding gives {result.val_exact:.1%} of the held-out answers exactly.")
+        print(f"Exact match with greedy decoding: {result.val_exact:.1%}.")
     if result.validation.window != model["context"]:
-        print(f"That is not `eval`'s window, {model['context']}. To match it, add --window {result.validation.window}.")
+        print(
+            f"`eval` defaults to window {model['context']}. For these results, add --window {result.validation.window}."
+        )
     if drafts := result.drafts:
-        print("\nHow often the look-ahead heads guess the model's own later choice")
-        _table(["Token", "Guessed right"], ([f"+{n}", f"{x:.1%}"] for n, x in enumerate(drafts.accuracy, 2)))
-        print(f"That makes {drafts.tokens_per_pass:.2f} tokens a pass, and more where a text repeats itself.")
+        print("\nDraft accuracy: how often each look-ahead head matches the model's own most likely token")
+        _table(["Token", "Draft accuracy"], ([f"+{n}", f"{x:.1%}"] for n, x in enumerate(drafts.accuracy, 2)))
+        print(
+            f"Speculative decoding: {drafts.tokens_per_pass:.2f} tokens per forward pass, or more on repetitive text."
+        )
     if result.best_step != result.step:
-        print(f"Step {result.best_step:,} did best during training, so other commands open that one.")
+        print(f"Step {result.best_step:,} had the best validation result, so other commands load that checkpoint.")
     command = f"chat {run}" if header["chat_template"] else f'generate {run} --prompt "The"'
     if result.example:
         prompt = result.example["prompt"]
-        command = f"generate {run} --prompt {_for_a_shell(prompt if len(prompt) < 200 else 'YOUR PROMPT')} --greedy"
+        command = f"generate {run} --prompt {_shell_quote(prompt if len(prompt) < 200 else 'YOUR PROMPT')} --greedy"
         for answer in samples or []:
-            print(f"\nA held-out prompt: {quoted(prompt[-200:])}")
+            print(f"\nA validation prompt: {quoted(prompt[-200:])}")
             print(
-                f"The model's answer: {quoted(answer.text)}\nThe right answer:   {quoted(result.example['completion'])}"
+                f"The model's answer:  {quoted(answer.text)}\n"
+                f"The correct answer:  {quoted(result.example['completion'])}"
             )
     elif samples:
         print("\nSamples:" if samples[1:] else "\nA sample:", *(printable(x.text) for x in samples), sep="\n")
         if header["samples"]:
             command = f"generate {run} --samples 20"
-        else:  # a word that the model knows
-            command = f"generate {run} --prompt {_for_a_shell([*samples[0].text.split(), ''][0][:20])}"
+        else:  # suggest the sample's first word as the prompt, since the model can generate it
+            command = f"generate {run} --prompt {_shell_quote([*samples[0].text.split(), ''][0][:20])}"
     if drafts and "--samples" not in command:
         command += " --speculative" if result.example else " --greedy --speculative"
     print(f"\nNext: minillm {command}")
     if result.step < steps:
-        print("Or carry on, by the same command without --pause-at.")
+        print("To resume training, run the same command without --pause-at.")
 
 
-def _for_a_shell(text: str) -> str:
-    """On one line, as bash and zsh read it."""
+def _shell_quote(text: str) -> str:
+    """Quote the text on a single line, for bash and zsh."""
     if text.isprintable():
         return shlex.quote(text)
     return "$" + quoted(text.replace("\\", "\\\\").replace("'", "\\'"))
@@ -153,7 +162,7 @@ def streamed(prompt: str, pieces: Iterable[str]) -> None:
 
 
 def completions(results: Sequence["minillm.Completion"], is_a_list: bool, gap: str) -> None:
-    """A list has one on each line, if none has a line break."""
+    """Print the completions under numbered headings. With `is_a_list`, print one per line if none has a newline."""
     one_a_line = is_a_list and not any("\n" in result.prompt + result.text for result in results)
     for number, result in enumerate(results, 1):
         if not one_a_line:
@@ -170,15 +179,15 @@ def parameters(count: "minillm.ParameterCount", config: "minillm.ModelConfig") -
     print("The estimate, 12·L·D² + 2·V·D, assumes an untied output and leaves out norms, biases and positions.")
     matrices, width = 3 if config.block == "llama" else 2, config.width
     if (mlp := matrices * config.mlp_dim / width) != 8:
-        print(f"It takes 8·D² for an MLP. This one has {matrices} matrices of D × {config.mlp_dim:,}: {mlp:.4g}·D².")
+        print(f"It assumes 8·D² per MLP. This MLP has {matrices} matrices of D × {config.mlp_dim:,}: {mlp:.4g}·D².")
     if (attention := 2 + 2 * config.num_kv_heads / config.heads) != 4:
-        print(f"It takes 4·D² for attention. With {config.num_kv_heads} shared heads, that is {attention:.4g}·D².")
+        print(f"It assumes 4·D² for attention. With {config.num_kv_heads} KV heads, attention has {attention:.4g}·D².")
 
 
 def tokenization(result: "minillm.Tokenization") -> None:
     out = console()
     pieces = [quoted(piece)[1:-1] for piece in result.pieces]
-    if _coloured(out):
+    if _has_color(out):
         styles = "black on bright_cyan", "black on bright_yellow"
         out.print(Text.assemble(*((piece, styles[i % 2]) for i, piece in enumerate(pieces))), soft_wrap=True)
     else:
@@ -209,21 +218,21 @@ def prediction(result: "minillm.Prediction", filtered: bool) -> None:
         print(f"Look-ahead, token {offset}: {guesses}")
 
 
-def surprise(scores: Sequence["minillm.TokenScore"], pieces: Sequence[bytes]) -> None:
-    """A character that spans several tokens is shown once, with their surprise summed."""
+def surprisal(scores: Sequence["minillm.TokenScore"], pieces: Sequence[bytes]) -> None:
+    """Print the text, colored by surprisal. A character that spans several tokens gets the sum of their surprisals."""
     out, text, bits = console(), Text(), 0.0
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     for score, following in zip(scores, [*scores[1:], None], strict=True):
         last = following is None or following.document != score.document
         bits -= score.logprob / math.log(2)
         if piece := printable(decoder.decode(pieces[score.token], final=last)):
-            _, style, mark = next(level for level in SURPRISE if bits < level[0])
-            text.append(piece if _coloured(out) else piece + mark, style)
+            _, style, mark = next(level for level in SURPRISAL_LEVELS if bits < level[0])
+            text.append(piece if _has_color(out) else piece + mark, style)
             bits = 0.0
         text.append("\n\n" if last else "")
-    text.append("Surprise in bits: under 2 plain")
-    for (low, _, _), (_, style, mark) in pairwise(SURPRISE):
-        text.append(", ").append(f"{low} or more{'' if _coloured(out) else mark}", style)
+    text.append("Surprisal in bits: under 2 unmarked")
+    for (low, _, _), (_, style, mark) in pairwise(SURPRISAL_LEVELS):
+        text.append(", ").append(f"{low} or more{'' if _has_color(out) else mark}", style)
     out.print(text.append(".\n"), soft_wrap=True)
 
 
@@ -235,22 +244,22 @@ def _difference(found: "Difference | None") -> list[str]:
 
 
 def _column(entry: "Entry") -> dict[str, str]:
-    """One model's cells in a comparison, by their titles."""
+    """Return one model's cells in the comparison table, keyed by their titles."""
 
     def cell(name: str, value: object) -> str:
         if name in ("data", "val_data", "init") and value:
-            return str(value)[:6]  # a digest
+            return str(value)[:6]  # the start of a hash
         return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
     cells = entry.settings | {"parameters": entry.parameters, "step": entry.step}
     cells |= {"tokens trained": entry.tokens_trained, "FLOPs": entry.flops and f"{entry.flops:.3g}"}
-    cells["perplexity"] = entry.result and _figure(entry.result.perplexity)
+    cells["perplexity"] = entry.result and _format_number(entry.result.perplexity)
     for name in "loss", "bits_per_byte":
         cells[name.replace("_", " ")] = entry.result and _cell(getattr(entry.result, name))
     if entry.task:
         shown = {name: value for name, value in vars(entry.task).items() if isinstance(value, float)}
-        cells |= {f"accuracy on {file}": _figure(part.accuracy, 4) for file, part in entry.task.files.items()}
-        cells |= {f"task {name}".replace("_", " "): _figure(value, 4) for name, value in shown.items()}
+        cells |= {f"accuracy on {file}": _format_number(part.accuracy, 4) for file, part in entry.task.files.items()}
+        cells |= {f"task {name}".replace("_", " "): _format_number(value, 4) for name, value in shown.items()}
     cells.update(zip(DIFFERENCE, _difference(entry.difference), strict=True))
     return {name: cell(name, value) for name, value in cells.items()}
 
@@ -259,9 +268,9 @@ def comparison(result: "minillm.Comparison") -> None:
     columns, ranked = list(map(_column, result.models)), str(result.ranked_by).replace("_", " ")
     titles = [x for x in columns[0] if x not in DIFFERENCE or any(entry.difference for entry in result.models)]
     names = [entry.model.replace(os.sep, "/").rstrip("/") for entry in result.models]
-    folder = os.path.commonprefix(names).rfind("/") + 1  # the part of the path that all share only takes up room
+    folder = os.path.commonprefix(names).rfind("/") + 1  # omit the common folder, to save space
     is_wide = len(columns) > 4
-    if is_wide:  # a row for each, with the figures that rank; --json has the rest
+    if is_wide:  # print one row per model, with only the main metrics; --json has the rest
         kept = [*result.models[0].settings, "parameters", "tokens trained", "FLOPs", "step", ranked, "task accuracy"]
         titles = [title for title in dict.fromkeys([*kept, *DIFFERENCE]) if title in titles]
     rows = [[name[folder:], *(x.get(title, "-") for title in titles)] for name, x in zip(names, columns, strict=True)]
@@ -274,5 +283,5 @@ def comparison(result: "minillm.Comparison") -> None:
             spread = "-" if group.spread is None else f"{group.spread:.4f}"
             models = ", ".join(name[folder:] for name in group.models)
             rows.append([models, f"{group.mean:.4f}", spread, *_difference(group.difference)])
-        _table(["", "mean", "spread", *DIFFERENCE], rows)
+        _table(["", "mean", "std dev", *DIFFERENCE], rows)
     print(printable(result.reason))

@@ -1,1 +1,1 @@
-"""The machine: its devices, its disk, the hub and the terminal."""
+"""Access to the system: devices, files, the Hugging Face hub and the terminal."""

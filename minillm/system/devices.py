@@ -1,4 +1,4 @@
-"""Spreading work over devices and hosts: one mesh axis, with XLA inserting the communication."""
+"""Sharding over devices and hosts. The mesh has a single axis, and XLA inserts the communication."""
 
 import contextlib
 import hashlib
@@ -18,23 +18,23 @@ AXIS = "devices"
 
 
 def split_along(axis: int | None) -> NamedSharding:
-    """An array divided among all devices along one axis, or with None, copied to each."""
-    mesh = Mesh(np.array(hardware.devices()), (AXIS,), (AxisType.Auto,))  # jax.make_mesh refuses GPUs on several hosts
+    """Return a sharding that splits an array over all devices along `axis`, or replicates it if `axis` is None."""
+    mesh = Mesh(np.array(hardware.devices()), (AXIS,), (AxisType.Auto,))  # jax.make_mesh fails on multi-host GPUs
     return NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
 
 def sharing() -> int:
-    """How many devices share the arrays that are being traced. Inside `summed`, each has its own."""
+    """Return the number of devices that the traced arrays are sharded over. Inside a `shard_map`, this is 1."""
     return 1 if jax.sharding.get_abstract_mesh().manual_axes else hardware.device_count()
 
 
 def constrain(tree: Any, axis: int | None) -> Any:
-    """Tells the compiler that these arrays are to be `split_along(axis)`."""
+    """Tell the compiler to shard these arrays as `split_along(axis)`."""
     return jax.lax.with_sharding_constraint(tree, split_along(axis)) if sharing() > 1 else tree
 
 
 def summed(function: Callable[..., Any], whole: Any, *rows: Any) -> Any:
-    """function(whole, *rows), where each device takes its own rows alone, and only the results are added up."""
+    """Run `function(whole, *rows)` on each device's shard of `rows`, and sum the results. `whole` is replicated."""
     split, copied = split_along(0), PartitionSpec()
 
     @jax.shard_map(mesh=split.mesh, in_specs=(copied, split.spec), out_specs=copied, check_vma=False)
@@ -45,7 +45,7 @@ def summed(function: Callable[..., Any], whole: Any, *rows: Any) -> Any:
 
 
 def state_sharding(shapes: Any, shard: str) -> Any:
-    """`data` copies every array to every device. `fsdp` splits each along its first axis that divides evenly."""
+    """Return each array's sharding. `data` replicates it, and `fsdp` splits its first axis that divides evenly."""
 
     def choose(array: jax.ShapeDtypeStruct) -> NamedSharding:
         even = (axis for axis, size in enumerate(array.shape) if size % hardware.device_count() == 0)
@@ -60,7 +60,7 @@ def check_divides(rows: int, what: str) -> None:
 
 
 def place(array: np.ndarray, sharding: NamedSharding, dtype: Any = None) -> jax.Array:
-    """A host array onto the devices, each of which receives only its own part. With a `dtype`, undoes `to_host`."""
+    """Copy a host array to the devices. Each device receives only its shard. With a `dtype`, this undoes `to_host`."""
     if dtype is not None and _is_rng(dtype):
         return jax.random.wrap_key_data(place(array, sharding))
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array, dtype).__getitem__)
@@ -71,23 +71,23 @@ def _is_rng(dtype: Any) -> bool:
 
 
 def numbers_of(array: jax.Array) -> jax.Array:
-    """A random key has no form on the host but the numbers inside it."""
+    """Return a random key's integer data, which NumPy can represent. Any other array is returned unchanged."""
     return jax.random.key_data(array) if _is_rng(array.dtype) else array
 
 
 def load_rows(names: np.ndarray, load: Callable[[np.ndarray], np.ndarray]) -> jax.Array:
-    """load(names), split by rows. A process loads its own devices' rows only."""
+    """Return `load(names)`, sharded along the batch axis. Each process loads only the shards of its own devices."""
     return jax.make_array_from_callback(names.shape, split_along(0), lambda index: load(names[index]))
 
 
 def to_host(array: jax.Array) -> np.ndarray:
-    """The whole array. Every process must call this together."""
+    """Gather the full array on the host. All processes must call this together."""
     array = numbers_of(array)
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
 def on_any_host(condition: bool) -> bool:
-    """Every process must call this together."""
+    """Return whether `condition` is true in any process. All processes must call this together."""
     return bool(multihost_utils.process_allgather(np.array(condition)).any()) if jax.process_count() > 1 else condition
 
 
@@ -97,12 +97,15 @@ def same_on_all_hosts(value: object) -> bool:
 
 
 def from_first_host(value: float) -> float:
-    """Every process must call this together."""
+    """Return process 0's `value`. All processes must call this together."""
     return float(multihost_utils.broadcast_one_to_all(np.float32(value))) if jax.process_count() > 1 else value
 
 
 def memory_needed(compile: Callable[[], jax.stages.Compiled]) -> float:
-    """On each device, by the compiler's own figures. A TPU's compiler, or a GPU's autotuner, may give up instead."""
+    """Return the bytes that a program needs on each device, as reported by the compiler.
+
+    Return infinity if compilation itself runs out of memory, as a TPU's compiler or a GPU's autotuner can.
+    """
     try:
         sizes: Any = compile().memory_analysis()
     except (RuntimeError, ValueError, MemoryError) as error:
@@ -114,7 +117,10 @@ def memory_needed(compile: Callable[[], jax.stages.Compiled]) -> float:
 
 
 def memory_free(arguments: Any = None) -> float:
-    """What a program may take with these `arguments`, beside other arrays. Every process must call this together."""
+    """Return the bytes per device that are available to a program and its `arguments`.
+
+    This is 90% of the device's memory, minus all other live arrays. All processes must call this together.
+    """
     own, device = set(map(id, jax.tree.leaves(arguments))), jax.local_devices()[0]
     others = [x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set]
     return from_first_host(max(0, 0.9 * hardware.memory_per_device() - bytes_per_device(others)))
@@ -125,8 +131,8 @@ def bytes_per_device(placed: Any) -> int:
 
 
 def shortfall(needed: float, free: float) -> str:
-    size = "too much" if needed == math.inf else f"{needed / 1e9:,.3g} GB"
-    return f"needs {size} on each device, which can spare {free / 1e9:,.3g}"
+    size = "too much memory" if needed == math.inf else f"{needed / 1e9:,.3g} GB"
+    return f"needs {size} on each device, but only {free / 1e9:,.3g} GB is available"
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -137,7 +143,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 def explain_memory(remedy: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError, MemoryError) as error:  # XLA's error arrives as any of these
+    except (RuntimeError, ValueError, MemoryError) as error:  # XLA may raise any of these types
         if _is_out_of_memory(error):
             raise RunError(f"The device ran out of memory. {remedy}") from error
         raise

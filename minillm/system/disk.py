@@ -1,4 +1,4 @@
-"""Users' paths, and files that are either whole or absent, with the same bytes on every system."""
+"""Path handling and atomic writes. Files are written with the same bytes on every operating system."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ def sha256(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
-    with path.open("rb+") as file:  # Windows syncs only what is open for writing
+    with path.open("rb+") as file:  # Windows can sync only a file that is open for writing
         os.fsync(file.fileno())
 
 
@@ -48,7 +48,7 @@ def _sync_folder(path: Path) -> None:
 
 
 def contents(folder: Path) -> set[str]:
-    """Less what a file browser or an unfinished write left there."""
+    """Return the names in a folder, ignoring files left by a file browser or by an unfinished write."""
     return {path.name for path in folder.iterdir() if not path.match(".*partial")} - SYSTEM_FILES
 
 
@@ -60,15 +60,15 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise RunError(
-            f"Could not write {path}: {error}. Nothing earlier is lost; free some space and retry."
+            f"Could not write {path}: {error}. Earlier files are intact; free some space and retry."
         ) from None
 
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Yields a hidden name to write, then renames it to `path`. A failure leaves an earlier file as it was."""
+    """Yield a temporary path to write, and then rename it to `path`. On failure, an existing file is left unchanged."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # another command may write `path` too
+    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")  # other commands may write `path` too
     aside.touch()
     try:
         with explained(path):
@@ -86,7 +86,10 @@ def replace_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which then becomes `path`. An empty folder is filled, since a shell may stand in it."""
+    """Yield a temporary folder to fill, and then rename it to `path`.
+
+    If `path` is an existing empty folder, the files are moved into it, since it may be a shell's working directory.
+    """
     exists = path.exists()
     vacant = not exists or (path.is_dir() and not contents(path))
     require(vacant, f"{path} already exists and would be overwritten. Choose a new folder.")
@@ -110,7 +113,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # never half there
+    shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))  # rename first, so `path` is never half deleted
 
 
 Place = str | os.PathLike[str]

@@ -1,4 +1,4 @@
-"""The one place that asks what the machine is, and chooses kernels and sizes from the answer."""
+"""Hardware detection. This is the only module that queries the hardware to choose kernels and sizes."""
 
 import contextlib
 import itertools
@@ -23,7 +23,7 @@ _PER_PROCESS: ContextVar[int | None] = ContextVar("devices in use per process", 
 
 @contextlib.contextmanager
 def as_one_cpu() -> Iterator[None]:
-    """What is traced meanwhile is the same program on every machine."""
+    """Report a single CPU device inside this context, so that tracing gives the same program on every machine."""
     token = _IS_ONE_CPU.set(True)
     try:
         yield
@@ -32,12 +32,12 @@ def as_one_cpu() -> Iterator[None]:
 
 
 def platform() -> str:
-    """cpu, gpu or tpu."""
+    """Return "cpu", "gpu" or "tpu"."""
     return "cpu" if _IS_ONE_CPU.get() else jax.default_backend()
 
 
 def devices() -> list:
-    """The devices that work is spread over."""
+    """Return the devices that are in use."""
     hosts = itertools.groupby(sorted(jax.devices(), key=lambda x: x.process_index), lambda x: x.process_index)
     in_use = {device for _, own in hosts for device in itertools.islice(own, _PER_PROCESS.get())}
     return [device for device in jax.devices() if device in in_use][: 1 if _IS_ONE_CPU.get() else None]
@@ -48,9 +48,9 @@ def device_count() -> int:
 
 
 def use_devices_that_divide(rows: int) -> None:
-    """Leave as few devices idle as possible, until the enclosing `restoring_devices` ends."""
+    """Use the largest number of devices that divides `rows`, until the enclosing `restoring_devices` exits."""
     hosts = jax.process_count()
-    require(rows % hosts == 0, f"This run's batch of {rows} cannot be split among {hosts} processes. Use fewer.")
+    require(rows % hosts == 0, f"A batch of {rows} cannot be split among {hosts} processes. Use fewer processes.")
     _PER_PROCESS.set(max(n for n in range(1, jax.local_device_count() + 1) if rows % (n * hosts) == 0))
 
 
@@ -64,8 +64,11 @@ def restoring_devices() -> Iterator[None]:
 
 
 def exact_device() -> Any:
-    """For checks of a few millionths. A TPU's pow, exp and tanh are too rough for those, so there it is the host."""
-    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+    """Return the device for checks with a tolerance of a few millionths, or None for the default device.
+
+    A TPU's pow, exp and tanh are not accurate enough for these checks, so the host's CPU is used instead.
+    """
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may exclude the CPU
         return jax.local_devices(backend="cpu")[0] if platform() == "tpu" else None
     return None
 
@@ -75,7 +78,7 @@ def describe() -> str:
 
 
 def overlooks_a_gpu() -> bool:
-    """Whether JAX has fallen back to the CPU, unasked, on a machine with an NVIDIA card."""
+    """Return whether JAX has fallen back to the CPU on a machine with an NVIDIA GPU, without being asked to."""
     if platform() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or not shutil.which("nvidia-smi"):
         return False
     return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
@@ -92,7 +95,7 @@ def cores() -> int:
 
 
 def memory_per_device() -> int:
-    """In bytes. CPU devices share the host's memory, or what a container or a ulimit leaves of it."""
+    """Return each device's memory in bytes. CPU devices share the host's memory, within any container or ulimit."""
     if given := os.environ.get("MINILLM_MEMORY"):
         require(given.replace(".", "", 1).isdecimal(), f"MINILLM_MEMORY must be a number of gigabytes, not {given!r}.")
         return int(float(given) * 1e9)
@@ -101,17 +104,17 @@ def memory_per_device() -> int:
     allowed = Path("/sys/fs/cgroup/memory.max")
     limits = [int(word) for word in allowed.read_bytes().split() if word.isdigit()] if allowed.exists() else []
     if hasattr(process := psutil.Process(), "rlimit") and (most := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
-        limits.append(max(0, most - process.memory_info().vms))  # ulimit -v counts all that is mapped, used or not
+        limits.append(max(0, most - process.memory_info().vms))  # ulimit -v counts mapped memory, even if unused
     return min([psutil.virtual_memory().total, *limits]) // jax.local_device_count()
 
 
 def _modern_gpu() -> bool:
-    """Ampere or later."""
+    """Return whether the device is an NVIDIA GPU of the Ampere generation or later."""
     capability = str(getattr(jax.local_devices()[0], "compute_capability", "0"))
     return capability.replace(".", "").isdigit() and float(capability) >= 8
 
 
-def multiplies_bfloat16() -> bool:
+def has_bfloat16_matmul() -> bool:
     if platform() == "gpu":
         return not str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith(("5.", "6.", "7."))
     info = Path("/proc/cpuinfo")
@@ -120,59 +123,78 @@ def multiplies_bfloat16() -> bool:
 
 
 def fastest_dtype(width: int) -> str:
-    """bfloat16 where the hardware multiplies it natively. On a CPU, only wide matrices repay the conversions."""
-    return "bfloat16" if multiplies_bfloat16() and (platform() != "cpu" or width >= 512) else "float32"
+    """Return bfloat16 if the hardware has native bfloat16 matmuls, and otherwise float32.
+
+    On a CPU, bfloat16 is chosen only for wide models, where the faster matmuls outweigh the cost of conversions.
+    """
+    return "bfloat16" if has_bfloat16_matmul() and (platform() != "cpu" or width >= 512) else "float32"
 
 
 def activation_dtype(dtype: str) -> str:
-    """A CPU widens bfloat16 for all but the products, so narrow activations would only add conversions."""
+    """Return the dtype of the activations.
+
+    A CPU converts bfloat16 to float32 for everything except matmuls, so bfloat16 would only add conversions there.
+    """
     return "bfloat16" if dtype == "bfloat16" and platform() != "cpu" else "float32"
 
 
 def has_flash_attention(dtype: str, head_dim: int, time: int) -> bool:
-    """cuDNN's flash attention wants 16-bit inputs and certain head sizes, and its backward pass more than one token."""
+    """Return whether cuDNN's flash attention can be used.
+
+    It requires 16-bit inputs and certain head dimensions, and its backward pass requires more than one token.
+    """
     return _modern_gpu() and dtype == "bfloat16" and head_dim in range(8, 129, 8) and time > 1
 
 
 def prefers_matrix_on_the_left(rows: int) -> bool:
-    """In a product of so many rows with a large matrix.
+    """Return whether a matmul of `rows` rows with a large matrix is faster with that matrix as the left operand.
 
-    A CPU copies the right-hand one into blocks each time, which takes longer than a few rows' sums. A GPU's tensor
-    cores want a result's rows aligned in memory, which rows of 50,257 logits are not.
+    A CPU repacks the right operand into blocks on every call, which takes longer than multiplying a few rows. A GPU's
+    tensor cores need the rows of the result to be aligned in memory, and rows of 50,257 logits are not aligned.
     """
     return rows <= 64 if platform() == "cpu" else platform() == "gpu" and rows >= 1024
 
 
 def fewest_rows() -> int:
-    """Of a product. For a single row, a GPU would store every term before it adds them up."""
+    """Return the minimum number of rows in a matmul. With one row, a GPU would store every term before summing them."""
     return 8 if platform() == "gpu" else 1
 
 
 def logits_at_once() -> int:
-    """On one device."""
+    """Return the maximum number of logits to compute at once on one device."""
     return 2**24 if platform() == "cpu" else 2**31
 
 
 def tokens_in_cache(vocab_size: int, gradient_bytes: int) -> float:
-    """Of a micro-batch on a CPU, whose logits then stay in its cache. It pays only beside a small gradient."""
+    """Return the maximum number of tokens in a micro-batch whose logits should stay in the CPU's cache.
+
+    Small micro-batches are faster only if the gradient is small. Otherwise, and on other devices, return infinity.
+    """
     return max(256, 2**20 // vocab_size) if platform() == "cpu" and gradient_bytes <= 2**23 else math.inf
 
 
 def tokens_at_once(width: int) -> int:
-    """For one device to score."""
+    """Return the number of tokens that one device scores per batch."""
     return 1024 if platform() == "cpu" else 2**24 // width
 
 
 def steps_between_checks() -> int:
-    """A GPU's host must wait for the device each time it tests a loop's condition."""
+    """Return the number of decoding steps to run between checks of the loop's condition.
+
+    On a GPU, each check makes the host wait for the device.
+    """
     return 16 if platform() == "gpu" else 1
 
 
 def quick_compilation() -> dict[str, int] | None:
-    """Compiler options for a program that runs only once or twice."""
+    """Return options that shorten compilation, for a program that runs only once or twice."""
     return {"xla_backend_optimization_level": 1} if platform() == "cpu" else None
 
 
 def compiler_options(remat: bool) -> dict[str, str] | None:
-    """XLA's CPU compiler drops remat's barriers early. It then recomputes all blocks at once, and saves nothing."""
+    """Return the compiler options for the training step.
+
+    By default, XLA's CPU compiler removes the barriers of gradient checkpointing (remat) too early. It then recomputes
+    all blocks at once, which saves no memory.
+    """
     return {"xla_disable_hlo_passes": "cse_barrier_expander"} if remat and platform() == "cpu" else None

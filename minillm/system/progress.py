@@ -1,4 +1,4 @@
-"""How long-running calls report: notes to the `minillm` logger, and progress to a callback or a bar on stderr."""
+"""Progress reporting. Messages go to the `minillm` logger, and progress goes to a callback or to a bar on stderr."""
 
 import contextlib
 import logging
@@ -29,12 +29,12 @@ Reporter = Callable[[Progress], object]
 
 
 def quiet(progress: Progress) -> None:
-    """The default reporter."""
+    """Ignore the progress. This is the default reporter."""
 
 
 @contextlib.contextmanager
 def reporting(progress: Reporter | bool) -> Iterator[Reporter]:
-    """True is the command's bar."""
+    """Yield the reporter for a `progress` argument: a progress bar for True, `quiet` for False, or the callback."""
     if progress is True:
         with bar() as report:
             yield report
@@ -42,8 +42,9 @@ def reporting(progress: Reporter | bool) -> Iterator[Reporter]:
         yield progress or quiet
 
 
-# Control characters could drive the terminal, and bidirectional overrides reorder what follows them.
-# Surrogates stand for the bytes of a file name that is not UTF-8. XML, and so SVG, forbids U+FFFE and U+FFFF.
+# These characters are escaped before printing. Control characters could send commands to the terminal, and
+# bidirectional overrides reorder the text that follows them.
+# Surrogates represent the bytes of a file name that is not UTF-8. XML, and so SVG, forbids U+FFFE and U+FFFF.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -52,7 +53,7 @@ def printable(text: str) -> str:
 
 
 def quoted(piece: str) -> str:
-    """A token on one line, with its spaces in sight."""
+    """Return a token in quotes and on one line, so that its whitespace is visible."""
     return "'" + printable(piece).replace("\n", "\\n").replace("\t", "\\t") + "'"
 
 
@@ -60,23 +61,25 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def _say(line: str) -> None:
+def _print_to_stderr(line: str) -> None:
     try:
         print(printable(line), file=sys.stderr, flush=True)
-    except OSError:  # the reader is gone, as `tee` is after Ctrl-C; the work must still go on, or be saved
+    except OSError:  # the pipe is closed (Ctrl-C ends `tee`, for example), but the work must still continue or be saved
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say((f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        _print_to_stderr(
+            (f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        )
 
 
 @contextlib.contextmanager
 def notes() -> Iterator[None]:
     level = log.level
     log.setLevel(logging.INFO)
-    log.addHandler(handler := _Notes())
+    log.addHandler(handler := _StderrHandler())
     log.propagate = False
     try:
         yield
@@ -88,12 +91,12 @@ def notes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def bar() -> Iterator[Reporter]:
-    """A bar in a terminal, and one changing line in a notebook. Through a pipe, a plain line every few seconds."""
+    """Yield a reporter that shows a bar in a terminal, one updating line in a notebook, or periodic lines in a pipe."""
     out = console(stderr=True)
     display = rich.progress.Progress(
         "{task.description}",
         rich.progress.BarColumn(bar_width=20),
-        rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column()),  # it wraps if narrow
+        rich.progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column()),  # allow wrapping
         console=out,
         transient=True,
         refresh_per_second=4,
@@ -119,7 +122,7 @@ def bar() -> Iterator[Reporter]:
                 print(f"\r{now.task} {status:60}", end="", flush=True)
                 printed = clock
         elif display.disable and clock - printed >= 5 and now.done < now.total:
-            _say(f"{now.task} {status}")
+            _print_to_stderr(f"{now.task} {status}")
             printed = clock
 
     with contextlib.nullcontext() if display.disable else display:

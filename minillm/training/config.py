@@ -31,23 +31,28 @@ def unset(explanation: str, limits: tuple | None = None, choices: tuple | None =
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """A setting that is None comes from the preset or, with `init`, from the model or the fine-tuning defaults."""
+    """The data, hyperparameters and other settings of a training run.
 
-    data: "Paths | Corpus | None" = unset("text, JSON, CSV or Parquet files, or folders (default: Python's help)")
+    A setting that is None comes from the preset or, with `init`, from the model or the fine-tuning defaults.
+    """
+
+    data: "Paths | Corpus | None" = unset(
+        "the training data: text, JSON, CSV or Parquet files, or folders (default: Python's help topics)"
+    )
     weights: Sequence[float] | None = unset("the sampling weight of each --data (default: proportional to size)")
-    val_data: "Paths | Corpus | None" = unset("validation data (default: a tenth of each --data is held out)")
+    val_data: "Paths | Corpus | None" = unset("the validation data (default: a tenth of each --data is held out)")
     hold_out: int | None = unset("the maximum size of the held-out text, in characters (default: 1000000)", (1, 10**12))
     text_field: str | int | None = unset(
-        "the name or column number of each example's text or completion (default: text)"
+        "the name or column number of each example's text or completion (default: detected, such as text or completion)"
     )
     prompt_field: str | int | Sequence[str | int] | None = unset(
-        "the names or column numbers of the prompt, which are joined by tabs (default: none)"
+        "the names or column numbers of the prompt, which are joined by tabs (default: detected, such as prompt)"
     )
-    lines: bool = setting("treat each line of a text file as one example, such as a name", False)
+    lines: bool = setting("treat each line of a text file as one example, such as a name (default: off)", False)
     encoding: str | None = unset("the encoding of files that have no byte-order mark (default: utf-8)")
-    out: Place | None = unset("the run folder (default: a new or matching folder under checkpoints/)")
+    out: Place | None = unset("the output folder of the run (default: a new or matching folder under checkpoints/)")
     minutes: float | None = unset(
-        "a time budget, from which every unset hyperparameter is chosen (default: none)", (0.1, 1e6)
+        "a time budget in minutes, from which unset hyperparameters are chosen (default: none)", (0.1, 1e6)
     )
     preset: str | None = unset(
         "a named set of hyperparameters (default: tiny, or seq2seq for short prompt-completion examples)",
@@ -56,15 +61,21 @@ class TrainConfig:
     init: "Place | Checkpoint | None" = unset(
         "fine-tune this run, checkpoint, Hugging Face folder or hub model (default: train from scratch)"
     )
-    allow_changed_code: bool = setting("resume a run, or load --init, even if the code has changed", False)
+    allow_changed_code: bool = setting(
+        "resume a run, or load --init, even if the code has changed (default: off)", False
+    )
     tokenizer: Place | None = unset(
-        "symbols, bytes, gpt2, bpe:SIZE, a tokenizer.json or a MODEL (default: symbols if short, else the preset's)"
+        "the tokenizer: symbols, bytes, gpt2, bpe:SIZE, a tokenizer.json or a MODEL "
+        "(default: symbols for short examples, otherwise the preset's)"
     )
     block: str | None = unset(
-        "the architecture; llama has RMSNorm, SwiGLU and no biases (default: gpt2)", choices=BLOCKS
+        "the architecture; llama has RMSNorm, SwiGLU and no biases (default: gpt2, or llama for seq2seq)",
+        choices=BLOCKS,
     )
     positions: str | None = unset("the positional encoding (default: the preset's)", choices=POSITIONS)
-    rope_base: float | None = unset("the base of RoPE's wavelengths (rope_theta; default: 10000)")
+    rope_base: float | None = unset(
+        "the base of the rotary position embedding (RoPE theta, rope_theta; default: 10000)"
+    )
     layers: int | None = unset("the number of transformer blocks (n_layer; default: the preset's)")
     heads: int | None = unset("the number of attention heads (n_head; default: the preset's)")
     kv_heads: int | None = unset("the number of key and value heads, for grouped-query attention (default: --heads)")
@@ -73,71 +84,97 @@ class TrainConfig:
         "the MLP's hidden dimension (d_ff; default: 4 × width, or about 8/3 × width for llama)"
     )
     context: int | None = unset(
-        "the sequence length in tokens (block_size; default: the preset's, or enough for the longest example)"
+        "the context length in tokens (block_size; default: the preset's, or enough for the longest example)"
     )
     dropout: float | None = unset("the dropout rate (default: the preset's)")
     attention_dropout: bool | None = unset("also apply dropout to the attention weights; slow on a GPU (default: off)")
     untied: bool | None = unset(
-        "give the LM head its own matrix (default: tied, unless the preset or --minutes unties it)"
+        "turn off weight tying, so that the LM head has its own matrix "
+        "(default: tied, unless the preset or --minutes unties it)"
     )
-    embedding_std: float | None = unset("the standard deviation of the initial token embedding (default: 0.02)")
-    future_layers: int | None = unset("add a future encoder with this many blocks (default: 0)")
+    embedding_std: float | None = unset(
+        "the standard deviation of the initial token embedding (default: 0.02; seq2seq and --minutes may use 0.3)"
+    )
+    future_layers: int | None = unset(
+        "the number of blocks in the future encoder, which reads a mix of all layers' hidden states (default: 0)"
+    )
     future_input: str | None = unset(
-        "the layers that the encoder or the heads read (default: last for heads alone, otherwise all)",
+        "the layers that the future encoder or the look-ahead heads read "
+        "(default: all with --future-layers or --drafts-only, otherwise last)",
         choices=FUTURE_INPUTS,
     )
     lookahead: int | None = unset(
         "multi-token prediction: the tokens predicted at each position (default: 1, or 4 with --drafts-only)"
     )
-    freeze_trunk: bool = setting("with --init, train only the future encoder", False)
-    drafts_only: bool = setting("with --init, train only draft heads, for generate --speculative", False)
-    steps: int | None = unset(
-        "the number of optimizer steps; raise it to train a run for longer (max_iters; default: the preset's)", _COUNT
+    freeze_trunk: bool = setting(
+        "with --init, freeze the base model and train only the future encoder (default: off)", False
     )
-    epochs: float | None = unset("train for this many epochs, instead of --steps", (1e-9, 1e6))
-    flops: float | None = unset("train for this much compute, such as 1e13, instead of --steps", (1.0, 1e30))
+    drafts_only: bool = setting(
+        "with --init, train only the draft heads for speculative decoding (default: off)", False
+    )
+    steps: int | None = unset(
+        "the number of optimizer steps; raise it to extend a run "
+        "(max_iters; default: the preset's, or with --init, 3 epochs up to 200 steps)",
+        _COUNT,
+    )
+    epochs: float | None = unset("the number of epochs, instead of --steps (default: none)", (1e-9, 1e6))
+    flops: float | None = unset(
+        "a compute budget in FLOPs, such as 1e13, instead of --steps (default: none)", (1.0, 1e30)
+    )
     batch_size: int | None = unset(
-        "the global batch size: sequences per step, over all devices (default: the preset's)", _BATCH
+        "the global batch size: sequences per step, over all devices (default: the preset's, or 4 with --init)", _BATCH
     )
     accumulate: int | None = unset(
-        "gradient accumulation: micro-batches per step (default: chosen to fit the memory and a CPU's cache)",
+        "gradient accumulation: the number of micro-batches that each batch is split into (default: the fewest that "
+        "fit in memory; a small model on a CPU may use more, so that each micro-batch fits the CPU's cache)",
         _BATCH,
     )
     learning_rate: float | None = unset(
-        "the peak learning rate, for both Muon and AdamW (default: the preset's)", (1e-12, 1e38)
+        "the peak learning rate, for both Muon and AdamW (lr; default: the preset's, or 1e-4 for fine-tuning)",
+        (1e-12, 1e38),
     )
-    embedding_rate: float | None = unset("a multiplier on the token embedding's learning rate", _FACTOR)
-    warm_up: float | None = unset("the fraction of the steps in which the learning rate rises", _FRACTION)
-    decay: float | None = unset("the fraction of the steps in which the learning rate falls", _FRACTION)
+    embedding_rate: float | None = unset(
+        "a multiplier on the token embedding's learning rate (default: 1; seq2seq and --minutes may use 4)", _FACTOR
+    )
+    warm_up: float | None = unset("learning rate warmup, as a fraction of the steps", _FRACTION)
+    decay: float | None = unset("learning rate decay at the end of the run, as a fraction of the steps", _FRACTION)
     weight_decay: float | None = unset("the weight decay of matrices and embeddings", _FACTOR)
-    clip: float | None = unset("the maximum gradient norm (grad_clip); 0 turns clipping off", (0.0, 1e38))
+    clip: float | None = unset("gradient clipping: the maximum gradient norm (grad_clip); 0 turns it off", (0.0, 1e38))
     optimizer: str | None = unset(
-        "muon uses AdamW for all but the blocks' matrices (default: muon, or adamw with --init)", choices=OPTIMIZERS
+        "the optimizer; muon uses Muon for the blocks' matrices and AdamW for the rest "
+        "(default: muon, or adamw with --init)",
+        choices=OPTIMIZERS,
     )
     seed: int = setting("the random seed of the initial weights, the batches and dropout", 0, (0, 2**32 - 1))
     dtype: str | None = unset(
-        "the matmul precision; weights stay in float32 (default: the fastest on this device)", choices=DTYPES[:2]
+        "the matmul precision; bfloat16 is mixed precision, with float32 weights (default: the fastest on this device)",
+        choices=DTYPES[:2],
     )
     eval_every: int | None = unset(
-        "the steps between validations (eval_interval; default: a fifth of the run, at most 1000)", _COUNT
+        "the number of steps between validations (eval_interval; default: a fifth of the run, at most 1000)", _COUNT
     )
     val_tokens: int | None = unset(
         "the approximate number of tokens that each validation scores (default: the preset's)", _COUNT
     )
-    save_every: int | None = unset("the steps between checkpoints (default: at each validation)", _COUNT)
+    save_every: int | None = unset("the number of steps between checkpoints (default: at each validation)", _COUNT)
     keep: int | str | None = unset("keep the latest N checkpoints, or all, as well as the best one (default: 2)")
-    pause_at: int | None = unset("save at this step and exit; the same command without this flag resumes", _COUNT)
-    tensorboard: bool = setting("also write the metrics as TensorBoard events, in the run folder", False)
+    pause_at: int | None = unset(
+        "save at this step and exit; the same command without this flag resumes (default: none)", _COUNT
+    )
+    tensorboard: bool = setting("also write the metrics as TensorBoard events, in the run folder (default: off)", False)
     shard: str = setting(
-        "data copies the state to each device, and fsdp splits it among them (default: data)",
+        "the parallelism: data replicates the weights and optimizer state on each device (data parallel), and fsdp "
+        "shards them (fully sharded data parallel) (default: data)",
         "data",
         choices=("data", "fsdp"),
     )
-    remat: bool = setting("gradient checkpointing: recompute each block in the backward pass, to save memory", False)
-    plain: bool = setting("turn off the optional fast paths", False)
+    remat: bool = setting(
+        "gradient checkpointing: recompute each block in the backward pass, to save memory (default: off)", False
+    )
+    plain: bool = setting("use the reference implementation, without the optional fast paths (default: off)", False)
 
     def __post_init__(self) -> None:
-        for name in "data", "val_data":  # one path or several become a tuple of strings, and a Corpus stays
+        for name in "data", "val_data":  # paths are converted to a tuple of strings; a Corpus is left unchanged
             given = getattr(self, name)
             if isinstance(given, Iterable | os.PathLike):
                 object.__setattr__(self, name, _as_paths(name, given))
@@ -160,30 +197,32 @@ class TrainConfig:
         if self.tokenizer is not None:
             object.__setattr__(self, "tokenizer", os.fspath(self.tokenizer))
             vocab_size(self.tokenizer)
-        self._check_together()
+        self._check_combinations()
 
-    def _check_together(self) -> None:
+    def _check_combinations(self) -> None:
         for name in "text_field", "prompt_field", "encoding", "lines":
             has_files = any(isinstance(given, tuple) and given for given in (self.data, self.val_data))
-            remedy = f"For a Corpus, give {name}= to the call that makes it."
+            remedy = f"For a Corpus, pass {name}= to the call that creates it."
             require(has_files or not getattr(self, name), f"{flag(name)} needs --data, as files. {remedy}")
-        require(not (self.init and self.preset), f"{self.init} brings its own shape. Drop --preset.")
-        require(not (self.init and self.tokenizer), f"{self.init} brings its own tokenizer. Drop --tokenizer.")
-        require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained trunk. Give one with --init.")
+        require(not (self.init and self.preset), f"{self.init} has its own architecture. Remove --preset.")
+        require(not (self.init and self.tokenizer), f"{self.init} has its own tokenizer. Remove --tokenizer.")
+        require(self.init or not self.freeze_trunk, "--freeze-trunk needs a trained model. Give one with --init.")
         require(self.init or not self.drafts_only, "--drafts-only needs a trained model. Give one with --init.")
-        require(not (self.drafts_only and self.dropout), "--drafts-only runs the model as it decodes. Drop --dropout.")
-        require(not (self.hold_out and self.val_data), "With --val-data nothing is held out. Drop --hold-out.")
+        require(
+            not (self.drafts_only and self.dropout), "--drafts-only runs the model in inference mode. Remove --dropout."
+        )
+        require(not (self.hold_out and self.val_data), "With --val-data, nothing is held out. Remove --hold-out.")
         lengths = [flag(name) for name in ("steps", "epochs", "flops") if getattr(self, name)]
-        require(len(lengths) < 2, f"{' and '.join(lengths)} each set the run's length. Keep one.")
+        require(len(lengths) < 2, f"{' and '.join(lengths)} each set the run's length. Use only one of them.")
         if self.batch_size and self.accumulate:
             even = self.batch_size % self.accumulate == 0
             require(even, f"--accumulate {self.accumulate} must divide --batch-size {self.batch_size}.")
         if self.steps and self.pause_at:
             within = self.pause_at <= self.steps
-            require(within, f"--pause-at {self.pause_at} is past the last of {self.steps} --steps.")
+            require(within, f"--pause-at {self.pause_at} is greater than --steps {self.steps}. Lower --pause-at.")
 
     def given(self) -> dict[str, Any]:
-        """The settings that differ from a bare TrainConfig()."""
+        """Return the settings that differ from their defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
@@ -191,8 +230,10 @@ def _as_paths(name: str, given: Any) -> tuple[str, ...]:
     try:
         paths = as_paths(given)
     except TypeError:
-        raise UsageError(f"{name}= takes paths, or for rows in memory, Corpus.from_rows(rows).") from None
-    require(paths and all(paths), f"{flag(name)} names no file. If it came from a pattern, that matches nothing.")
+        raise UsageError(f"{name}= takes paths. For examples in memory, use Corpus.from_rows(rows).") from None
+    require(
+        paths and all(paths), f"{flag(name)} names no file. If you used a glob pattern, check that it matches a file."
+    )
     return paths
 
 
@@ -202,12 +243,12 @@ def _as_weights(given: Any, data: Any) -> tuple[float, ...]:
     require(len(weights) == count, f"--weights has {len(weights)} numbers for {count} --data. Give one for each.")
     for weight in weights:
         check_range("weights", weight, 0.0, 1e12)
-    require(any(weights), "--weights are all 0, which leaves nothing to train on. Raise one.")
+    require(any(weights), "--weights are all 0, which leaves nothing to train on. Make at least one positive.")
     return tuple(map(float, weights))
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
-    """A Corpus or a Checkpoint in memory has no flag."""
+    """Convert settings to command-line flags. A Corpus or a Checkpoint in memory has no flag, and is omitted."""
     flags = []
     for name, value in settings.items():
         if value is not False and isinstance(value, int | float | str | tuple | os.PathLike):
@@ -217,7 +258,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 
 
 def vocab_size(tokenizer: object) -> int | None:
-    """None for a tokenizer that only its files can tell about."""
+    """Return the vocabulary size that a tokenizer's name implies, or None if it must be read from its files."""
     if not re.match(r"bpe(\d*$|[: =-])", str(tokenizer)) or os.path.exists(str(tokenizer)):
         return {"bytes": 257, "symbols": 257, "gpt2": 50257}.get(str(tokenizer))
     size = int(found[1]) if (found := re.fullmatch(r"bpe:(\d{1,9})", str(tokenizer))) else 0

@@ -1,6 +1,7 @@
-"""Cutting data into units that are identified by their content: a row, or a chunk of a few lines of a longer text.
+"""Content-defined chunking: splitting data into chunks that are identified by a hash of their content.
 
-Where a chunk ends depends only on its own lines, so the split does not change when files are reordered or extended.
+A chunk (`Unit` in the code) is either a whole example or a few lines of a longer text. Chunk boundaries depend only on
+nearby lines, so the validation split does not change when files are reordered or extended.
 """
 
 import hashlib
@@ -19,23 +20,25 @@ from minillm.tokenization.chat_template import is_learned
 from minillm.tokenization.symbols import nfc
 from minillm.tokenization.tokenizer import END_OF_TEXT
 
-LONGEST_ROW = 4096  # characters. A longer one is cut as a text is.
-MIN_CHUNK, MAX_CHUNK = 64, 1024  # characters, after which a unit may end, and must
-BLANK = 0  # the digest of a unit without text, which is like no other
-_LINE = re.compile(r".{0,500}+(?:\n+|\Z)|[^.\n]{0,500}+\.|\s*\S{0,100}")  # of a long line, a sentence or else a word
-MANY_ANSWERS = 8  # a prompt with this many is a label or an instruction, and its answers are split instead
-Unit = tuple[int, int, bool]  # its size in characters, its digest, and whether it is a whole row
+MAX_ROW_CHUNK = 4096  # in characters; a longer example is split into chunks, like continuous text
+MIN_CHUNK, MAX_CHUNK = 64, 1024  # a chunk may end after MIN_CHUNK characters, and must end after MAX_CHUNK
+BLANK = 0  # the hash of a blank chunk, which never counts as a duplicate of another chunk
+# Matches one line. If the line is too long, it matches one sentence, or else one word.
+_LINE = re.compile(r".{0,500}+(?:\n+|\Z)|[^.\n]{0,500}+\.|\s*\S{0,100}")
+# A prompt with this many different answers is a label or an instruction, so its examples are split by answer.
+MANY_ANSWERS = 8
+Unit = tuple[int, int, bool]  # the size in characters, the hash, and whether the chunk is a whole example
 
 
 class Units(NamedTuple):
-    """The units of one source, in order."""
+    """The chunks of one source, in order."""
 
     sizes: np.ndarray
-    digests: np.ndarray  # of an example with a prompt, the upper half depends only on the prompt
+    digests: np.ndarray  # 64-bit hashes; if an example has a prompt, the upper 32 bits depend only on the prompt
     is_row: np.ndarray
-    firsts: np.ndarray  # the index of each document's first unit
-    keys: np.ndarray  # units with the same key are on the same side of the validation split
-    openings: np.ndarray | None = None  # of each example: the digest of its turns, up to the first distinctive answer
+    firsts: np.ndarray  # the index of each document's first chunk
+    keys: np.ndarray  # chunks with the same key are either all in training or all in validation
+    openings: np.ndarray | None = None  # for each example, the hash of its turns up to the first distinctive answer
     has_many_answers: bool = False  # whether most examples share their prompt with many others
 
     @classmethod
@@ -56,7 +59,7 @@ class Units(NamedTuple):
 
     @property
     def identities(self) -> list[np.ndarray]:
-        """Two units are copies if they agree in any of these."""
+        """The arrays of hashes that identify chunks. Two chunks are duplicates if they match in any array."""
         return [self.digests] if self.openings is None else [self.digests, self.openings]
 
     @property
@@ -69,12 +72,12 @@ class Units(NamedTuple):
 
 
 def _keys(digests: np.ndarray) -> np.ndarray:
-    """The upper half of each digest, without a copy."""
+    """Return the upper 32 bits of each hash, without copying the array."""
     return digests.astype("<u8", copy=False).view("<u4")[1::2]
 
 
 def _prefixes(example: Document) -> Iterator[int]:
-    """Yield the digest of the prompt, of the prompt with its answer, and so on for each further turn of a chat."""
+    """Yield the hash of the prompt, then of the prompt and its answer, and so on for each further turn of a chat."""
     parts = [example.prompt or "", "".join(example.blocks)]
     if turns := example.turns:
         first = max(
@@ -88,9 +91,10 @@ def _prefixes(example: Document) -> Iterator[int]:
 
 
 def _group_examples(prefixes: np.ndarray, ends: np.ndarray) -> list:
-    """Key each example by its shortest prefix that few different examples share, which is usually its prompt.
+    """Return the `keys`, `openings` and `has_many_answers` fields of `Units`, for examples with prompts.
 
-    A chat that another one continues does not count as different, so the examples made from one chat share a key.
+    An example's key is the hash of its shortest prefix that few other examples share, which is usually its prompt. A
+    chat that is a prefix of another chat is not counted separately, so examples made from one chat share a key.
     """
     lengths = np.diff(ends, prepend=0)
     starts, whole = ends - lengths, prefixes[ends - 1]
@@ -99,7 +103,7 @@ def _group_examples(prefixes: np.ndarray, ends: np.ndarray) -> list:
     counts_once &= ~among(whole, distinct(np.delete(prefixes, ends - 1)))
     values, counts = np.unique(prefixes[counts_once.repeat(lengths)], return_counts=True)
     has_many_answers = bool(among(prefixes[starts], values[counts >= MANY_ANSWERS]).mean() > 0.5)
-    # If the prompts are labels, a rare label must not be held out as a whole either.
+    # If the prompts are labels, even a rare label must not have all of its examples held out together.
     is_common = among(prefixes, values[counts >= (2 if has_many_answers else MANY_ANSWERS)])
     depth = np.add.reduceat(is_common, starts, dtype=int)
     keys, openings = (prefixes[starts + depth.clip(least, lengths - 1)] for least in (0, 1))
@@ -127,7 +131,7 @@ def _digest(text: str) -> int:
 
 
 def _units(document: Document) -> Iterator[Unit]:
-    """The text between two end-of-text markers counts as a row too."""
+    """Yield the chunks of a document. Text between two end-of-text markers is treated as one example."""
     if document.prompt is not None:
         answer = "".join(document.blocks)
         key = _digest(document.prompt) or _digest(answer)
@@ -140,32 +144,40 @@ def _units(document: Document) -> Iterator[Unit]:
             is_row = True
             *units, last = _cut(text, is_row)
             yield from [*units, (last[0] + len(END_OF_TEXT), *last[1:])]
-        if len(rest) > BLOCK:  # the last few may go on in the next block, and are too long to pass for a row
-            units = _cut(rest, is_row)[: -2 * LONGEST_ROW // MIN_CHUNK]
+        # Keep back the last chunks, which may continue in the next block. Together, they are too long to be mistaken
+        # for a whole example.
+        if len(rest) > BLOCK:
+            units = _cut(rest, is_row)[: -2 * MAX_ROW_CHUNK // MIN_CHUNK]
             yield from units
             rest = rest[sum(size for size, *_ in units) :]
     yield from _cut(rest, is_row)
 
 
 def _cut(text: str, is_row: bool) -> list[Unit]:
-    """A line's checksum decides whether it ends a chunk. Blank lines, indentation and repeats change no digest."""
-    if is_row and len(text) <= LONGEST_ROW:
+    """Split text into chunks, ending a chunk after a line whose checksum is below a threshold.
+
+    A short example is a single chunk. Otherwise, a chunk's hash ignores blank lines, indentation and repeated lines.
+    """
+    if is_row and len(text) <= MAX_ROW_CHUNK:
         return [(len(text), _digest(text), True)]
-    units, lines, size, filled, is_over = [], set[str](), 0, 0, False
+    units, lines, size, filled, is_complete = [], set[str](), 0, 0, False
     for line in _LINE.findall(text):
         if bare := line.strip():
-            if is_over:
+            if is_complete:
                 units.append((size, _digest("\n".join(sorted(lines))), False))
                 lines, size, filled = set(), 0, 0
             lines.add(bare)
             filled += len(bare)
-            is_over = filled >= MAX_CHUNK or (filled >= MIN_CHUNK and zlib.crc32(bare.encode()) % 128 < len(bare))
+            is_complete = filled >= MAX_CHUNK or (filled >= MIN_CHUNK and zlib.crc32(bare.encode()) % 128 < len(bare))
         size += len(line)
     return [*units, (size, _digest("\n".join(sorted(lines))), False)]
 
 
 def only(documents: Documents, sizes: np.ndarray, firsts: np.ndarray, kept: np.ndarray) -> Documents:
-    """Keep some parts of the documents. `firsts` has the index of each document's first part."""
+    """Return the documents with only the parts for which `kept` is true.
+
+    `sizes` holds the length of each part, and `firsts` holds the index of each document's first part.
+    """
     has_any, has_all = (join.reduceat(kept, firsts) for join in (np.logical_or, np.logical_and))
     bounds = np.append(firsts, len(kept))
 
@@ -182,7 +194,7 @@ def only(documents: Documents, sizes: np.ndarray, firsts: np.ndarray, kept: np.n
 
 def _kept_text(blocks: Iterable[str], sizes: np.ndarray, kept: np.ndarray) -> Iterator[str]:
     changes = np.diff(kept, prepend=False, append=False)
-    spans = np.append(0, sizes.cumsum(dtype=int))[changes].reshape(-1, 2)  # where each kept stretch begins and ends
+    spans = np.append(0, sizes.cumsum(dtype=int))[changes].reshape(-1, 2)  # the start and end of each kept span
     for block in blocks:
         inside = spans[(spans[:, 0] < len(block)) & (spans[:, 1] > 0)].clip(0)
         yield "".join(block[begin:end] for begin, end in inside)

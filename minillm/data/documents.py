@@ -1,4 +1,4 @@
-"""What a file's documents are: its whole text, one field of each row, a prompt and its completion, or a chat."""
+"""Reading a file as documents: its whole text, one field of each row, prompt-completion examples, or chats."""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,6 +12,7 @@ from minillm.data.files import (
     JSON,
     WIKITEXT,
     ReadOptions,
+    check_encoding,
     check_length,
     format_of,
     has_columns,
@@ -20,20 +21,19 @@ from minillm.data.files import (
     lines_of,
     read_blocks,
     read_lines,
-    refuse_if_garbled,
     with_lf,
 )
 from minillm.data.rows import BadJSON, Names, Record, read_rows, text_of
 from minillm.data.splits import label_of_row, splits_of
-from minillm.data.turns import PREAMBLE, lists_turns, read_turns, with_preamble
+from minillm.data.turns import PREAMBLE, is_turn_list, read_turns, with_preamble
 from minillm.errors import UsageError, require
 from minillm.system.hub import fetch
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import Turn, is_learned
 
 CHATS = "messages", "conversation", "conversations"
-ASIDES = "input", "context"  # what a prompt is about
-Form = tuple[str, ...]  # the fields of a row's prompt, if it has one, followed by the field of its text
+INPUT_FIELDS = "input", "context"  # optional fields that are appended to the prompt
+Form = tuple[str, ...]  # a row's schema: the names of its prompt fields, if any, and then of its text field
 FORMS: list[Form] = [
     ("text",),
     ("prompt", "completion"),
@@ -46,12 +46,13 @@ BY_NUMBER = "--text-field 1 for texts, or --prompt-field 1 --text-field 2 for pr
 
 
 class Document(NamedTuple):
-    blocks: Iterable[str]  # () for a row that only keeps its place, since it has no text or is of another split
+    blocks: Iterable[str]  # the text; () for a placeholder row, which has no text or belongs to another split
     source: str = ""  # file:line
-    fields: dict[str, Any] | None = None  # of its row; a text file has none
-    prompt: str | None = None  # of a pair, whose blocks are its completion
-    turns: list[Turn] | None = None  # of a chat, which is a pair of all that is asked and all that is answered
-    given: Callable[[], Mapping[str, Any]] = dict  # its row, as the user has it
+    fields: dict[str, Any] | None = None  # the fields of the document's row; None for a text file
+    prompt: str | None = None  # set for a prompt-completion example; `blocks` is then the completion
+    # Set for a chat. `blocks` then holds the answers that are trained on, and `prompt` holds all other turns.
+    turns: list[Turn] | None = None
+    given: Callable[[], Mapping[str, Any]] = dict  # returns the original row, with all of its fields
     form: Form = ("text",)
 
     def own_fields(self, with_text: bool) -> dict[str, Any]:
@@ -67,7 +68,7 @@ class Document(NamedTuple):
         return label_of_row(self.fields) if self.fields else None
 
 
-Documents = Callable[[], Iterable[Document]]  # each call reads them anew
+Documents = Callable[[], Iterable[Document]]  # each call reads the documents again from the start
 
 
 def _forms(reading: ReadOptions) -> list[Form]:
@@ -77,7 +78,7 @@ def _forms(reading: ReadOptions) -> list[Form]:
 
 
 def wanted_fields(reading: ReadOptions) -> Names:
-    return tuple(chain(*_forms(reading), ASIDES, PREAMBLE, ["tools", "split"]))
+    return tuple(chain(*_forms(reading), INPUT_FIELDS, PREAMBLE, ["tools", "split"]))
 
 
 @cache
@@ -86,7 +87,7 @@ def _forms_in(reading: ReadOptions, *names: str) -> list[Form]:
 
 
 def form_of(row: Record, reading: ReadOptions) -> Form:
-    """The first form whose text the row fills."""
+    """Return the first form (schema) whose fields the row has, preferring one whose text field is not empty."""
     forms = _forms_in(reading, *row.fields)
     if not forms:
         missing = next(name for name in _forms(reading)[0] if name not in row.fields)
@@ -95,25 +96,25 @@ def form_of(row: Record, reading: ReadOptions) -> Form:
         )
     filled = [form for form in forms if row.fields[form[-1]] is not None] or forms
     for *_, name in filled[1:]:
-        both = filled[0][-1] == "text" and name in CHATS and lists_turns(row.fields[name])
-        require(not both, f"{row.place} has a text and a chat. Choose --text-field text or --text-field {name}")
+        both = filled[0][-1] == "text" and name in CHATS and is_turn_list(row.fields[name])
+        require(not both, f"{row.place} has both a text and a chat. Use --text-field text or --text-field {name}")
     return filled[0]
 
 
 def _field_advice(row: Record, missing: str, reading: ReadOptions) -> str:
-    """A table's first row may be data, so its cells are never suggested as names."""
+    """Return advice for a missing field. A CSV file's first row may be data, so its cells are never suggested."""
     if set(parts := missing.split(",")) <= row.fields.keys():
         return f"Separate several prompt fields with spaces: --prompt-field {shlex.join(parts)}"
     if reading.numbered:
-        return "Choose among those."
+        return "Choose one of those fields."
     if format_of(row.path) in (*JSON, *COLUMNAR, ""):
         prompt, text = (shlex.quote(str(name)) for name in ["NAME", "NAME", *row.fields][-2:])
         likely = next((name for name in row.fields if str(name).lower() in ("content", "body", "sentence")), text)
         pair = f"--prompt-field {prompt} --text-field {text}"
-        return f"Choose the text, as with --text-field {likely}, or a prompt and its completion, as with {pair}"
+        return f"Select a text field (such as --text-field {likely}), or prompt and completion fields: {pair}"
     return (
-        "If that line is a header, choose by name, with --text-field NAME and any --prompt-field NAME. If it is a "
-        f"title, delete it. If it is data, choose by column number: {BY_NUMBER}"
+        "If that line is a header, select columns by name with --text-field NAME and, optionally, --prompt-field NAME. "
+        f"If it is a title, delete it. If it is data, select columns by number: {BY_NUMBER}"
     )
 
 
@@ -122,10 +123,14 @@ def lacks_a_part(row: Record, form: Form) -> bool:
 
 
 def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
-    """Less the files of rows that have no known field. Alone, or as a split, reading such a file will explain."""
+    """Return the files, without any file of rows that has no recognized field.
+
+    Such a file is kept if it is a split, or if no other file would remain. Reading it then raises a helpful error.
+    """
     beside_code, skipped = any(map(is_code, files)), set()
     for file in {file for file in files if holds_rows(file, reading)}.difference(splits_of(files, reading)):
-        fewest = 2 if beside_code and format_of(file) == ".json" else 1  # a lone object is a program's settings
+        # Next to source code, a single JSON object is a config file.
+        fewest = 2 if beside_code and format_of(file) == ".json" else 1
         try:
             top = list(islice(read_rows(file, reading, wanted_fields(reading)), fewest))
         except BadJSON:
@@ -136,44 +141,50 @@ def with_documents(files: list[Path], reading: ReadOptions) -> list[Path]:
             skipped.add(file)
     if len(skipped) in (0, len(files)) or reading.text_field:
         return files
-    log.info(f"Skipped {len(skipped)} files of rows or settings that hold no documents (such as {min(skipped)}).")
+    log.info(f"Skipped {len(skipped)} data or config files that contain no documents (such as {min(skipped)}).")
     return [file for file in files if file not in skipped]
 
 
 def _prompt(row: Record, form: Form, reading: ReadOptions) -> str:
-    """Prompt fields are joined by tabs. An instruction, or a prompt with an input, ends each part in a blank line."""
-    asides = [name for name in ASIDES if name in row.fields and name not in form]
-    parts = ["\t".join(text_of(row, name) for name in form[:-1]), *(text_of(row, x) for x in asides if row.fields[x])]
-    gap = "\n\n" if asides or (form[0] == "instruction" and not reading.prompt_field) else ""
+    """Return a row's prompt. Several prompt fields are joined with tabs.
+
+    If the prompt is an instruction, or the row has an `input` or `context` field, each part ends with a blank line.
+    """
+    inputs = [name for name in INPUT_FIELDS if name in row.fields and name not in form]
+    parts = ["\t".join(text_of(row, name) for name in form[:-1]), *(text_of(row, x) for x in inputs if row.fields[x])]
+    gap = "\n\n" if inputs or (form[0] == "instruction" and not reading.prompt_field) else ""
     return with_lf("".join(part + gap for part in parts))
 
 
 def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: bool) -> Document:
     field = form[-1]
     origin = f"{row.path}:{row.number}", row.fields
-    if lists_turns(row.fields[field]) or (field in CHATS and not reading.text_field):
+    if is_turn_list(row.fields[field]) or (field in CHATS and not reading.text_field):
         turns = [turn for name in form for turn in read_turns(row, name)]
     else:
         text = with_lf(text_of(row, field))
         prompt = _prompt(row, form, reading) if form[1:] else None
-        if prompt is None and row.is_of_cells and not reading.as_in_format_5:
+        if prompt is None and row.is_from_table and not reading.as_in_format_5:
             text = text.rstrip()
         if prompt is None or not pairs_are_chats:
             return Document([text], *origin, prompt, None, row.given, form)
         turns = [{"role": "user", "content": prompt.removesuffix("\n\n")}, {"role": "assistant", "content": text}]
-    require(not row.fields.get("tools"), f"{row.place}: 'tools' is not read. Describe them in the system turn.")
+    require(not row.fields.get("tools"), f"{row.place}: 'tools' is not supported. Describe them in the system turn.")
     turns = with_preamble(row, turns)
     answers = [turn["content"] for turn in turns if is_learned(turn)]
-    require(answers, f"{row.place}: the chat has no turn of the assistant that counts. Remove it.")
+    require(answers, f"{row.place}: the chat has no assistant turn to train on. Remove the row.")
     asked = "\n".join(turn["content"] for turn in turns if not is_learned(turn))
     return Document(["\n".join(answers)], *origin, asked, turns, row.given, form)
 
 
 def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) -> Documents:
-    """If any pair has a system prompt or a history, all become chats, since a pair has no place for those."""
+    """Return one document for each row.
+
+    A prompt-completion example cannot hold a system prompt or a history. If any row has one, all rows become chats.
+    """
     has_pairs = any(form_of(row, reading)[1:] for row in islice(rows(), 1))
     pairs_are_chats = has_pairs and any(row.fields.get(name) for row in rows() for name in PREAMBLE)
-    tell_once = cache(log.info)
+    log_once = cache(log.info)
 
     def documents() -> Iterator[Document]:
         skipped = 0
@@ -185,7 +196,7 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
             else:
                 yield document_of(row, form, reading, pairs_are_chats)
         if skipped:
-            tell_once(f"Skipped {skipped:,} rows of {row.path} that hold no text, a total or the header.")
+            log_once(f"Skipped {skipped:,} rows of {row.path} that are empty, totals or repeated headers.")
 
     return documents
 
@@ -194,7 +205,7 @@ def file_documents(path: Path, reading: ReadOptions) -> Documents:
     if str(path).startswith(WIKITEXT):
         whole: Documents = cache(partial(_wikitext, str(path).removeprefix(WIKITEXT)))
     else:
-        refuse_if_garbled(path, reading)
+        check_encoding(path, reading)
         if holds_rows(path, reading):
             return row_documents(partial(read_rows, path, reading, wanted_fields(reading)), reading)
         whole = partial(_text_file, path, reading)
@@ -215,7 +226,7 @@ def _each_line(whole: Documents, path: Path, reading: ReadOptions) -> Iterator[D
 
 def read_prompts(path: Path, reading: ReadOptions) -> list[str]:
     """Return each line exactly as it is. A blank line is an empty prompt, except at the end of the file."""
-    refuse_if_garbled(path, reading)
+    check_encoding(path, reading)
     prompts = [line.removesuffix("\n") for line in read_lines(path, reading)]
     while prompts and not prompts[-1].strip():
         prompts.pop()
@@ -224,10 +235,10 @@ def read_prompts(path: Path, reading: ReadOptions) -> list[str]:
 
 
 def check_text_files(files: list[Path], reading: ReadOptions) -> None:
-    """Point out a table or a list that is about to be read as prose. Prose has blank lines or long lines."""
+    """Detect a table or a list that is about to be read as prose. Prose has blank lines or long lines."""
     for file in [file for file in files[:3] if not (holds_rows(file, reading) or is_code(file))]:
         if has_columns(file, reading):
-            message = f"{file} has columns. Choose them by name or, if it has no header, by number: {BY_NUMBER}."
+            message = f"{file} has columns. Select them by name or, if it has no header, by number: {BY_NUMBER}."
             is_text = format_of(file) == ".txt" or (reading.lines and format_of(file) != ".smi")
             require(is_text, f"{message} To read it as plain text instead, rename it to end in .txt.")
             return log.warning(f"{message} It is being read as plain text.")
@@ -239,7 +250,7 @@ def check_text_files(files: list[Path], reading: ReadOptions) -> None:
 
 
 def _wikitext(split: str) -> list[Document]:
-    """WikiText-2 as one document, its rows joined by blank lines as in published perplexities."""
+    """Return a WikiText-2 split as one document. Rows are joined with blank lines, as for published perplexities."""
     require(split in ("train", "validation", "test"), f"{WIKITEXT}{split}: choose :train, :validation or :test.")
     name = f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet"
     path = fetch("Salesforce/wikitext", name, repo_type="dataset", revision="b08601e04326c79dfdd32d625aee71d232d685c3")

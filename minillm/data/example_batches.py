@@ -1,4 +1,4 @@
-"""Batches of whole examples, one in each sequence. Examples of similar length are batched together, to save padding."""
+"""Batches with one example per sequence. Examples of similar length are batched together to reduce padding."""
 
 import functools
 import math
@@ -8,19 +8,19 @@ import numpy as np
 from minillm.data.batches import Batches, Source
 
 MAX_SHAPES, MAX_PADDING = 8, 0.13
-FILLER = -1  # a sequence without targets, which completes a batch so that an epoch has each example exactly once
+FILLER = -1  # a sequence with no targets; it fills up a batch, so that an epoch has each example exactly once
 
 
 class ExampleBatches(Batches):
     @functools.cached_property
     def spans(self) -> dict[Source, tuple[np.ndarray, np.ndarray]]:
-        """For each source, the first token of each sequence and its number of inputs."""
+        """For each source, the start index and the number of input tokens of every sequence."""
         spans = {}
         for text in self.texts:
             begin, body, end = self.extents[text.documents.start : text.documents.stop].T
-            if self.store.has_loss_mask:  # an example that is too long loses the start of its prompt, and then its end
+            if self.store.has_loss_mask:  # truncate a long example: first the start of its prompt, then its end
                 begin = np.clip(end - 1 - self.context, begin, body - 1)
-            else:  # an example that is too long is cut into several sequences
+            else:  # split a long example into several sequences
                 counts = -(-(end - 1 - begin) // self.context)
                 part = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
                 begin, end = begin.repeat(counts) + part * self.context, end.repeat(counts)
@@ -35,9 +35,8 @@ class ExampleBatches(Batches):
             np.minimum(np.where(real > 64, -(-real // 8) * 8, real), self.context), return_counts=True
         )
         ends = list(zip(sizes.tolist(), counts.cumsum().tolist(), strict=True))
-        best = [
-            (size * end, [size]) for size, end in ends
-        ]  # best[i] covers the sequences up to size i: (cost, lengths)
+        # best[i] is the cheapest (padded token count, lengths) that covers all sequences up to sizes[i].
+        best = [(size * end, [size]) for size, end in ends]
         while (
             len(best[-1][1]) < min(MAX_SHAPES, len(real) / self.size / 4)
             and real.sum() < (1 - MAX_PADDING) * best[-1][0]
@@ -53,11 +52,11 @@ class ExampleBatches(Batches):
 
     @property
     def mean_targets(self) -> float:
-        """The mean number of inputs in a batch."""
+        """The mean number of input tokens in a batch, without padding."""
         return self.size * float(np.concatenate([sizes for _, sizes in self.spans.values()]).mean())
 
     def check_size(self) -> None:
-        """Any number of examples is enough."""
+        """Do nothing, because any number of examples is enough."""
 
     def _sequences_in(self, text: Source) -> int:
         count = len(self.spans[text][0])
@@ -76,7 +75,7 @@ class ExampleBatches(Batches):
 
     def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         parts = []
-        for text, numbers in self._draws(step):
+        for text, numbers in self._sequences_at(step):
             epochs, indices = np.divmod(np.arange(numbers.start, numbers.stop), self._sequences_in(text))
             chosen = np.concatenate([self._order(text, epoch)[indices[epochs == epoch]] for epoch in np.unique(epochs)])
             parts.append([self.spans[text][0][chosen], self.spans[text][1][chosen] * (chosen != FILLER)])

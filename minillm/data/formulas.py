@@ -1,17 +1,17 @@
-"""Keeping a spreadsheet from running the text in a CSV file as a formula, and getting the same text back."""
+"""Reversible escaping of CSV cells, so that a spreadsheet does not run their text as a formula (CSV injection)."""
 
 import re
 
 _CURRENCY = r"(?:[ \xa0]?[%‰$€£¥₹])?"
 _DIGITS = r"(?:\d+(?:[.,]\d+|['’ \xa0\u202f]\d{3})*[.,]?|[.,]\d+)"
 _NUMBER = re.compile(rf" *[-+]?{_CURRENCY}{_DIGITS}(?:[eE][-+]?\d+)?{_CURRENCY} *")
-# A spreadsheet that expects another separator ignores our quotes, so a cell may also begin after any of these.
+# A spreadsheet that expects another delimiter ignores our quotes, so a cell may also begin after these characters.
 _CELL_START = r"(?<![^;\t\n\r])"
 _FORMULA = r"""(?=(?:['"]|[^\S\t\n\r])*[-=+@－＝＋＠])"""
 
 
 def escape(text: str) -> str:
-    """Put an apostrophe wherever a formula could begin. A number is left as it is."""
+    """Insert an apostrophe wherever a formula could begin. Numbers are left unchanged."""
     return text if _NUMBER.fullmatch(text) else re.sub(_CELL_START + _FORMULA, "'", text)
 
 
@@ -20,6 +20,6 @@ def unescape(text: str) -> str:
 
 
 def is_our_header(headings: list[str]) -> bool:
-    """Whether minillm wrote this table. In any other table, an apostrophe is part of the text."""
+    """Return whether minillm wrote this table. In any other table, an apostrophe is part of the text."""
     ours = {"document", "position"}, {"document", "source", "logprob"}, {"example", "source", "logprobs"}
     return any(names.issubset(headings) for names in ours)

@@ -1,8 +1,9 @@
-"""Finding the training text that also occurs in held-out text, wherever it is and however it is wrapped.
+"""Finding training text that also occurs in held-out text, at any position and with any line wrapping.
 
-White space is removed, and every window of the held-out text is hashed. A line of training text overlaps if matching
-windows cover more than half of it, or a long stretch of it. Windows that are frequent in the held-out text are a
-template, and count only in a line that is copied whole. Short examples are only compared whole.
+Whitespace is removed, and every fixed-size window of the held-out text is hashed. A line of training text overlaps if
+matching windows cover more than half of it, or a long span of it. Windows that are frequent in the held-out text are
+treated as a template (boilerplate), and count only if the whole line is a copy. Short examples overlap only if the
+whole example matches.
 """
 
 from collections.abc import Iterator
@@ -16,19 +17,19 @@ from minillm.data.corpus import SHORT, Corpus, cut
 from minillm.data.documents import Documents
 from minillm.data.files import BLOCK
 
-WINDOW = 28  # characters other than white space. A Chinese, Japanese or Korean character counts as three.
-LONG_STRETCH, LONG_STRETCH_IN_A_ROW = 64, 256
+WINDOW = 28  # in non-whitespace characters; a Chinese, Japanese or Korean character counts as three
+LONG_SPAN, LONG_SPAN_IN_EXAMPLE = 64, 256
 _WIDTHS = np.array([0 if chr(code).isspace() else 1 if code < 0x2E80 else 3 for code in range(0x3002)], np.uint8)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 
 
 class Lines(NamedTuple):
-    """A batch of lines. A row counts as one line, and a line never goes past the end of its unit."""
+    """A batch of lines. A whole example counts as one line, and a line never crosses a chunk boundary."""
 
-    unit: np.ndarray  # the index of each line's unit
+    unit: np.ndarray  # the index of each line's chunk
     sizes: np.ndarray  # in characters
-    bounds: np.ndarray  # where each line begins once white space is removed, followed by where the last one ends
-    hashes: np.ndarray  # of the window that begins at each position
+    bounds: np.ndarray  # the start of each line after whitespace is removed, followed by the end of the last line
+    hashes: np.ndarray  # the hash of the window that begins at each position
 
     @classmethod
     def of(cls, text: str, units: Units, begin: int, end: int) -> "Lines":
@@ -56,9 +57,9 @@ class Lines(NamedTuple):
         return changes.cumsum(dtype=np.int8) > 0
 
     def coverage(self, is_covered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the covered fraction of each line, and its longest covered stretch."""
+        """Return the covered fraction of each line, and the length of its longest covered span."""
         edges = np.flatnonzero(np.diff(is_covered, prepend=False))
-        edges = distinct(edges, self.bounds)  # between two edges lies a stretch of one line, covered or not
+        edges = distinct(edges, self.bounds)  # each span between edges is in one line, and all covered or all not
         line, length = self.bounds.searchsorted(edges[:-1], "right") - 1, np.diff(edges) * is_covered[edges[:-1]]
         longest = np.zeros(len(self.sizes), int)
         np.maximum.at(longest, line, length)
@@ -66,8 +67,8 @@ class Lines(NamedTuple):
 
     def overlapping(self, matches: np.ndarray, templates: np.ndarray, is_row: np.ndarray) -> np.ndarray:
         fraction, longest = self.coverage(self.covered_by(matches) & ~self.covered_by(templates))
-        result = (fraction > 0.5) | (longest >= np.where(is_row, LONG_STRETCH_IN_A_ROW, LONG_STRETCH))
-        # A line is a copy if every window inside it matches or, for a short line, the window that begins with it.
+        result = (fraction > 0.5) | (longest >= np.where(is_row, LONG_SPAN_IN_EXAMPLE, LONG_SPAN))
+        # A line is a copy if every window inside it matches. For a short line, the window at its start must match.
         begins, lengths = self.bounds[:-1], np.diff(self.bounds)
         windows = (lengths - WINDOW + 1).clip(1)
         is_copy = (matches.searchsorted(begins + windows) - matches.searchsorted(begins) == windows) & (lengths > 0)
@@ -75,7 +76,7 @@ class Lines(NamedTuple):
 
 
 def _lines(documents: Documents, units: Units) -> Iterator[Lines]:
-    """The batches depend only on the text, and not on the blocks in which it is read."""
+    """Yield batches of lines. The batches depend only on the text, and not on the blocks in which it is read."""
     pieces, rest = (piece.text for document in documents() for piece in cut(document)), ""
     firsts = np.flatnonzero(np.diff(units.sizes.cumsum(dtype=int) // BLOCK, prepend=-1))
     for begin, end in pairwise([*firsts, len(units.sizes)]):
@@ -90,27 +91,30 @@ def _lines(documents: Documents, units: Units) -> Iterator[Lines]:
 
 
 class Overlap(NamedTuple):
-    """A source's units, cut into parts wherever overlap begins or ends."""
+    """A source's chunks, split into parts wherever an overlap begins or ends."""
 
     sizes: np.ndarray
-    unit: np.ndarray  # the index of each part's unit
+    unit: np.ndarray  # the index of each part's chunk
     is_shared: np.ndarray
 
 
 class HeldOutIndex:
-    """The hashes of held-out text. `whole_examples` compares no windows, since similar examples are normal."""
+    """An index of the hashes of held-out text.
+
+    With `whole_examples`, only whole examples are compared and windows are not, because similar examples are normal.
+    """
 
     def __init__(self, held_out: list[Corpus], whole_examples: bool):
         self.sources = [(x, Units.of(x), corpus) for corpus in held_out for x in corpus.sources.values()]
         digests = distinct(np.zeros(0, np.uint64), *(x for _, units, _ in self.sources for x in units.identities))
         self.digests = digests[digests != BLANK]
         texts = [(x, units) for x, units, corpus in self.sources if not (whole_examples or corpus.stats.has_loss_mask)]
-        # To bound the memory, a large text keeps only some of its windows. They still cover nearly all of it.
+        # To limit memory use, keep only some of the windows of a large text. They still cover nearly all of it.
         one_in = min(8, 1 + sum(int(units.sizes.sum()) for _, units in texts) // 2**22)
         hashes = [x.hashes[x.hashes % 997 % one_in == 0] for text in texts for x in _lines(*text)]
         self.windows, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]), return_counts=True)
         self.is_template = counts >= max(4, sum(len(units.sizes) for _, units in texts) / 100)
-        self.may_match = np.zeros(2**24, bool)  # a quick first test, by the top 24 bits of a hash
+        self.may_match = np.zeros(2**24, bool)  # a fast prefilter, indexed by the top 24 bits of a hash
         self.may_match[self.windows >> 40] = True
         self.is_found = np.zeros(len(self.windows), bool)
 
@@ -120,19 +124,22 @@ class HeldOutIndex:
             return Overlap(units.sizes, np.arange(len(is_copy)), is_copy)
         parts = []
         for lines in _lines(documents, units):
-            places = np.flatnonzero(self.may_match.take((lines.hashes >> 40).view(np.int64)))
-            index = self.windows.searchsorted(lines.hashes[places]).clip(0, len(self.windows) - 1)
-            matches = (self.windows[index] == lines.hashes[places]) & (self.is_found[index] | (not only_found))
+            positions = np.flatnonzero(self.may_match.take((lines.hashes >> 40).view(np.int64)))
+            index = self.windows.searchsorted(lines.hashes[positions]).clip(0, len(self.windows) - 1)
+            matches = (self.windows[index] == lines.hashes[positions]) & (self.is_found[index] | (not only_found))
             self.is_found[index[matches]] = True
-            templates = places[matches & self.is_template[index]]
-            is_shared = lines.overlapping(places[matches], templates, units.is_row[lines.unit]) | is_copy[lines.unit]
+            templates = positions[matches & self.is_template[index]]
+            is_shared = lines.overlapping(positions[matches], templates, units.is_row[lines.unit]) | is_copy[lines.unit]
             firsts = np.flatnonzero(np.diff(2 * lines.unit + is_shared, prepend=-1))
             sizes, unit = np.add.reduceat(lines.sizes, firsts), lines.unit[firsts]
             parts.append((sizes.astype(np.uint32), unit.astype(np.uint32), is_shared[firsts]))
         return Overlap(*map(np.concatenate, zip(*parts, strict=True)))
 
     def fraction_in(self, text: Corpus, units: dict[str, Units]) -> float:
-        """Return the fraction of the held-out characters that also occur in `text`. This uses up the index."""
+        """Return the fraction of the held-out characters that also occur in `text`.
+
+        This modifies the index, so the index cannot be used again.
+        """
         for name, documents in text.sources.items():
             self.find_in(documents, units[name])
         self.digests = self.digests[among(self.digests, distinct(*(x for y in units.values() for x in y.identities)))]

@@ -1,4 +1,4 @@
-"""Files of rows: JSON Lines, JSON arrays, CSV, Parquet and Arrow. Each gives the same numbered dictionaries."""
+"""Reading files of rows (JSON Lines, JSON arrays, CSV, FASTA, Parquet and Arrow) as numbered dictionaries."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from minillm.data.formulas import is_our_header, unescape
 from minillm.data.tables import data_rows, find_table, read_table
 from minillm.errors import UsageError, import_extra, refuse_a_table, require
 
-LONGEST_ARRAY = 2**28  # characters of JSON that must be parsed whole
+LONGEST_ARRAY = 2**28  # the maximum length, in characters, of JSON that must be parsed in one piece
 Names = tuple[str, ...]
 
 
@@ -24,9 +24,9 @@ class Record(NamedTuple):
     path: Path
     number: int
     unit: str  # "line" or "row"
-    fields: Any  # a dictionary, with the names that matter spelled as we spell them
-    given: Callable[[], Mapping[str, Any]] = dict  # every field as the user has it, to be handed back beside a score
-    is_of_cells: bool = False  # whether it comes from a CSV or TSV table
+    fields: Any  # a dictionary, in which the names of the wanted fields are normalized to our spelling
+    given: Callable[[], Mapping[str, Any]] = dict  # returns the original row, to be output next to its score
+    is_from_table: bool = False  # whether it comes from a CSV or TSV table
 
     @property
     def place(self) -> str:
@@ -34,7 +34,11 @@ class Record(NamedTuple):
 
 
 def read_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
-    """`wanted` names the fields that matter. They are found in any letter case, and come spelled as it spells them."""
+    """Return an iterator over the rows of a file.
+
+    `wanted` lists the fields that the caller needs. They are matched case-insensitively, and are renamed to their
+    spelling in `wanted`.
+    """
     kind = format_of(path)
     if kind in COLUMNAR:
         return _columnar_rows(path, wanted)
@@ -53,7 +57,7 @@ def python_rows(rows: Iterable[Any], path: Path, wanted: Names) -> list[Record]:
 
 
 def plain(value: Any) -> Any:
-    """pandas has NaN for an empty cell, and an array for a list, at any depth."""
+    """Recursively convert pandas values to Python values: NaN (an empty cell) to None, and arrays to lists."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -66,8 +70,8 @@ def _or_none(value: Any) -> Any:
 
 
 @functools.lru_cache(64)
-def _spelling(path: Path, names: Names, wanted: Names) -> list[str]:
-    """A name that is spelled exactly as wanted wins over one in another case."""
+def _normalize_names(path: Path, names: Names, wanted: Names) -> list[str]:
+    """Return the column names, respelled as in `wanted`. An exact match is preferred to a match in another case."""
     fields = {field.casefold(): field for field in reversed([*wanted, "id"])}
     alike = (fields.get(str(name).strip().casefold(), name) for name in names)
     spelled = [name if field in names else field for name, field in zip(names, alike, strict=True)]
@@ -82,12 +86,12 @@ def _record(path: Path, number: int, unit: str, fields: Any, wanted: Names) -> R
     if not isinstance(fields, Mapping):
         remedy = 'Write rows as {"text": "..."} or, for strings in Python, use Corpus.from_texts.'
         raise BadJSON(f"{path}, {unit} {number}: the row is not an object. {remedy}")
-    names = _spelling(path, tuple(fields), wanted)
+    names = _normalize_names(path, tuple(fields), wanted)
     return Record(path, number, unit, dict(zip(names, map(_or_none, fields.values()), strict=True)), lambda: fields)
 
 
 def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:
-    """A file's only object stands for the rows that it lists under one key, unless it is a row itself."""
+    """If a file holds a single object that only wraps a list of rows under one key, return the rows in that list."""
     top = list(islice(rows, 2))
     fields = top[0].fields if len(top) == 1 else {}
     keys = [key for key, value in fields.items() if isinstance(value, list) and set(map(type, value)) == {dict}]
@@ -100,7 +104,7 @@ def _unwrapped(rows: Iterator[Record], wanted: Names) -> Iterator[Record]:
 
 
 class BadJSON(UsageError):
-    """It is not valid, or holds no rows."""
+    """A file is not valid JSON, or its rows are not objects."""
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
@@ -109,27 +113,27 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         cause = re.sub(r"line \d+ | \(char.*", "", str(error))
-        raise BadJSON(f"{path}, line {line}: not valid JSON ({cause}). Mend it, or save it again.") from None
+        raise BadJSON(f"{path}, line {line}: not valid JSON ({cause}). Fix it, or export it again.") from None
 
 
 def _json_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
-    """One row a line, an array of rows, or a single row over several lines."""
+    """Read JSON that has one row per line, an array of rows, or a single object that spans several lines."""
     start = next(filter(str.strip, read_blocks(path, reading)), "")
-    # An array opens with a bracket, and an object over several lines leaves its first line open.
+    # An array begins with a bracket. An object that spans several lines is not closed on its first line.
     if not re.match(r"\s*(\[|\{(.*[^}\s])?[ \t]*\n)" if format_of(path) == ".json" else r"\s*\[\s*\{", start):
         lines = enumerate(map(str.rstrip, read_lines(path, reading)), 1)
         return (_record(path, number, "line", _parse(line, path, number), wanted) for number, line in lines if line)
     text = ""
     for block in read_blocks(path, reading):
         text += block
-        limit = f"{path}: an array is held whole, and may have {LONGEST_ARRAY:,} characters."
-        require(len(text) <= LONGEST_ARRAY, f"{limit} Save it with one row a line, which has no limit.")
+        limit = f"{path}: a JSON array is loaded into memory, so it is limited to {LONGEST_ARRAY:,} characters."
+        require(len(text) <= LONGEST_ARRAY, f"{limit} Save it as JSON Lines (one row per line), which has no limit.")
     whole = _parse(text, path, 1)
     return listed_rows(whole if isinstance(whole, list) else [whole], path, wanted)
 
 
 def _fasta_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    """A record is a header line that begins with ">", followed by a sequence on any number of lines."""
+    """Read FASTA records. Each is a header line that begins with ">", then a sequence on any number of lines."""
     header, parts = None, list[str]()
     for number, line in enumerate(chain(read_lines(path, reading), ">"), 1):
         if not line.startswith(">"):
@@ -143,14 +147,14 @@ def _fasta_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
 
 
 def _table_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Record]:
-    """An empty cell is None, and so is every cell of a total or of a repeated header."""
+    """Read a CSV or TSV table. Empty cells become None, as do all cells of a totals row or a repeated header."""
     delimiter, header_line, headings = table = find_table(path, reading, wanted)
     if reading.numbered:
         table, headings = table._replace(line=1), [str(number) for number in range(1, len(headings) + 1)]
     if is_ours := is_our_header(headings):
         headings = list(map(unescape, headings))
-    names = _spelling(path, tuple(map(str.strip, headings)), wanted)
-    if names and set(names).isdisjoint(wanted):  # the rest need not be a table at all
+    names = _normalize_names(path, tuple(map(str.strip, headings)), wanted)
+    if names and set(names).isdisjoint(wanted):  # no wanted column, so stop here: the file may not even be a table
         yield Record(path, header_line, "line", dict.fromkeys(names, ""))
         return
     own_names = _unique(headings)
@@ -159,7 +163,7 @@ def _table_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Rec
         if names[1:] and not cells:
             continue
         cause = f"{path}, line {line}: {len(cells)} cells in a table of {len(names)} columns."
-        require(not "".join(cells[len(names) :]).strip(), f"{cause} Put a cell that holds {delimiter!r} in quotes.")
+        require(not "".join(cells[len(names) :]).strip(), f"{cause} Quote any cell that contains {delimiter!r}.")
         cells = list(map(unescape, cells)) if is_ours else cells
         values = [cell if cell.strip() and is_data else None for cell in cells[: len(names)]]
         yield Record(
@@ -168,7 +172,7 @@ def _table_rows(path: Path, reading: ReadOptions, wanted: Names) -> Iterator[Rec
 
 
 def _unique(names: list[str]) -> list[str]:
-    """Append its column number to a repeated name, as often as it takes to make it unique."""
+    """Make column names unique by appending the column number to a repeated name, more than once if necessary."""
     result, taken = list[str](), set(names)
     for number, name in enumerate(names, 1):
         if name in result:
@@ -184,7 +188,10 @@ def _cells(names: list[str], cells: list[str]) -> dict[str, str | None]:
 
 
 def _wanted_cells(batch: Any, wanted: Names) -> Iterator[tuple[dict[str, Any], Callable]]:
-    """Another column may hold images, so it is named, but converted only on request."""
+    """Yield each row's wanted cells, and a function that returns the whole row.
+
+    Other columns may hold large values such as images, so their cells are None until that function is called.
+    """
     batch = batch.rename_columns(names := _unique(batch.schema.names))
     read = [name for name in names if name.strip().casefold() in map(str.casefold, [*wanted, "id"])]
     for index, row in enumerate(batch.select(read).to_pylist()):
@@ -207,18 +214,18 @@ def _columnar_rows(path: Path, wanted: Names) -> Iterator[Record]:
             for number, (fields, given) in enumerate((x for batch in batches for x in _wanted_cells(batch, wanted)), 1):
                 yield _record(path, number, "row", fields, wanted)._replace(given=given)
     except (arrow.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is not a whole {kind} file ({error}). Download or write it again.") from None
+        raise UsageError(f"{path} is not a valid {kind} file ({error}). Download or write it again.") from None
 
 
 def text_of(row: Record, field: str) -> str:
-    """A field that must hold text."""
+    """Return the text in a field of the row. Raise an error if it is missing or is not a valid string."""
     text = row.fields.get(field)
     if not isinstance(text, str):
         cause = f"field {field!r} is not a string" if field in row.fields else f"no field {field!r}"
-        raise UsageError(f"{row.place}: {cause}. Mend the row, which has {list(row.fields)}.")
+        raise UsageError(f"{row.place}: {cause}. Fix the row, whose fields are {list(row.fields)}.")
     check_length(len(text), row.place)
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise UsageError(f"{row.place}: a \\u escape holds half a character. Mend or remove the row.") from None
+        raise UsageError(f"{row.place}: a \\u escape is an unpaired surrogate. Fix or remove the row.") from None
     return text

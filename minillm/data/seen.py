@@ -15,11 +15,11 @@ from minillm.data.files import lines_of
 from minillm.system.progress import log
 
 NO_KEYS = np.zeros(0, np.uint32)
-BY_CHANCE = 0.03  # unrelated texts may share this fraction of their units
+BY_CHANCE = 0.03  # unrelated texts may share this fraction of their chunks by chance
 
 
 class Seen(NamedTuple):
-    """The sorted keys of the units and files that a model was trained on, and of the units that its runs held out."""
+    """The sorted keys of the chunks and files that a model was trained on, and of the chunks held out from it."""
 
     trained: np.ndarray = NO_KEYS
     held_out: np.ndarray = NO_KEYS
@@ -55,7 +55,7 @@ class Seen(NamedTuple):
         if len(self.trained):
             others = [self.fraction_in_another_form(text.documents)] if not text.stats.has_loss_mask else []
             if (fraction := max([self.fraction_trained(survey(text).values()), *others])) > BY_CHANCE:
-                log.warning(f"{model} was trained on about {fraction:.0%} of {text.name}, so its scores are too good.")
+                log.warning(f"{model} was trained on about {fraction:.0%} of {text.name}, so its scores are inflated.")
 
 
 def file_keys(files: Iterable[Path]) -> np.ndarray:

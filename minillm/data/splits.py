@@ -1,4 +1,4 @@
-"""Which of a data set's files are which split, and which only describe it. docs/data.md states the rule."""
+"""Assigning a dataset's files to splits by name, and skipping its metadata. See docs/data.md for the rule."""
 
 import re
 import shlex
@@ -13,28 +13,29 @@ from minillm.data.files import ReadOptions, find_files, holds_rows, is_code
 from minillm.errors import require
 from minillm.system.progress import log
 
-# The words of the `datasets` library, "holdout", and two common abbreviations.
+# The split names that the `datasets` library recognizes, plus "holdout" and two common abbreviations.
 SPLITS = {
     "train": "train|training|trn",
     "validation": "validation|valid|val|dev",
     "test": "test|testing|tst|eval|evaluation|h[oe]ld ?out",
 }
-# What parts the words of a name: formats, the hub's shard numbers and hashes, the end of "trainset", and non-letters.
-_NO_WORD = re.compile(
+# The separators between the words of a name: file extensions, the Hugging Face Hub's shard numbers and hashes, a
+# suffix such as "set" in "trainset", and anything that is not a letter.
+_SEPARATOR = re.compile(
     r"\.(?:txt|n?d?jsonl?|[ct]sv|parquet|arrow|gz|bz2|xz|zst)\b|-of-|[\da-f]{8,}|(?:data|set)(?:set)?(?![a-z])|[\W\d_]"
 )
-SCORED = "test", "validation"  # the first of these that there is
+SCORED = "test", "validation"  # evaluation uses the first of these splits that exists
 Found = dict[str, list[Path]]  # each source's files
 
 
 class Mark(NamedTuple):
-    """What the name of a file, or of a folder that it is in, says of its split."""
+    """The split that is indicated by the name of a file, or by the name of one of its parent folders."""
 
     file: Path
     split: str | None
-    before: str  # the name's letters before the split's word, or all of them
+    before: str  # the letters of the name before the split keyword, or all of them if there is no keyword
     after: str
-    data_set: Path  # the folder in which that name stands
+    data_set: Path  # the folder that contains the named file or folder
 
     @property
     def rest(self) -> str:
@@ -42,9 +43,9 @@ class Mark(NamedTuple):
 
 
 @lru_cache(1024)
-def read_name(name: str, as_in_format_5: bool = False) -> tuple[str | None, str, str]:
-    """The split that a name mentions, if any, and its letters before and after that word."""
-    words = _NO_WORD.sub(" ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+def parse_name(name: str, as_in_format_5: bool = False) -> tuple[str | None, str, str]:
+    """Return the split that a name mentions (or None), and the letters before and after the split keyword."""
+    words = _SEPARATOR.sub(" ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     for split in reversed(SPLITS):
         found = re.search(rf"\b({SPLITS[split]})\b", words)
         if found and not (as_in_format_5 and found[1] in ("trn", "tst")):
@@ -54,13 +55,13 @@ def read_name(name: str, as_in_format_5: bool = False) -> tuple[str | None, str,
 
 def label_of_row(fields: Mapping[str, Any]) -> str | None:
     """Return the value of a row's `split` field, if it names a split."""
-    return label if isinstance(label := fields.get("split"), str) and read_name(label)[0] else None
+    return label if isinstance(label := fields.get("split"), str) and parse_name(label)[0] else None
 
 
 def labels_of(split: str, labels: Collection[str | None], pooled: bool = False) -> set[str | None]:
     """Return the labels that belong to a split. Unless they are `pooled`, `test` is preferred to `test_scaffolds`."""
-    own = {label for label in labels if label and read_name(label)[0] == split}
-    return {*({label for label in own if pooled or not any(read_name(label)[1:])} or own)}
+    own = {label for label in labels if label and parse_name(label)[0] == split}
+    return {*({label for label in own if pooled or not any(parse_name(label)[1:])} or own)}
 
 
 def choose_labels(source: object, labels: Collection[str | None], order: Sequence[str]) -> set[str | None]:
@@ -74,46 +75,55 @@ def choose_labels(source: object, labels: Collection[str | None], order: Sequenc
 
 
 def _marks(files: Collection[Path], reading: ReadOptions) -> Iterator[Mark]:
-    """A file's outermost come first. A folder that holds all the files tells none from another."""
+    """Yield a `Mark` for each component of each file's path, starting from the outermost folder.
+
+    A folder that contains all of the files is skipped, because its name does not distinguish between them.
+    """
     holds = Counter(place for file in files for place in file.parents)
     for file in filterfalse(is_code, files):
         for place in *reversed(file.parents), file:
             if holds[place] < len(files):
-                yield Mark(file, *read_name(place.name, reading.as_in_format_5), place.parent)
+                yield Mark(file, *parse_name(place.name, reading.as_in_format_5), place.parent)
 
 
 def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]:
-    """A split's word counts where it is the whole name, names a file of rows, or is all that two names differ in.
+    """Return the split of each file that belongs to one.
 
-    Beside a training split it always counts, as in test_hard.txt.
+    A split keyword counts if it is the whole name, if it is in the path of a file of rows, or if it is the only
+    difference between two names. Next to a training split, a keyword always counts, as in test_hard.txt.
     """
     marks = list(_marks(files, reading))
     splits_named = Counter(rest for rest, _ in {(mark.rest, mark.split) for mark in marks})
     twins = [mark for mark in marks if splits_named[mark.rest] > 1]
-    worded = [mark for mark in marks if mark.split]
-    certain = [mark for mark in worded if not mark.rest or splits_named[mark.rest] > 1]
-    of_rows = [mark for mark in worded if holds_rows(mark.file, reading)]
+    with_keyword = [mark for mark in marks if mark.split]
+    certain = [mark for mark in with_keyword if not mark.rest or splits_named[mark.rest] > 1]
+    of_rows = [mark for mark in with_keyword if holds_rows(mark.file, reading)]
     trained = {mark.data_set for mark in certain + of_rows if mark.split == "train"}
-    beside_training = [mark for mark in worded if trained.intersection(mark.file.parents)]
-    unworded = [mark._replace(split="train") for mark in twins if mark.rest and not mark.split]  # wiki.txt
-    return {mark.file: mark for mark in unworded + of_rows + beside_training + certain}  # a file's last mark wins
+    beside_training = [mark for mark in with_keyword if trained.intersection(mark.file.parents)]
+    # A name without a keyword is the training split if its twin has one, like wiki.txt next to wiki-test.txt.
+    no_keyword = [mark._replace(split="train") for mark in twins if mark.rest and not mark.split]
+    return {mark.file: mark for mark in no_keyword + of_rows + beside_training + certain}  # later marks take precedence
 
 
-def _refuse_unclear_names(files: Collection[Path], splits: Collection[Path], reading: ReadOptions) -> None:
-    """driving-test.txt is an essay, but not beside driving-train.txt. Between those two cases, only its owner knows."""
+def _reject_ambiguous_names(files: Collection[Path], splits: Collection[Path], reading: ReadOptions) -> None:
+    """Raise an error if a file's name could mean either test data or ordinary text.
+
+    For example, driving-test.txt is an essay on its own, but is test data next to driving-train.txt. In cases between
+    these two, the user must decide.
+    """
     marks = list(_marks(files, reading))
     for mark in (mark for mark in marks if mark.split == "test" and mark.file not in splits):
         for other in (other for other in marks if other.data_set == mark.data_set and other.split != "test"):
             ends_alike = other.split == "train" and not (mark.after or other.after)
             require(
                 mark.before and not ends_alike and not other.rest.startswith(mark.rest),
-                f"{mark.file} may be test data, or a text to train on. To leave it out, move it to a folder named "
-                "test. To train on it, take that word out of its name.",
+                f"{mark.file} may be test data, judging by its name. To exclude it, move it to a folder named "
+                "test. To train on it, remove the word that suggests a test split from its name.",
             )
 
 
 def _reject_parallel_files(files: set[Path]) -> None:
-    """Line-aligned source and target files would otherwise be read as unrelated texts."""
+    """Raise an error for line-aligned source and target files, which would otherwise be read as unrelated texts."""
     commands = ["mkdir pasted"]
     for file in sorted(files):
         target = file.with_name(re.sub(r"^src(?=[-_.])|(?<=\.)src\b", "tgt", file.name))
@@ -128,28 +138,28 @@ def _reject_parallel_files(files: set[Path]) -> None:
 
 
 def _is_metadata(file: Path) -> bool:
-    """What `save_to_disk` writes beside the rows, and the copies of them that `map` leaves there."""
+    """Return whether a file is metadata from `save_to_disk`, or a cache from `map`, in the `datasets` library."""
     saved = re.fullmatch(r"state\.json|cache-.*\.arrow", file.name) and file.with_name("dataset_info.json").exists()
     return bool(saved or re.fullmatch(r"dataset_(dict|infos?)\.json", file.name))
 
 
 def _find(sources: Sequence[str], reading: ReadOptions) -> tuple[Found, dict[Path, Mark]]:
-    """Each source's files of data, and the splits among all of them. Files that are all of one split are just data."""
+    """Return each source's data files, and their splits. Files that are all in one split are treated as unsplit."""
     found = {source: find_files(source, reading) for source in sources}
     files = set().union(*found.values())
     _reject_parallel_files(files)
-    about = set(filter(_is_metadata, files))
+    metadata = set(filter(_is_metadata, files))
     readmes = {file for file in files if file.stem.upper() in ("README", "LICENSE")}
-    data = files - about - readmes
+    data = files - metadata - readmes
     splits = splits_of(data, reading)
     if splits or (data and all(holds_rows(file, reading) or file.stem == "train" for file in data)):
-        about |= readmes  # among other texts, a README is one more
-    _tell("Left out what only describes the data", about)
+        metadata |= readmes  # in a folder of ordinary texts, a README is kept as data
+    _log_files("Skipped metadata and documentation files", metadata)
     is_one_split = splits.keys() == data and len({mark.split for mark in splits.values()}) == 1
-    return _only(found, files - about), {} if is_one_split else splits
+    return _only(found, files - metadata), {} if is_one_split else splits
 
 
-def _tell(what: str, files: Collection[Path]) -> None:
+def _log_files(what: str, files: Collection[Path]) -> None:
     if files:
         log.info(f"{what}: {', '.join(map(str, sorted(files)[:5]))}{' and more' * (len(files) > 5)}.")
 
@@ -159,45 +169,48 @@ def _only(found: Found, kept: set[Path]) -> Found:
 
 
 def _choose(splits: dict[Path, Mark], *order: str) -> set[Path]:
-    """Of each data set, the first split in `order` that it has."""
+    """Return the files of the first split in `order` that exists, separately for each dataset."""
     chosen: list[Mark] = []
     for split in order:
         served = {mark.data_set for mark in chosen}
         marks = [mark for mark in splits.values() if mark.split == split and mark.data_set not in served]
-        _tell(f"Using the {split} split", [mark.file for mark in marks])
+        _log_files(f"Using the {split} split", [mark.file for mark in marks])
         chosen += marks
     return {mark.file for mark in chosen}
 
 
 def find_scored(sources: Sequence[str], reading: ReadOptions, order: Sequence[str] = SCORED) -> Found:
-    """The test split, or else the validation split. A source that has no held-out split is scored whole."""
+    """Return the files to evaluate: by default the test split, or else the validation split.
+
+    A source that has no held-out split is evaluated in full.
+    """
     found, splits = _find(sources, reading)
     if all(mark.split == "train" for mark in splits.values()):
         return found
     chosen = _choose(splits, *order)
-    require(chosen, f"{sources[0]} has no validation split. Give --val-data the files to use.")
+    require(chosen, f"{sources[0]} has no validation split. Pass the validation files with --val-data.")
     return _only(found, chosen.union(*filter(splits.keys().isdisjoint, found.values())))
 
 
 def find_few_shot_files(sources: Sequence[str], reading: ReadOptions) -> Found:
-    """The files that shots come from: those that `train` would train on, or else the validation split."""
+    """Return the files to draw few-shot examples from: the training files, or else the validation split."""
     found, splits = _find(sources, reading)
     held_out = {file for file, mark in splits.items() if mark.split != "train"}
-    _tell(
-        "The shots do not come from the held-out splits",
+    _log_files(
+        "Not drawing few-shot examples from the held-out splits",
         held_out if len(held_out) < sum(map(len, found.values())) else (),
     )
     return _only(found, set().union(*found.values()) - held_out) or _only(found, _choose(splits, "validation"))
 
 
 def find_splits(data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found, Found]:
-    """The files to train on, to validate on and to test on. A file of no split is trained on."""
+    """Return the training, validation and test files. A file that belongs to no split is used for training."""
     found, splits = _find(data, reading)
     files = set().union(*found.values())
-    _refuse_unclear_names(files, splits, reading)
+    _reject_ambiguous_names(files, splits, reading)
     held_out = {file for file, mark in splits.items() if mark.split != "train"}
-    _tell("Not training on the held-out splits", held_out)
+    _log_files("Not training on the held-out splits", held_out)
     training = _only(found, files - held_out)
-    require(training or not data, "--data holds only held-out splits. Give it the text to train on.")
+    require(training or not data, "--data contains only held-out splits. Add the training data to it.")
     validation = {file for file in held_out if splits[file].split == "validation"}
     return training, _only(found, validation), _only(found, held_out - validation)

@@ -1,4 +1,4 @@
-"""A corpus's tokens on disk."""
+"""The token store: a tokenized corpus on disk."""
 
 import contextlib
 import hashlib
@@ -20,21 +20,21 @@ from minillm.data.files import BLOCK
 from minillm.errors import UsageError
 from minillm.system import disk, hardware
 from minillm.system.progress import Progress, Reporter, log
-from minillm.tokenization.chat_template import TRAINING_DAY, Template, is_learned, with_template
+from minillm.tokenization.chat_template import TRAINING_DATE, Template, is_learned, with_template
 from minillm.tokenization.tokenizer import Tokenizer
 
 FILES = "tokens", "extents", "mask"
 EXTENT = struct.Struct("<6q")  # a DocumentIndex on disk
-VERSION = 6  # raise it when the same text and tokenizer would give other files
+VERSION = 6  # increment this whenever the same text and tokenizer would produce different files
 
 
 class DocumentIndex(NamedTuple):
-    """Where a document lies in the store. A text follows a start token, and a completion its prompt."""
+    """A document's position in the store. A text is preceded by a start token, and a completion by its prompt."""
 
     begin: int
-    body: int  # its first token that counts
+    body: int  # the index of the first token that counts toward the loss
     end: int
-    bytes: int  # of the text that counts
+    bytes: int  # the size of the text that counts toward the loss
     words: int
     prompt_hash: int  # equal for examples that have the same prompt
 
@@ -45,26 +45,34 @@ class Encoded(NamedTuple):
     body: np.ndarray
     bytes: int
     words: int
-    mask: Sequence[bool] = ()  # which tokens of a pair or a chat count
+    mask: Sequence[bool] = ()  # the loss mask of a prompt-completion example or a chat
 
 
 class TokenStore:
-    """Flat files: `tokens`, `extents` with a row for each document, and for pairs and chats a loss `mask`."""
+    """A tokenized corpus, stored as flat files.
+
+    `tokens` holds the token ids, and `extents` holds a `DocumentIndex` for each document. `mask` holds the loss mask of
+    prompt-completion examples and chats.
+    """
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, stats: CorpusStats, ends: bool, doubles_start: bool):
-        """With `ends`, each text's end is one of its targets. With `doubles_start`, so is a start token typed first."""
+        """Set up a store in `folder`, without reading or writing any files.
+
+        With `ends`, each document gets an end token as its last target. With `doubles_start`, a start token that is
+        already at the beginning of a text is kept as a target, after the start token that is added.
+        """
         self.ends, self.doubles_start = ends or stats.has_loss_mask, doubles_start
         self.folder, self.tokenizer, self.has_loss_mask = folder, tokenizer, stats.has_loss_mask
         self.has_pairs = stats.are_pairs
-        self.sources = stats.documents  # how many documents each has
-        self.template = Template(with_template(tokenizer), TRAINING_DAY) if stats.chats else None
+        self.sources = stats.documents  # the number of documents in each source
+        self.template = Template(with_template(tokenizer), TRAINING_DATE) if stats.chats else None
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     @classmethod
     def cached(
         cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, ends: bool = False, doubles_start: bool = False
     ) -> "TokenStore":
-        """The store for this text and this tokenizer, built unless an earlier run left it whole."""
+        """Return the cached store for this corpus and tokenizer. Build it if it is missing or incomplete."""
         chatting = (tokenizer.chat_template, tokenizer.roles) if corpus.stats.chats else None
         options = ends or tokenizer.samples, doubles_start
         key = repr((corpus.stats.digest, tokenizer.identity, tokenizer.separator, chatting, options, VERSION))
@@ -74,7 +82,7 @@ class TokenStore:
             store.folder.mkdir(parents=True, exist_ok=True)
             stores.chmod(0o700)  # anyone who can read tokens can decode them
             with FileLock(store.folder / "lock"):
-                if store._whole():
+                if store._is_complete():
                     log.info(f"Reusing the tokens of {corpus.name}.")
                 else:
                     store._build(corpus, progress)
@@ -88,7 +96,7 @@ class TokenStore:
     def temporary(
         cls, corpus: Corpus, tokenizer: Tokenizer, progress: Reporter, ends: bool = False, doubles_start: bool = False
     ) -> Iterator["TokenStore"]:
-        # After an error the files may still be mapped, and Windows then refuses to remove them.
+        # After an error the files may still be memory-mapped, and Windows cannot delete mapped files.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             store = cls(Path(folder), tokenizer, corpus.stats, ends, doubles_start)
             store._build(corpus, progress)
@@ -97,27 +105,28 @@ class TokenStore:
     def _checksums(self) -> bytes:
         return " ".join(disk.sha256(self.folder / name) for name in FILES).encode()
 
-    def _whole(self) -> bool:
+    def _is_complete(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
             return (self.folder / "finished").read_bytes() == self._checksums()
         return False
 
     def _build(self, corpus: Corpus, progress: Reporter) -> None:
         tokenizer, end, characters, latest = self.tokenizer, 0, 0, None
-        # Unless the next document's start token is also an end, a model must be shown one.
+        # The model must see an end token between documents. Add one, unless `ends` or the next start token provides it.
         closing = [] if self.ends or tokenizer.start in tokenizer.ends else [tokenizer.end_of_text]
         with contextlib.ExitStack() as stack:
             tokens_file, extents_file, mask_file = (stack.enter_context(open(self.folder / x, "wb")) for x in FILES)
             for group in self._encode(corpus):
                 for piece, lead, body, size, words, mask in group:
                     before = closing * bool(end and piece.first) + lead
-                    if self.ends and not self.has_loss_mask and lead == [latest]:  # one end is the next start
+                    # The previous document's end token also serves as this document's start token.
+                    if self.ends and not self.has_loss_mask and lead == [latest]:
                         before = []
                     latest = body[-1] if len(body) else [latest, *before][-1]
                     end += len(before)
                     if piece.first:
                         begin, counted, all_bytes, all_words = end - len(lead), end, 0, 0
-                    else:  # the document's row is written again
+                    else:  # the document continues, so overwrite its entry
                         extents_file.seek(-EXTENT.size, os.SEEK_CUR)
                     end += len(body)
                     all_bytes += size
@@ -144,16 +153,16 @@ class TokenStore:
         body = tokenizer.encode_array(text, before)
         if piece.first and self.drops_first(body):
             body = body[1:]
-        if self.ends and piece.last and (len(body) or not piece.first):  # an empty document has no end either
+        if self.ends and piece.last and (len(body) or not piece.first):  # an empty document gets no end token
             body = tokenizer.ended(body)
         return Encoded(piece, [tokenizer.start] * piece.first, body, *tokenizer.measure(text))
 
     def drops_first(self, tokens: np.ndarray) -> bool:
-        """A start token that a text begins with stands for the one that every text gets."""
+        """Return whether to drop a start token at the beginning of a text, because the store adds its own."""
         return not self.doubles_start and self.tokenizer.has_start(tokens)
 
     def _encode(self, corpus: Corpus) -> Iterator[list[Encoded]]:
-        """Groups of pieces, in order. The tokenizers release the GIL, so threads use every core."""
+        """Yield groups of encoded pieces, in order. The tokenizers release the GIL, so threads can use every core."""
 
         def encode(group: list[tuple[Piece, str]]) -> list[Encoded]:
             encoded = []
@@ -175,7 +184,7 @@ class TokenStore:
                 if size >= BLOCK:
                     pending.append(pool.submit(encode, group))
                     group, size = [], 0
-                if len(pending) > workers:  # reading must not run ahead of encoding
+                if len(pending) > workers:  # limit how far reading runs ahead of encoding
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
         yield encode(group)
@@ -185,19 +194,19 @@ class TokenStore:
 
     @property
     def extents(self) -> np.ndarray:
-        """[documents, the fields of a DocumentIndex]"""
+        """An array with one row for each document, whose columns are the fields of `DocumentIndex`."""
         return np.asarray(np.memmap(self.folder / "extents", "(6,)<i8", mode="r"))
 
     @property
     def lengths(self) -> np.ndarray:
-        """The context that each document needs. Its last token is only a target."""
+        """The context length that each document needs. The last token is only a target, so it is not counted."""
         return self.extents[:, 2] - self.extents[:, 0] - 1
 
     def documents(self) -> Iterator[DocumentIndex]:
         return (DocumentIndex(*row.tolist()) for row in self.extents)
 
     def at(self, places: np.ndarray) -> np.ndarray:
-        """Past the end, the last token repeats."""
+        """Return the tokens at the given indices. An index past the end gives the last token."""
         return self._read("tokens", self.dtype, places, 1)[..., 0].astype(np.int32)
 
     def tokens(self, begins: np.ndarray | int, length: int) -> np.ndarray:
@@ -207,7 +216,7 @@ class TokenStore:
         return np.fromfile(self.folder / "tokens", self.dtype, end - begin, offset=begin * self.dtype.itemsize)
 
     def mask(self, begins: np.ndarray | int, length: int) -> np.ndarray:
-        """Which of those tokens count as targets. In plain text all do."""
+        """Return the loss mask for `length` tokens from each index in `begins`. In plain text, it is all true."""
         return (
             self._read("mask", bool, begins, length)
             if self.has_loss_mask
@@ -215,5 +224,6 @@ class TokenStore:
         )
 
     def _read(self, name: str, dtype: np.dtype | type, begins: np.ndarray | int, length: int) -> np.ndarray:
-        values = np.memmap(self.folder / name, dtype, mode="r")  # mapped anew, so read pages do not pile up
+        # Map the file on every call, so that pages that have been read do not accumulate in memory.
+        values = np.memmap(self.folder / name, dtype, mode="r")
         return np.asarray(values).take(np.asarray(begins)[..., None] + np.arange(length), mode="clip")

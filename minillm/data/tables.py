@@ -1,4 +1,4 @@
-"""CSV and TSV: where a file's table begins, and what parts its cells. docs/data.md states the rule."""
+"""Reading CSV and TSV files: detecting the delimiter and the table's first row. See docs/data.md for the rule."""
 
 import csv
 import io
@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 from minillm.data.files import LONGEST_RUN, ReadOptions, format_of, read_blocks, read_lines
 from minillm.errors import UsageError
 
-Cells = tuple[int, list[str]]  # a row's first line, and its cells
+Cells = tuple[int, list[str]]  # the line number at which a row begins, and its cells
 QUOTED, BARE = csv.QUOTE_MINIMAL, csv.QUOTE_NONE
-ONE_COLUMN = "\x1f"  # as the delimiter: a sheet of one column does not show which one its program would have quoted
-_TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum):?\t[\W\d]*", re.IGNORECASE)  # the word, then only figures
+# A placeholder delimiter for a single-column file, in which the real delimiter may appear in cells without quotes.
+ONE_COLUMN = "\x1f"
+_TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum):?\t[\W\d]*", re.IGNORECASE)  # a label, then only numbers
 
 
 class Table(NamedTuple):
     delimiter: str
-    line: int  # of its first row
+    line: int  # the line number of the first row
     first_row: list[str]
 
 
@@ -36,12 +37,15 @@ def _records(
                 yield line, [] if len(cells) == 1 and cells[0].isspace() else cells
             line = first + reader.line_num
     except csv.Error as error:
-        remedy = "Put a cell that holds a quote in quotes, and double those inside it."
-        raise UsageError(f"{path}, line {line}: a quote is not closed, or too late ({error}). {remedy}") from None
+        remedy = "If a cell contains quotes, double them and enclose the whole cell in quotes."
+        raise UsageError(f"{path}, line {line}: a quote is not closed properly ({error}). {remedy}") from None
 
 
 def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> Table:
-    """The delimiter is the one that leaves the fewest of the top rows with an odd number of cells."""
+    """Detect a table's delimiter and first row.
+
+    The best delimiter is the one for which the fewest of the first 100 rows have an unusual number of cells.
+    """
     lines = list(io.StringIO("".join(islice(read_blocks(path, reading), 4))))
 
     def top(delimiter: str, quoting: int = QUOTED) -> list[Cells]:
@@ -67,7 +71,7 @@ def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> 
             first = full if full and below_gap(full[0]) else past_title
             tables.append((len(records) - widths[usual], Table(delimiter, *first)))
     table = min(tables, key=lambda scored: scored[0])[1] if tables else None
-    # One column has no shape, so only its heading can tell it from a title.
+    # In a single-column table, the header can be distinguished from a title only by its name.
     for heading in column:
         named = heading.first_row[0].strip().casefold() in map(str.casefold, wanted)
         if named and below_gap(heading.line) and (not table or heading.line < table.line):
@@ -76,7 +80,7 @@ def find_table(path: Path, reading: ReadOptions, wanted: Sequence[str] = ()) -> 
 
 
 def _has_bare_quotes(path: Path, reading: ReadOptions, table: Table) -> bool:
-    """Whether each line is a whole row, which reading its quotes as a spreadsheet's would break."""
+    """Return whether quotes are literal text: each line is a complete row, and CSV quoting would break the rows."""
 
     def widths(**dialect: Any) -> Counter[int]:
         records = _records(path, read_lines(path, reading), "\t", table.line, **dialect)
@@ -100,20 +104,22 @@ def read_table(path: Path, reading: ReadOptions, table: Table, empty_too: bool =
 
 
 def data_rows(rows: Iterable[Cells], header: list[str] | None) -> Iterator[tuple[int, list[str], bool]]:
-    """Yield each row, and whether it holds data. A table with a header of several columns may repeat that header, and
-    may end in a total. Blank lines count as rows only in a table of one column, and never at the end of the file.
+    """Yield each row, and whether it holds data.
+
+    In a table with a header of several columns, a repeated header and a final totals row are not data. Blank lines
+    count as rows only in a single-column table, and never at the end of the file.
     """
-    names, held = [name.strip() for name in header or ()], list[Cells]()
+    names, pending = [name.strip() for name in header or ()], list[Cells]()
 
     def is_data(cells: list[str], is_last: bool) -> bool:
         is_total = is_last and _TOTAL.fullmatch("\t".join(cells))
         return not (names[1:] and (is_total or [cell.strip() for cell in cells] == names))
 
     for line, cells in rows:
-        if "".join(cells).strip():  # so none of the rows held so far is the last
-            yield from ((*row, is_data(row[1], False)) for row in held)
-            held = []
-        held.append((line, cells))
-    while held and not held[-1][1]:
-        held.pop()
-    yield from ((*row, is_data(row[1], True)) for row in held)
+        if "".join(cells).strip():  # this row is not blank, so no pending row is the last row
+            yield from ((*row, is_data(row[1], False)) for row in pending)
+            pending = []
+        pending.append((line, cells))
+    while pending and not pending[-1][1]:
+        pending.pop()
+    yield from ((*row, is_data(row[1], True)) for row in pending)

@@ -1,10 +1,10 @@
-"""Upgrading the header of an older checkpoint. Each step fills in literal values, and never today's defaults."""
+"""Upgrading the header of an older checkpoint. Each step fills in fixed values, never the current defaults."""
 
 import math
 import re
 from typing import Any
 
-Header = dict[str, Any]  # of checkpoint.json
+Header = dict[str, Any]  # the contents of checkpoint.json
 
 
 def upgrade(header: Header, marker: dict[str, Any], result: dict[str, Any]) -> Header:
@@ -42,19 +42,21 @@ def _to_format_3(header: Header) -> None:
 def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> None:
     model, training = header["model"], header["training"]
     model["attention_dropout"] = model["dropout"] > 0
-    figures = training["behaviour"] if training else {}
-    predictions = {name.removeprefix("predictions:"): x for name, x in figures.items() if "predictions:" in name}
+    measured = training["behaviour"] if training else {}
+    predictions = {name.removeprefix("predictions:"): x for name, x in measured.items() if "predictions:" in name}
     header["predictions"] = predictions if predictions or header["class"] else None
     if not training:
         return
 
     settings = training["settings"]
     chosen = {"dtype": settings["dtype"]}
-    if not settings["context"]:  # it followed from --init's model, and in format 3 from the longest pair too
+    # The context was derived from the --init model, and in format 3 also from the longest example.
+    if not settings["context"]:
         short = settings.get("drafts_only") or (model["block"] == "llama" and model["context"] > 1024)
         usual = min(128, model["context"]) if short else model["context"]
         chosen["context"] = settings["context"] = max(map(int, predictions), default=usual - 1) + 1
-    elif not settings["init"] and settings["context"] in (64, 256, 1024):  # a preset's, even if it cut pairs
+    # This is a preset's context, which was used even if it truncated examples.
+    elif not settings["init"] and settings["context"] in (64, 256, 1024):
         chosen["context"] = settings["context"]
     if settings["dropout"]:
         chosen["attention_dropout"] = True
@@ -63,7 +65,7 @@ def _to_format_4(header: Header, budget: dict[str, Any], flags: list[str]) -> No
     if budget:
         chosen |= dict(warm_up=0.05, decay=0.6, weight_decay=0.1, clip=1.0, minutes=budget["minutes"])
         chosen |= budget["chosen"]
-    # The model's own settings now stand in `model` alone.
+    # From format 4 on, the model's settings are stored only in `model`.
     for name in {*model, "future_layers", "future_input", "lookahead", "drafts_only"} - {"context"}:
         settings.pop(name, None)
 
@@ -79,7 +81,7 @@ def _to_format_5(header: Header) -> None:
     header["model"]["embedding_std"] = 0.02
     if training := header["training"]:
         training["settings"] |= {"weights": None, "embedding_rate": 1.0}
-        if training["settings"]["tokenizer"] == "bpe:1024":  # the presets', on short documents too
+        if training["settings"]["tokenizer"] == "bpe:1024":  # the presets' default, even for short documents
             training["chosen"].setdefault("tokenizer", "bpe:1024")
         training["tail"] = training.pop("hold_out") or 10**6
         training |= {"older_batches": True, "program": None, "probe": training.pop("behaviour")}
@@ -95,14 +97,17 @@ def _to_format_6(header: Header, result: dict[str, Any]) -> None:
         return
     training |= {"first_format": 4 if training.pop("older_batches") else 5, "best_exact": None}
     program = training["program"] or {"versions": {"minillm": "0.2.0 or earlier"}}
-    # Format 5 recorded its library versions only for unedited code. Its traced step is the same as format 6's.
+    # Format 5 recorded library versions only for unmodified code. Its traced training step is the same as in format 6.
     versions = dict(re.findall(r"(jax|flax|optax|Python) (3\.\d+|[^,]+)", program.pop("release", None) or ""))
     outputs: dict | None = None if header["predictions"] is None else {}
     training["program"] = {"versions": versions, "outputs": outputs, "earlier": []} | program | {"loop": None}
 
 
 def same_old_code(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    """Compare two runs' `training`. Format 3 identified its code by a hash, and format 4 by measurements of a step."""
+    """Return whether two runs used the same code, given the `training` entries of their headers.
+
+    Format 3 identified the code by a hash, and format 4 by measurements of a training step.
+    """
     tolerances = {"batches": 0, "schedule": 1e-6, "initial weights": 1e-5, "gradient": 1e-3, "optimizer": 1e-3}
     first, second = a.get("probe", {}), b.get("probe", {})
     for name in first | second:

@@ -12,14 +12,17 @@ from minillm.legacy.migrate import Header
 class DataChangedError(UsageError):
     def __init__(self, run: Path):
         super().__init__(
-            f"{run} holds a run of an earlier release, and its files now give different text. They have changed, "
-            f"or that release read them differently (see CHANGELOG.md). To build on the run, use --init {run} with a "
-            "new --out. Or finish it with that release."
+            f"{run} was started by an earlier release, and its data files now give different text. Either the files "
+            f"changed, or that release read them differently (see CHANGELOG.md). Use --init {run} with a new --out "
+            "to fine-tune its model, or finish the run with that release."
         )
 
 
 def require_same_targets(run: Path, header: Header, batches: Batches) -> None:
-    """Formats 1 to 4 store no hash of their batches, and may have masked other tokens of the same examples."""
+    """Raise an error if the batches so far have a different number of target tokens than the run recorded.
+
+    Formats 1 to 4 store no hash of their batches, and may have used a different loss mask for the same examples.
+    """
     if header["format"] < 5 and batches.store.has_loss_mask:
         targets = sum(int(batches.at(step)[1].sum()) for step in range(header["step"]))
         if targets != header["tokens_trained"]:

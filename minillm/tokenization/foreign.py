@@ -1,4 +1,4 @@
-"""Another model's tokenizer.json, run by the `tokenizers` library."""
+"""A tokenizer that is defined by a Hugging Face tokenizer.json, and run by the `tokenizers` library."""
 
 import json
 import re
@@ -17,13 +17,13 @@ _NO_PREFIX = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": "
 
 
 def splitters(definition: Definition) -> list[dict[str, Any]]:
-    """The steps that cut text into words."""
+    """Return the pre-tokenizer steps, which split text into words."""
     splitter = definition.get("pre_tokenizer") or {}
     return splitter.get("pretokenizers", [splitter])
 
 
 def _without_prefix(step: Any) -> Any:
-    """A normalizer or pre-tokenizer that puts no space before a text."""
+    """Return a copy of a normalizer or pre-tokenizer definition that adds no prefix space."""
     if isinstance(step, dict):
         return {name: _NO_PREFIX.get(name, _without_prefix(value)) for name, value in step.items()}
     return list(map(_without_prefix, step)) if isinstance(step, list) else step
@@ -31,7 +31,9 @@ def _without_prefix(step: Any) -> Any:
 
 def _library(definition: Definition) -> tokenizers.Tokenizer:
     model = definition["model"]
-    if "merges" in model:  # BPE drops what it cannot spell, but fails if it is told of an unknown token that it lacks
+    # BPE silently drops characters that it cannot encode. Naming an unknown token that is not in the vocabulary makes
+    # it raise an error instead.
+    if "merges" in model:
         model = model | {"dropout": None, "unk_token": model.get("unk_token") or "no such token"}
     return tokenizers.Tokenizer.from_str(json.dumps(definition | {"model": model}))
 
@@ -59,12 +61,15 @@ class ForeignTokenizer(Tokenizer):
             for token in range(len(spellings))
         )
         self.markers = {END_OF_TEXT: self.end_of_text} | {t.content: i for i, t in self.added.items() if t.special}
-        self._cutters = [token.content for token in self.added.values()]
-        self._cuts = re.compile("|".join([*map(re.escape, self._cutters), r"\Z"]))
-        self._marker = END_OF_TEXT if END_OF_TEXT in self._cutters else self.piece(self.end_of_text)
+        self._added_texts = [token.content for token in self.added.values()]
+        self._added_pattern = re.compile("|".join([*map(re.escape, self._added_texts), r"\Z"]))
+        self._marker = END_OF_TEXT if END_OF_TEXT in self._added_texts else self.piece(self.end_of_text)
 
     def _bytes_of(self, spelling: str) -> bytes:
-        """What a token adds in the middle of a text. Streaming, stop texts and bits per byte all work on bytes."""
+        """Return the bytes that a token decodes to in the middle of a text.
+
+        Streaming, stop strings and bits per byte all work on these bytes.
+        """
         if self._byte_level:
             return unspell(spelling)
         if self._byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
@@ -85,41 +90,46 @@ class ForeignTokenizer(Tokenizer):
         return self._library.get_vocab()
 
     def _parts(self, text: str, before: str) -> list[tuple[tokenizers.Tokenizer, str, int]]:
-        """What to encode, by which library, and where in the text it begins. Before 0, its first token is left out.
+        """Split a text into parts to encode. Each part is (library tokenizer, text, offset of the part in `text`).
 
-        A prefix space belongs at the beginning, perhaps after an added token, and not where a text carries on.
+        A negative offset means that the part begins with an added token from `before`, which the caller must drop. A
+        prefix space belongs at the start of a text, and possibly after an added token, but not where a text continues.
         """
         text, before = (part.replace(END_OF_TEXT, self._marker) for part in (text, before))
-        if added := next(filter(before.endswith, self._cutters), ""):
+        if added := next(filter(before.endswith, self._added_texts), ""):
             return [(self._library, added + text, -len(added))]
         if before and self._unprefixed:
-            cut = next(self._cuts.finditer(text)).start()
+            cut = next(self._added_pattern.finditer(text)).start()
             return [(self._unprefixed, text[:cut], 0), (self._library, text[cut:], cut)]
         return [(self._library, text, 0)]
 
     def encode_array(self, text: str, before: str = "") -> np.ndarray:
         ids = []
-        for library, part, place in self._parts(text, before):
-            ids += _encode(library, part)[1 if place < 0 else 0 :]
+        for library, part, offset in self._parts(text, before):
+            ids += _encode(library, part)[1 if offset < 0 else 0 :]
         return np.array(ids, np.uint32)
 
     def word_numbers(self, text: str, before: str = "") -> np.ndarray:
-        """The pieces need not spell the text, which may have been put in lower case, so the library is asked."""
+        """Return the index of the word that each token begins in.
+
+        This uses the library's offsets, because normalization (such as lowercasing) can make tokens differ from the
+        text.
+        """
         begins = []
-        for library, part, place in self._parts(text, before):
+        for library, part, offset in self._parts(text, before):
             offsets = library.encode(part, add_special_tokens=False).offsets
-            begins += [place + begin for begin, _ in offsets[1 if place < 0 else 0 :]]
+            begins += [offset + begin for begin, _ in offsets[1 if offset < 0 else 0 :]]
         return np.searchsorted(word_ends(text.replace(END_OF_TEXT, self._marker)), begins, "right")
 
 
 def _encode(library: tokenizers.Tokenizer, text: str) -> list[int]:
     try:
         return library.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
-    except Exception:  # the library raises nothing narrower
+    except Exception:  # the library raises only the base Exception class
         for character in sorted(set(text) - {text}):
             _encode(library, character)
         lacking = f"U+{ord(text[0]):04X}"
-        raise UsageError(f"This model's tokenizer cannot spell {lacking}. Remove it from the text.") from None
+        raise UsageError(f"This model's tokenizer cannot encode {lacking}. Remove it from the text.") from None
 
 
 def byte_level_bpe(vocabulary: dict[str, int], merges: list[str]) -> Definition:
@@ -139,7 +149,7 @@ def definition_of(tokenizer: Tokenizer) -> Definition:
 
 
 def with_words(tokenizer: Tokenizer, pattern: str) -> Tokenizer:
-    """Return a tokenizer with the same merges, which splits text into words by another pattern than GPT-2's."""
+    """Return a tokenizer with the same merges, which splits text into words with `pattern` instead of GPT-2's."""
     return ForeignTokenizer(with_pattern(definition_of(tokenizer), pattern), tokenizer.start, tokenizer.ends, False)
 
 

@@ -36,7 +36,7 @@ def find_symbols(examples: Iterable[Example]) -> set[str]:
         is_small_set = len(words) <= MAX_SYMBOLS and words.total() >= max(5 * len(words), 3 * len(values[column]))
         is_prose = 2 * sum(count for word, count in words.items() if _PROSE.fullmatch(word)) >= len(values[column])
         if is_small_set and not is_prose:
-            symbols |= {word for word in words if not re.fullmatch(r"\d{2,}", word)}  # numbers stay in digits
+            symbols |= {word for word in words if not re.fullmatch(r"\d{2,}", word)}  # numbers are split into digits
     return symbols
 
 

@@ -1,4 +1,4 @@
-"""How a text is cut into tokens, for people to look at."""
+"""Showing how a text is split into tokens."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Tokenization:
 
 
 def tokenize(text: str, tokenizer: Tokenizer) -> Tokenization:
-    require(isinstance(tokenizer, Tokenizer), "Give a tokenizer: checkpoint.tokenizer, or load_tokenizer(name).")
+    require(isinstance(tokenizer, Tokenizer), "Pass a Tokenizer: checkpoint.tokenizer or load_tokenizer(name).")
     tokens = tokenizer.encode(*as_strings([text]))
     characters, words = (size / len(tokens) if tokens else None for size in (len(text), len(text.split())))
     return Tokenization(tokens, list(map(tokenizer.piece, tokens)), characters, words)

@@ -1,7 +1,7 @@
-"""Find a model's induction heads, then silence them: python examples/induction_heads.py [MODEL]
+"""Find a model's induction heads, then ablate them: python examples/induction_heads.py [MODEL]
 
-In random tokens followed by the same again, the only way to predict the repeat is to find the last occurrence of the
-current token, and copy what came after it. An induction head attends to just that place.
+The input is a random sequence of tokens, repeated twice. The only way to predict the second half is to find the
+previous occurrence of the current token, and copy the token after it. An induction head attends to exactly that token.
 """
 
 import sys
@@ -18,10 +18,10 @@ once = random.integers(tokenizer.vocab_size, size=(rows, length))
 tokens = np.concatenate([np.full((rows, 1), tokenizer.start), once, once], axis=1)
 repeat = np.arange(length + 1, 2 * length)  # the positions from which the next token can be copied
 
-# The last occurrence is `length` places back, and the token after it one fewer.
+# The previous occurrence is `length` positions back, so the token after it is `length - 1` positions back.
 weights = np.array(checkpoint.model.inspect(tokens).attention)  # [layers, rows, heads, queries, keys]
 scores = weights[..., repeat, repeat - length + 1].mean(axis=(1, 3))
-ranked = np.argsort(-scores, axis=None)  # a head's number is layer × heads + head
+ranked = np.argsort(-scores, axis=None)  # a head's flat index is layer × heads + head
 print("Weight on the token after the last occurrence:")
 for number in ranked[: 2 * count]:
     print(f"  head {number // config.heads}.{number % config.heads:<3} {scores.flat[number]:.2f}")
@@ -30,7 +30,7 @@ for number in ranked[: 2 * count]:
 def loss_on_the_repeat(silenced: np.ndarray) -> float:
     kept = np.ones(scores.shape)
     kept.flat[silenced] = 0
-    # The heads are [rows, time, heads, size].
+    # The activations at "h.N.heads" have the shape [batch, time, heads, head_dim].
     changes = {f"h.{layer}.heads": lambda x, keep=keep: x * keep[:, None] for layer, keep in enumerate(kept)}
     logits = minillm.intervene(checkpoint, changes).model(tokens)[:, repeat]
     return -float(jax.numpy.take_along_axis(jax.nn.log_softmax(logits), tokens[:, repeat + 1, None], axis=-1).mean())

@@ -1,4 +1,7 @@
-"""Experts, with and without a balancing loss: python examples/mixture_of_experts.py TEXT_FILE OUT_FOLDER"""
+"""Train a mixture of experts, with and without a load-balancing loss.
+
+Usage: python examples/mixture_of_experts.py TEXT_FILE OUT_FOLDER
+"""
 
 import json
 import sys
@@ -15,9 +18,9 @@ EXPERTS = 4
 
 
 class Experts(nnx.Module):
-    """Each token goes to one of several MLPs, as in the Switch Transformer (Fedus et al., 2021).
+    """A router sends each token to one of several MLPs, as in the Switch Transformer (Fedus et al., 2021).
 
-    For clarity every expert computes every token here, so this saves no FLOPs.
+    For clarity, every expert runs on every token here, so this saves no FLOPs.
     """
 
     def __init__(self, config: minillm.ModelConfig, rngs: nnx.Rngs, balance: float):
@@ -28,7 +31,8 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         probs = jax.nn.softmax(self.router(x))
         chosen = jax.nn.one_hot(probs.argmax(-1), EXPERTS)
-        # This is 1 when all experts are equally busy. Taken row by row, it is the same however a batch is split.
+        # The imbalance is 1 when all experts get the same number of tokens. It is computed for each sequence, so it
+        # does not depend on how the batch is split.
         imbalance = EXPERTS * (chosen.mean(1) * probs.mean(1)).sum(-1).mean()
         self.sow(minillm.AuxLoss, "balance", self.balance * imbalance)
         outputs = jnp.stack([expert(x) for expert in self.experts], axis=-1)
@@ -46,7 +50,7 @@ class Balanced(minillm.GPT):
 
 
 class Unbalanced(Balanced):
-    balance = 1e-9  # too little to act, but the metric still shows the imbalance
+    balance = 1e-9  # too small to affect training, but the logged metric still shows the imbalance
 
 
 config = minillm.TrainConfig(data=sys.argv[1], preset="micro")

@@ -1,7 +1,7 @@
-"""A scaling law on a laptop, after Hoffmann et al. (2022).
+"""Fit a scaling law on a laptop, following Hoffmann et al. (2022).
 
-For each budget of compute, it trains models of several sizes and fits a parabola to their losses. The minima follow
-powers of the compute, which then predict a run that is three times as large. The same command carries on if stopped.
+For each compute budget, this trains models of several sizes and fits a parabola to their losses. Power laws fitted to
+the minima then predict a run with three times the largest budget. If interrupted, run the same command to resume.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def loss_of(flops: float, width: int) -> float:
 
 
 def isoflop_curve(flops: float) -> dict[int, float]:
-    """Each size's loss. It begins near 20 tokens a parameter, and widens until the best is not at an end."""
+    """Return the loss for each model size. Start near 20 tokens per parameter, and add sizes to bracket the minimum."""
     middle = min(range(2, len(WIDTHS) - 1), key=lambda n: abs(np.log(size_of(WIDTHS[n]) / (flops / 120) ** 0.5)))
     losses = {n: loss_of(flops, WIDTHS[n]) for n in range(middle - 2, middle + 2)}
     while True:
@@ -74,11 +74,11 @@ for flops in BUDGETS:
 curves.set(xlabel="parameters", ylabel="loss (nats per byte)", title="Each budget has a best size")
 curves.legend(title="FLOPs", loc="lower left", fontsize=9)
 
-# A power law is a straight line between logarithms.
+# A power law is a straight line in log-log space.
 size_law, loss_law = (np.poly1d(np.polyfit(np.log(BUDGETS), np.log(y), 1)) for y in np.transpose(minima))
 larger = 3 * BUDGETS[-1]
 best_size, predicted = np.exp(size_law(np.log(larger))), np.exp(loss_law(np.log(larger)))
-width = min(range(8, 400, 4), key=lambda width: abs(24 * width**2 + 283 * width - best_size))  # as `size_of` counts
+width = min(range(8, 400, 4), key=lambda width: abs(24 * width**2 + 283 * width - best_size))  # `size_of` as a formula
 reached = loss_of(larger, width)
 
 span = np.array([BUDGETS[0], larger])

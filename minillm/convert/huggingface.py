@@ -1,4 +1,4 @@
-"""Models in Hugging Face's layout, in and out, without torch: GPT-2, Llama, and GPT-NeoX as we export it."""
+"""Reading and writing Hugging Face models without torch: GPT-2, Llama, and the variant of GPT-NeoX that we export."""
 
 import re
 from pathlib import Path
@@ -19,12 +19,12 @@ from minillm.tokenization.chat_template import chat_ends
 
 
 class Architecture(NamedTuple):
-    name: str  # of transformers' class
-    prefix: str  # of all weights but the output matrix
-    fixed: dict[str, Any]  # our settings that it implies
-    sizes: dict[str, str]  # our name for each, and theirs
-    options: dict[str, tuple[Any, ...]]  # that change the result: their default, then the values that we implement
-    tied: bool = False  # their default
+    name: str  # the name of the transformers class
+    prefix: str  # the prefix of every weight's name, except the LM head's
+    fixed: dict[str, Any]  # the minillm settings that the architecture implies
+    sizes: dict[str, str]  # maps each minillm setting to its key in config.json
+    options: dict[str, tuple[Any, ...]]  # keys that affect the outputs: their default, then the supported values
+    tied: bool = False  # the default of tie_word_embeddings in transformers
 
 
 _SIZES = {
@@ -36,7 +36,7 @@ _SIZES = {
     "mlp_width": "intermediate_size",
     "rope_base": "rope_theta",
 }
-_UNSTATED = {"rope_theta": 10000.0, "num_key_value_heads": None, "n_inner": None}  # older configs lack these
+_DEFAULTS = {"rope_theta": 10000.0, "num_key_value_heads": None, "n_inner": None}  # defaults for older configs
 _GELU, _NO, _YES = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), (False, False), (True, True)
 ARCHITECTURES = {
     "gpt2": Architecture(
@@ -77,31 +77,32 @@ ARCHITECTURES = {
         | {"partial_rotary_factor": (1.0, 1.0)},
     ),
 }
-OLDER_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}  # GPT-NeoX's, in transformers 4
+# GPT-NeoX uses these names in transformers 4.
+OLDER_NAMES = {"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"}
 LLAMA_3_SCALING = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")  # stored beside the weights, but no parameters
+_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$")  # stored tensors that are not parameters
 
 
 def read_config(files: Files) -> ModelConfig:
     source, settings = files.source, files.json("config.json")
-    merge = "Merge it into its base first, with peft's merge_and_unload, and save that to a new folder."
-    require(not files.find("adapter_config.json"), f"{source} holds an adapter, such as LoRA. {merge}")
+    merge = "Merge it into its base model with peft's merge_and_unload, and save the result to a new folder."
+    require(not files.find("adapter_config.json"), f"{source} contains an adapter, such as LoRA. {merge}")
     require(settings, f"{source} is not a model: it has no checkpoint.json, run.json or config.json.")
     kind = settings.get("model_type")
-    require(kind in ARCHITECTURES, f"{source} is a {kind!r} model. Only {', '.join(ARCHITECTURES)} can be opened.")
+    require(kind in ARCHITECTURES, f"{source} is a {kind!r} model. Only {', '.join(ARCHITECTURES)} can be loaded.")
     theirs = ARCHITECTURES[str(kind)]
-    settings = _UNSTATED | {OLDER_NAMES.get(name, name): value for name, value in settings.items()} | settings
-    for ours in "context", "layers", "heads", "width":  # the names of other models win over GPT-2's own
+    settings = _DEFAULTS | {OLDER_NAMES.get(name, name): value for name, value in settings.items()} | settings
+    for ours in "context", "layers", "heads", "width":  # the standard keys take precedence over GPT-2's keys
         if _SIZES[ours] in settings:
             settings[theirs.sizes[ours]] = settings[_SIZES[ours]]
     for name in "rope_parameters", "rope_scaling":
         rope = settings.get(name) or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))
         known = scaling == "default" or (scaling, kind) == ("llama3", "llama")
-        require(known, f"{source} sets {name} to {scaling!r}, and the only scaled RoPE in minillm is Llama 3's.")
+        require(known, f"{source} sets {name} to {scaling!r}, but the only supported scaled RoPE is Llama 3's.")
         settings |= rope | {"rope_type": scaling} if rope else {}
     lacking = [name for name in theirs.sizes.values() if name not in settings]
-    require(not lacking, f"{source} lacks {', '.join(lacking)}. Complete its config.json, or save it again.")
+    require(not lacking, f"{source} is missing {', '.join(lacking)}. Fix its config.json, or save it again.")
     sizes = {ours: settings[name] for ours, name in theirs.sizes.items()}
     if settings.get("rope_type") == "llama3":
         sizes["rope_scaling"] = tuple(map(settings.get, LLAMA_3_SCALING))
@@ -118,9 +119,7 @@ def read_config(files: Files) -> ModelConfig:
     common = {"quantization_config": (None, None), "head_dim": (None, config.head_dim, None), "is_causal": _YES}
     for option, (default, *implemented) in (theirs.options | common).items():
         value = settings.get(option, default)
-        require(
-            value in implemented, f"{source} sets {option} to {value!r}, and minillm implements {implemented[0]!r}."
-        )
+        require(value in implemented, f"{source} sets {option} to {value!r}, but minillm supports {implemented[0]!r}.")
     return config
 
 
@@ -130,29 +129,31 @@ def read_params(files: Files, config: ModelConfig) -> Params:
         names = sorted(set(files.json("model.safetensors.index.json").get("weight_map", {}).values()))
     require(
         names,
-        f"{source} has no model.safetensors, or offline, none in the cache. Pickled weights (pytorch_model.bin) can "
-        "run code and are never opened: convert them with transformers' save_pretrained.",
+        f"{source} has no model.safetensors (if offline, it is not cached). Pickled weights (pytorch_model.bin) can "
+        "run code, so they are never loaded. Convert them with transformers' save_pretrained.",
     )
     prefix = ARCHITECTURES[layouts.architecture(config)].prefix
     weights: Params = {}
     for name in names:
         if not (file := files.find(name)):
-            raise UsageError(f"{source} lacks {name}, one of its shards. Download or save it again.")
+            raise UsageError(f"{source} is missing the shard {name}. Download or save it again.")
         weights |= {key.removeprefix(prefix): x for key, x in read_arrays(file).items() if not _BUFFERS.search(key)}
     theirs = {part.ours: name for name, part in layouts.layout(config).items()}
     for output in {"lm_head.weight", "embed_out.weight"} & set(weights):
-        # A tied table may be stored under either name, or both.
+        # With tied embeddings, the matrix may be stored under either name, or both.
         place = theirs["lm_head.weight" if config.untied else "wte.weight"]
         weights.setdefault(place, weights[output])
         if output != place and np.array_equal(weights[place], weights[output]):
             del weights[output]
     cause = misfit(weights, layouts.their_shapes(config))
-    require(not cause, f"{source} does not fit its config.json under today's code: {cause}.")
+    require(
+        not cause, f"The weights of {source} do not match what the current code builds from its config.json: {cause}."
+    )
     return layouts.to_ours(config, weights)
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path) -> None:
-    """A new folder that transformers' AutoModelForCausalLM and AutoTokenizer open."""
+    """Write a new folder that transformers can load with AutoModelForCausalLM and AutoTokenizer."""
     (config, weights), tokenizer = layouts.to_theirs(checkpoint), checkpoint.tokenizer
     kind = layouts.architecture(config)
     theirs, ends = ARCHITECTURES[kind], chat_ends(tokenizer)

@@ -1,4 +1,4 @@
-"""A Hugging Face model's tokenizer files, with its start and end tokens, in and out."""
+"""Reading and writing the tokenizer files of a Hugging Face model, including its start (BOS) and end (EOS) tokens."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from minillm.tokenization.foreign import (
 )
 from minillm.tokenization.tokenizer import BYTES, END_OF_TEXT, TRAITS, Tokenizer, spell
 
-ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # in the order that they get new ids
+ROLES = "bos_token", "eos_token", "unk_token", "sep_token", "pad_token"  # new ids are assigned in this order
 LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -28,7 +28,7 @@ LLAMA_3_WORDS = (
 
 
 class Files(NamedTuple):
-    """A model's files by name, from a folder or the hub."""
+    """Finds a model's files by name, in a folder or on the Hugging Face Hub."""
 
     source: str
     find: Callable[[str], Path | None]
@@ -46,18 +46,18 @@ def merges_of(definition: Definition) -> list[str]:
 
 
 def _read_settings(files: Files) -> dict[str, Any]:
-    """As transformers 5 reads them."""
+    """Read the tokenizer's settings in the same way as transformers 5."""
     settings = files.json("tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # as older releases saved it
+    if "added_tokens_decoder" not in settings:  # the format of older transformers releases
         added = {id: content for content, id in files.json("added_tokens.json").items()}
         settings |= files.json("special_tokens_map.json") | {"added_tokens_decoder": added}
-    if files.find("tokenizer.json"):  # which says itself what it adds to a text
+    if files.find("tokenizer.json"):  # its post-processor decides which tokens are added to a text
         settings |= {"add_bos_token": None, "add_eos_token": None}
     return settings
 
 
 def _add_named_tokens(definition: Definition, settings: dict[str, Any]) -> None:
-    """A token that the settings name is never cut up, even if tokenizer.json does not list it."""
+    """Add each token that the settings name, so that it is never split, even if tokenizer.json does not list it."""
     named = [token for _, token in sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))]
     named += [settings.get(role) for role in ROLES] + [x for name, x in settings.items() if name.endswith("_token")]
     more = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
@@ -90,12 +90,12 @@ def _ids(definition: Definition) -> dict[str, int]:
 
 
 def read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
-    """For a model with so many rows or, given None, for one that is yet to be trained."""
+    """Read the tokenizer of a model with `vocab_size` embeddings. Pass None for a model that is not trained yet."""
     try:
         return _read_tokenizer(files, vocab_size)
     except (UsageError, OSError):
         raise
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # the tokenizers library raises plain Exceptions
         raise UsageError(f"{files.source}: its tokenizer cannot be read ({error!r}). Download it again.") from None
 
 
@@ -103,37 +103,40 @@ def _read_tokenizer(files: Files, vocab_size: int | None) -> Tokenizer:
     source, settings = files.source, _read_settings(files)
     definition = _read_definition(files)
     if vocab_size is None and not settings.get("eos_token"):
-        settings["eos_token"] = END_OF_TEXT  # which is added, if the vocabulary lacks it
+        settings["eos_token"] = END_OF_TEXT  # this token is added if the vocabulary lacks it
     _add_named_tokens(definition, settings)
     if settings.get("add_prefix_space") is not None and "add_prefix_space" in splitters(definition)[-1]:
         splitters(definition)[-1]["add_prefix_space"] = settings["add_prefix_space"]
     added = definition["added_tokens"]
     if vocab_size and (unknown := [token["content"] for token in added if token["id"] >= vocab_size]):
-        log.info(f"The model of {source} has no row for the added tokens {unknown[:3]}, so they are read as text.")
+        log.info(f"{source} has no embeddings for the added tokens {unknown[:3]}, so they are encoded as plain text.")
         definition["added_tokens"] = [token for token in added if token["id"] < vocab_size]
     ids = _ids(definition)
 
     def candidates(*values: Any) -> list[int]:
-        """The first that names tokens. A config often keeps GPT-2's 50256 beside a smaller vocabulary."""
+        """Return the valid ids of the first value that has any.
+
+        Ids need checking, because a config often keeps GPT-2's id 50256 even though its vocabulary is smaller.
+        """
         lists = (value if isinstance(value, list) else [value] for value in values)
         return next((found for x in lists if (found := [i for i in x if type(i) is int and 0 <= i < len(ids)])), [])
 
     generation, config = files.json("generation_config.json"), files.json("config.json")
     bos, eos = (ids.get(_content(settings.get(name))) for name in ("bos_token", "eos_token"))
     ends = candidates(generation.get("eos_token_id"), config.get("eos_token_id"), eos, ids.get(END_OF_TEXT))
-    require(ends, f"{source} names no end token. Set eos_token_id in its config.json.")
+    require(ends, f"{source} has no end (EOS) token. Set eos_token_id in its config.json.")
     before, after = _template(definition)
-    traits = {name: settings.get(f"minillm_{name}", getattr(Tokenizer, name)) for name in TRAITS}  # from our export
+    traits = {name: settings.get(f"minillm_{name}", getattr(Tokenizer, name)) for name in TRAITS}  # saved by our export
     simple = len(before) < 2 and (traits["separator"] or not (after or settings.get("add_eos_token")))
     require(
         simple,
-        f"{source}: of the tokens that a tokenizer adds, only one start token is implemented, not add_eos_token.",
+        f"{source}: minillm supports adding only one start token to a text, and no end token (add_eos_token).",
     )
     starts_prompts = bool(before or settings.get("add_bos_token"))
     start = candidates(before, bos if starts_prompts else None, config.get("bos_token_id"), bos, ends)[0]
 
     starts_prompts &= not traits["samples"]  # in that case, the start token is added because of this trait
-    ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _like_gpt2s(definition)
+    ours = not starts_prompts and {start, *ends} == {ids.get(END_OF_TEXT)} and _is_gpt2_style(definition)
     tokenizer = Tokenizer.from_vocabulary(ids) if ours else ForeignTokenizer(definition, start, ends, starts_prompts)
     tokenizer.roles = {role: content for role in ROLES if (content := _content(settings.get(role))) in ids}
     vars(tokenizer).update(traits, chat_template=_read_chat_template(files, settings))
@@ -148,7 +151,7 @@ def _read_chat_template(files: Files, settings: dict[str, Any]) -> str | None:
 
 
 def _template(definition: Definition) -> tuple[list[int], list[int]]:
-    """The tokens that the post-processor puts before and after a text, as seen on a vocabulary of one word."""
+    """Return the tokens that the post-processor adds before and after a text. A one-word vocabulary reveals them."""
     model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
     probe = {"model": model, "post_processor": definition.get("post_processor")}
     encoding = tokenizers.Tokenizer.from_str(json.dumps(probe)).encode("a")
@@ -157,7 +160,7 @@ def _template(definition: Definition) -> tuple[list[int], list[int]]:
 
 
 def word_splitting(definition: Definition) -> str | None:
-    """llama.cpp's name for how a plain byte-level BPE cuts text into words, or None for any other tokenizer."""
+    """Return llama.cpp's name for the pre-tokenizer of a plain byte-level BPE, or None for any other tokenizer."""
     model, (*first, last) = definition["model"], splitters(definition)
     changes = [model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")]
     changes += [x.get(flag) for x in definition.get("added_tokens", []) for flag in ("lstrip", "rstrip", "single_word")]
@@ -174,8 +177,11 @@ def word_splitting(definition: Definition) -> str | None:
     return "gpt-2" if not first else "smollm" if first == [{"type": "Digits", "individual_digits": True}] else None
 
 
-def _like_gpt2s(definition: Definition) -> bool:
-    """Then tiktoken can run it, which has no list of merges: it merges in the order of the ids."""
+def _is_gpt2_style(definition: Definition) -> bool:
+    """Return whether this is a GPT-2-style tokenizer, which tiktoken can run.
+
+    tiktoken has no list of merges, and merges in the order of the token ids. So the two orders must be the same.
+    """
     vocabulary = _ids(definition)
     by_id = [x for x in sorted(vocabulary, key=vocabulary.__getitem__) if len(x) > 1 and x != END_OF_TEXT]
     return (
@@ -195,7 +201,7 @@ def write_tokenizer(tokenizer: Tokenizer, context: int, folder: Path) -> None:
         special = list({start: tokenizer.start, end: tokenizer.end_of_text}.items())
         library.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
     disk.write_json(folder / "tokenizer.json", json.loads(library.to_str()))
-    # Naming an ordinary token here would make it an added one, and cut texts differently.
+    # Name only added tokens here. Any other token would become an added token, and change how text is tokenized.
     added = [token.content for token in library.get_added_tokens_decoder().values()]
     settings: dict[str, Any] = {
         role: content for role, content in [("bos_token", start), ("eos_token", end)] if content in added

@@ -1,4 +1,4 @@
-"""Where other programs keep our weights. One table for each architecture serves both reading and writing."""
+"""The names and shapes of the weights in other formats. Each architecture has one table, for both import and export."""
 
 import math
 from collections.abc import Sequence
@@ -19,14 +19,15 @@ from minillm.model import GPT, ModelConfig
 
 
 class Part(NamedTuple):
-    """One of their arrays is these columns of one of ours, perhaps transposed."""
+    """Defines an array of another format as some columns of one of our arrays, optionally transposed."""
 
     ours: str
     columns: np.ndarray | slice
     transposed: bool
 
 
-# Our module's name, then theirs. Where they keep several arrays, they list them in our order.
+# Each entry is our module's name, followed by its name in the other format. If that format splits our array into
+# several, they are listed in the order of our columns.
 NAMES = {
     "gpt2": "wte wte, wpe wpe, ln_f ln_f, lm_head lm_head, h h, ln_1 ln_1, ln_2 ln_2, attn.c_attn attn.c_attn, "
     "attn.c_proj attn.c_proj, mlp.c_fc mlp.c_fc, mlp.c_proj mlp.c_proj",
@@ -43,7 +44,7 @@ NAMES["gguf llama"] = NAMES["gguf"].replace("attn_qkv", "attn_q attn_k attn_v").
 
 
 def architecture(config: ModelConfig) -> str:
-    """In transformers' terms. GPT-2's block with RoPE is exactly GPT-NeoX."""
+    """Return the `model_type` in transformers. GPT-2's block with RoPE is exactly GPT-NeoX."""
     return "llama" if config.block == "llama" else "gpt_neox" if config.positions == "rope" else "gpt2"
 
 
@@ -51,11 +52,13 @@ def _attention_columns(config: ModelConfig, gguf: bool) -> list[np.ndarray]:
     kind, size = architecture(config), config.head_dim
     heads = np.arange((config.heads + 2 * config.num_kv_heads) * size).reshape(-1, size)
     q, k, v = np.split(heads, [config.heads, config.heads + config.num_kv_heads])
-    if kind == "gpt_neox" or (kind == "llama" and not gguf):  # their RoPE pairs i with i + size/2, ours neighbours
+    # RoPE in transformers rotates dimension i with i + size/2, while ours rotates adjacent dimensions.
+    if kind == "gpt_neox" or (kind == "llama" and not gguf):
         q, k = (np.hstack([x[:, 0::2], x[:, 1::2]]) for x in (q, k))
     if kind == "llama":
         return [q.ravel(), k.ravel(), v.ravel()]
-    k, v = (x.repeat(config.heads // config.num_kv_heads, axis=0) for x in (k, v))  # these two cannot share heads
+    # GPT-2 and GPT-NeoX have no grouped-query attention, so the shared key and value heads are repeated.
+    k, v = (x.repeat(config.heads // config.num_kv_heads, axis=0) for x in (k, v))
     return [np.stack([q, k, v], axis=1 if kind == "gpt_neox" and not gguf else 0).ravel()]
 
 
@@ -69,7 +72,7 @@ def layout(config: ModelConfig, gguf: bool = False) -> dict[str, Part]:
         in_block = name.startswith("h.")
         prefix = f"{names['h'][0]}.{path[1]}." if in_block else ""
         module = ".".join(path[2:] if in_block else path)
-        if module not in names or leaf not in ("weight", "bias"):  # an edit to the source added it
+        if module not in names or leaf not in ("weight", "bias"):  # a parameter added by editing the source
             continue
         columns: Sequence[np.ndarray | slice] = (
             [slice(inner), slice(inner, None)] if names[module][1:] else [slice(None)]
@@ -91,7 +94,7 @@ def their_shapes(config: ModelConfig) -> Params:
 
 
 def to_ours(config: ModelConfig, theirs: Params) -> Params:
-    """Empties `theirs` as it goes, to save memory."""
+    """Convert Hugging Face weights to our layout. Each array is removed from `theirs` once used, to save memory."""
     shapes, parts = params_of(abstract_model(config)), layout(config)
     ours = {part.ours: np.empty(shapes[part.ours].shape, np.float32) for part in parts.values()}
     for name, part in parts.items():
@@ -104,25 +107,25 @@ def to_ours(config: ModelConfig, theirs: Params) -> Params:
 
 
 def to_theirs(checkpoint: Checkpoint, gguf: bool = False) -> tuple[ModelConfig, Params]:
-    """An equal model in a form that other programs have, under their names."""
+    """Return the config and weights of an equivalent model, in the layout of transformers or of GGUF."""
     model = checkpoint.model
-    require(type(model) is GPT, f"No other program has the code of {type(model).__name__}, so it cannot be exported.")
+    require(type(model) is GPT, f"Other programs do not implement {type(model).__name__}, so it cannot be exported.")
     require_unrounded(params_of(model))
     require_rebuildable(model)
     model = without_heads(model)
     config, weights = model.config, params_of(model)
-    require(config.future is None, "No other format holds a future encoder. Train without --future-layers.")
+    require(config.future is None, "A future encoder cannot be exported. Train without --future-layers.")
     fits = config.block == "gpt2" or config.positions == "rope"
-    require(fits, f"No other format holds --positions {config.positions} with --block llama. Train with RoPE.")
-    require(config.block == "llama" or not config.rope_scaling, "No other format scales RoPE in GPT-2's block.")
+    require(fits, f"--positions {config.positions} with --block llama cannot be exported. Train with RoPE.")
+    require(config.block == "llama" or not config.rope_scaling, "Scaled RoPE in a GPT-2 block cannot be exported.")
     require(
         matches_outputs(model, checkpoint.tokenizer, None),
-        "Other programs would run the stock architecture, which computes something else than this edited code does. "
-        "Such a model cannot be exported.",
+        "The edited code gives different outputs from the unmodified architecture that other programs would run, "
+        "so this model cannot be exported.",
     )
     if config.positions == "sinusoidal":
-        # GPT-2 does not scale its embeddings, so the table takes the factor. If the output shares that table,
-        # the last norm gives the factor back.
+        # GPT-2 does not scale its embeddings, so the scale is folded into the embedding table. If the LM head is tied
+        # to that table, the final norm's weight and bias are divided by the scale to compensate.
         scale = math.sqrt(config.width)
         weights["wpe.weight"] = sinusoids(jnp.arange(config.context), config.width)
         weights["wte.weight"] = weights["wte.weight"] * scale

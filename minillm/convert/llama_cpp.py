@@ -1,4 +1,4 @@
-"""One GGUF file, for llama.cpp and the programs built on it."""
+"""Exporting a model as a GGUF file, for llama.cpp and the programs built on it."""
 
 from pathlib import Path
 from typing import Any
@@ -16,23 +16,23 @@ from minillm.tokenization.chat_template import chat_ends
 from minillm.tokenization.foreign import definition_of
 from minillm.tokenization.tokenizer import Tokenizer
 
-BLOCK = 32  # q8_0 keeps a scale for each run of this many weights in a row
+BLOCK = 32  # q8_0 stores one scale for each block of this many consecutive weights
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) -> None:
     gguf = import_extra("gguf", "gguf", "GGUF files need")
     require(not out.exists(), f"{out} already exists and would be overwritten. Choose a new name.")
     (config, weights), tokenizer = layouts.to_theirs(checkpoint, gguf=True), checkpoint.tokenizer
-    uneven = f"This model's width, {config.width}, is no multiple of {BLOCK}. Drop --quantize."
+    uneven = f"This model's width, {config.width}, is not a multiple of {BLOCK}. Remove --quantize."
     require(not quantize or config.width % BLOCK == 0, uneven)
     kind = layouts.architecture(config).replace("_", "")
-    if kind == "gptneox":  # it cannot share the table
+    if kind == "gptneox":  # llama.cpp does not support tied embeddings for GPT-NeoX
         weights.setdefault("output.weight", weights["token_embd.weight"])
-    if config.rope_scaling:  # llama.cpp divides each frequency by one of these
+    if config.rope_scaling:  # llama.cpp divides each RoPE frequency by a stored factor
         plain, scaled = (frequencies(config.head_dim, config.rope_base, x) for x in (None, config.rope_scaling))
         weights["rope_freqs.weight"] = plain / scaled
     if (table := weights.get("position_embd.weight")) is not None:
-        # llama.cpp rounds the context up to a multiple of 256, and aborts at a position that has no row.
+        # llama.cpp rounds the context up to a multiple of 256, and aborts at a position that has no embedding.
         weights["position_embd.weight"] = np.pad(table, [(0, -len(table) % 256), (0, 0)], "edge")
     with disk.new_file(out) as aside:
         writer = gguf.GGUFWriter(aside, kind)
@@ -41,7 +41,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
         _describe_model(writer, config, kind)
         _describe_tokenizer(writer, tokenizer, gguf.TokenType)
         for name, array in weights.items():
-            rows = tokenizer.vocab_size if name in ("token_embd.weight", "output.weight") else None  # no padding
+            # Remove the rows that only pad the vocabulary.
+            rows = tokenizer.vocab_size if name in ("token_embd.weight", "output.weight") else None
             array = np.ascontiguousarray(array[:rows], np.float32)
             in_blocks = array.ndim == 2 and array.shape[1] % BLOCK == 0 and name != "position_embd.weight"
             stored = gguf.GGMLQuantizationType["Q8_0" if quantize and in_blocks else "F32"]
@@ -77,22 +78,22 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     splitting = word_splitting(definition)
     require(
         splitting,
-        "llama.cpp cuts words only as GPT-2, SmolLM and Llama 3 do, and this model otherwise. Export a folder instead.",
+        "GGUF export supports only tokenizers like those of GPT-2, SmolLM and Llama 3. Export a folder instead.",
     )
     require(
         not tokenizer.separator, "llama.cpp cannot append this model's separator to a prompt. Export a folder instead."
     )
     ends = chat_ends(tokenizer)
-    require(len(ends) <= 3, "GGUF cannot hold more than three end tokens.")
+    require(len(ends) <= 3, "GGUF supports at most three end tokens. Export a folder instead.")
     added = {x["id"]: types.CONTROL if x["special"] else types.USER_DEFINED for x in definition["added_tokens"]}
     vocabulary = tokenizer.vocabulary
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitting)
     writer.add_token_list(sorted(vocabulary, key=vocabulary.__getitem__))
     writer.add_token_types([int(added.get(token, types.NORMAL)) for token in range(len(vocabulary))])
-    writer.add_token_merges(merges_of(definition) or ["no merge"])  # the list may not be empty; this never applies
+    writer.add_token_merges(merges_of(definition) or ["no merge"])  # a dummy entry, as the list cannot be empty
     writer.add_bos_token_id(tokenizer.start)
-    for kind, token in zip(["eos", "eot", "eom"], ends, strict=False):  # of the text, the turn and the message
+    for kind, token in zip(["eos", "eot", "eom"], ends, strict=False):  # end of text, of turn and of message
         writer.add_uint32(f"tokenizer.ggml.{kind}_token_id", token)
     if tokenizer.pad is not None:
         writer.add_pad_token_id(tokenizer.pad)

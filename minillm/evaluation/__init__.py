@@ -1,1 +1,1 @@
-"""From a model and text to figures. One scorer of spans serves perplexity and tasks."""
+"""Evaluating models. Perplexity and tasks both get their log-probabilities from spans.py."""

@@ -1,4 +1,4 @@
-"""Asking what a part of a model does, by changing the value that it passes on."""
+"""Ablations: studying what a part of a model does by changing its output."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,10 +8,10 @@ from minillm.experiments.intervention import Change, with_changes
 
 
 def intervene(checkpoint: Checkpoint, changes: Mapping[str, Change]) -> Checkpoint:
-    """A checkpoint in which each site's value passes through its function. The given one is left as it was.
+    """Return a checkpoint that applies a function to the activations at each named site. The original is unchanged.
 
-    The sites are "h.N" (block N's output), "h.N.attn" and "h.N.mlp", all [batch, time, width], and "h.N.heads",
-    [batch, time, heads, size], before attention's projection.
+    The sites "h.N" (the output of block N), "h.N.attn" and "h.N.mlp" have the shape [batch, time, width]. The site
+    "h.N.heads" comes before attention's output projection, and has the shape [batch, time, heads, head_dim].
     """
     require_checkpoint(checkpoint)
     return replace(checkpoint, model=with_changes(checkpoint.model, changes))

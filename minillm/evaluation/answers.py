@@ -47,7 +47,10 @@ class Answer(NamedTuple):
 def answer_prompts(
     checkpoint: Checkpoint, prompts: list[tuple[str, list[str]]], beams: int | None, progress: Reporter
 ) -> list[Answer]:
-    """Decode an answer to each prompt. If the prompt and every reference are too long for the context, it is empty."""
+    """Generate an answer to each prompt, and compare it with the prompt's references.
+
+    If no reference fits in the context together with the prompt, the prediction is empty.
+    """
     tokenizer, context = checkpoint.tokenizer, checkpoint.model.config.context
     options = Options(Beam(width=beams) if beams else Greedy())
     sizes = [[len(tokenizer.encode_pair(prompt, x)[1]) for x in references] for prompt, references in prompts]
@@ -59,14 +62,14 @@ def answer_prompts(
     extend_all(checkpoint, [text for text in texts if not text.finish], options, progress)
     if cut := sum(text.finish == "length" and bool(text.tokens) for text in texts):
         log.info(
-            f"{cut:,} predictions did not end within the context or {limit:,} tokens. They are cut, and count as wrong."
+            f"{cut:,} predictions were truncated at the end of the context or at {limit:,} tokens, and count as wrong."
         )
     return [_compare(text, references) for text, (_, references) in zip(texts, prompts, strict=True)]
 
 
 def _compare(text: Text, references: Iterable[str]) -> Answer:
     def tokens(string: str) -> list[bytes]:
-        """A symbol is the same token with or without the space before it."""
+        """Return the bytes of each token without leading spaces, so that "a" and " a" count as the same token."""
         pieces = (text.tokenizer.pieces[token] for token in text.tokenizer.encode(string))
         return [piece.lstrip(b" ") or piece for piece in pieces]
 

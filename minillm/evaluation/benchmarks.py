@@ -1,4 +1,8 @@
-"""A row of a task as a question: our own rows, and the standard benchmarks with lm-evaluation-harness's prompts."""
+"""Converting the rows of a task file into questions.
+
+A row is either in minillm's own format, or in that of a standard benchmark. Benchmarks get the same prompts as in
+lm-evaluation-harness.
+"""
 
 import ast
 import json
@@ -18,18 +22,19 @@ from minillm.data.turns import PREAMBLE
 from minillm.errors import UsageError, require
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-# Scripts that are written without spaces, and the full-width punctuation of those.
+# Writing systems that do not put spaces between words, and their full-width punctuation.
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3001-\u303f\u30fc\uff01-\uff60]"
 )
-NEVER_DROPPED = "question", "passage", "paragraph", "article", "option3", "sol3"  # they change what a row asks
+# These fields change the meaning of a question, so it is an error if a row has one and its layout does not use it.
+MUST_BE_USED = "question", "passage", "paragraph", "article", "option3", "sol3"
 
 
 class Question(NamedTuple):
-    pairs: list[tuple[str, str]]  # a context and a continuation for each choice, with the space that joins them
-    lengths: list[int]  # of the choices, in characters
-    answer: int | None  # None if there is one continuation and nothing to choose
-    heading: str = ""  # stands before the shots
+    pairs: list[tuple[str, str]]  # a context and a continuation for each choice, including any space between them
+    lengths: list[int]  # the length of each choice, in characters
+    answer: int | None  # the index of the correct choice, or None if there is only a continuation
+    heading: str = ""  # the text that comes before the few-shot examples
 
     @property
     def solved(self) -> str:
@@ -40,7 +45,7 @@ def _choice(context: str, choices: list[str], answer: int, heading: str = "") ->
     return Question([(context, " " + choice) for choice in choices], list(map(len, choices)), answer, heading)
 
 
-def _own(row: Record) -> Question:
+def _custom(row: Record) -> Question:
     context, choices = text_of(row, "context"), row.fields.get("choices")
     one_kind = (choices is None) != (row.fields.get("continuation") is None)
     require(one_kind, f'{row.place}: a row needs either "continuation", or "choices" and "answer".')
@@ -53,7 +58,11 @@ def _own(row: Record) -> Question:
 
 
 def spaced(question: Question, unspaced: str) -> Question:
-    """A space parts two other characters, unless their script or the model's training text has none there."""
+    """Insert a space between each context and its continuation, if there is no whitespace there yet.
+
+    No space is inserted in a writing system that has no spaces, or after a character in `unspaced`. Those are the
+    characters that were never followed by a space in the model's training data.
+    """
 
     def joined(context: str, ending: str) -> str:
         meeting = context[-1:] + ending[:1]
@@ -65,12 +74,12 @@ def spaced(question: Question, unspaced: str) -> Question:
 
 def pair(row: Record, reading: ReadOptions) -> Question:
     document = document_of(row, form_of(row, reading), reading, any(map(row.fields.get, PREAMBLE)))
-    require(document.kind == "a pair", f"{row.place} is {document.kind}, and no prompt with its completion. Use eval.")
+    require(document.kind == "a pair", f"{row.place} is {document.kind}, not a prompt and completion. Use eval.")
     return Question([(str(document.prompt), "".join(document.blocks))], [], None)
 
 
 def _hellaswag(row: Record) -> Question:
-    def clean(text: str) -> str:  # of WikiHow's markup
+    def clean(text: str) -> str:  # removes WikiHow's markup
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = f"{text_of(row, 'activity_label')}: {text_of(row, 'ctx_a')} {text_of(row, 'ctx_b').capitalize()}"
@@ -95,13 +104,15 @@ def _mmlu(row: Record) -> Question:
     require("answer" in row.fields, f"{row.place}: the row has no answer. {WITHHELD}")
     lettered = [row.fields.get(letter) for letter in LETTERS if letter in "ABCD" or row.fields.get(letter)]
     choices = _texts(row, row.fields.get("choices", lettered))
-    require(4 <= len(choices) <= 26, f"{row.place}: MMLU has four choices or more, not {len(choices)}. {OWN_FORMAT}")
+    require(
+        4 <= len(choices) <= 26, f"{row.place}: MMLU needs four choices or more, not {len(choices)}. {CUSTOM_FORMAT}"
+    )
     letters = list(LETTERS[: len(choices)])
     listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip(letters, choices, strict=True))
     subject = str(row.fields.get("subject") or "").replace("_", " ")
     heading = subject and f"The following are multiple choice questions (with answers) about {subject}.\n\n"
     context = f"{text_of(row, 'question').strip()}\n{listed}Answer:"
-    texts = () if row.fields["answer"] in letters else choices  # the prompt names the choices by letter
+    texts = () if row.fields["answer"] in letters else choices  # a letter always means the choice with that label
     return _choice(context, letters, _index(row, "answer", len(letters), texts=texts), heading)
 
 
@@ -111,7 +122,7 @@ def _piqa(row: Record) -> Question:
 
 
 def _winogrande(row: Record) -> Question:
-    """Two contexts and one ending: each option fills the blank, and the words after it are scored."""
+    """Build two contexts with the same continuation: each option fills the blank, and the words after it are scored."""
     before, blank, after = text_of(row, "sentence").partition("_")
     require(blank, f"{row.place}: the sentence has no _ for an option to fill.")
     pairs = [(before + text_of(row, option), " " + after.strip()) for option in ("option1", "option2")]
@@ -129,24 +140,24 @@ def _lambada(row: Record) -> Question:
 
 class Layout(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # a file has this layout if its first row has them all
+    fields: tuple[str, ...]  # a file has this layout if its first row has all of these fields
     ask: Callable[[Record], Question]
-    needs_every_field: bool = False  # a row with any empty field is skipped, and not only a row that is all empty
+    needs_every_field: bool = False  # skip a row if any of `fields` is empty, and not only if all are
 
     def question(self, row: Record) -> Question:
-        for name in NEVER_DROPPED:
+        for name in MUST_BE_USED:
             unread = name not in self.fields and row.fields.get(name)
             require(
                 not unread,
-                f"{row.place}: {name!r} would go unread. Make it part of a context or a choice. {OWN_FORMAT}",
+                f"{row.place}: {name!r} would be ignored. Include it in the context or the choices. {CUSTOM_FORMAT}",
             )
         return self.ask(row)
 
 
-OWN = Layout("rows of a context and its endings", ("context",), _own)
+CUSTOM = Layout("rows of a context and its endings", ("context",), _custom)
 LAMBADA = Layout("LAMBADA", ("text",), _lambada)
 LAYOUTS = [
-    OWN,
+    CUSTOM,
     Layout("HellaSwag", ("activity_label", "ctx_a", "ctx_b", "endings"), _hellaswag),
     Layout("ARC", ("question", "answerKey"), _arc),
     Layout("MMLU", ("question", "choices"), _mmlu),
@@ -157,17 +168,17 @@ LAYOUTS = [
     LAMBADA,
 ]
 COLUMNS = sum(
-    (x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", "split", *LETTERS, *NEVER_DROPPED)
+    (x.fields for x in LAYOUTS), ("continuation", "label", "subject", "answer", "split", *LETTERS, *MUST_BE_USED)
 )
 WITHHELD = "If this is a test split whose answers are withheld, use the validation split."
-OWN_FORMAT = (
+CUSTOM_FORMAT = (
     'Write rows as {"prompt": "2+2=", "completion": "4"}, {"context": "She opened the", "continuation": " door"} '
     'or {"context": "Ice is", "choices": ["hot", "cold"], "answer": 1}.'
 )
 
 
 def is_pair(row: Record, reading: ReadOptions) -> bool:
-    """Whether `train` would read it as one."""
+    """Return whether `train` would read this row as a prompt-completion example."""
     has_form = any(form[1:] and row.fields.keys() >= set(form) for form in FORMS)
     return bool(reading.prompt_field) or (
         has_form and row.fields.keys().isdisjoint(["text", "choices", "continuation"])
@@ -175,10 +186,13 @@ def is_pair(row: Record, reading: ReadOptions) -> bool:
 
 
 def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> bool:
-    """A pair has no layout. One that lacks either part is left out, as in training."""
+    """Return whether a row is skipped because it has no text to score.
+
+    `layout` is None for a prompt-completion example, which is skipped if either part is missing, as in training.
+    """
     if not layout:
         return lacks_a_part(row, form_of(row, reading))
-    if layout is OWN:
+    if layout is CUSTOM:
         endings = [row.fields[name] for name in ("continuation", "choices") if name in row.fields]
         return bool(endings) and all(ending is None for ending in endings)
     enough = all if layout.needs_every_field else any
@@ -191,42 +205,45 @@ def columns(reading: ReadOptions) -> tuple[str, ...]:
 
 def layout_of(row: Record) -> Layout:
     names = set(row.fields)
-    has_label = names & {"label", "answer", "choices", "continuation"}  # then a `text` is no LAMBADA
+    has_label = names & {"label", "answer", "choices", "continuation"}  # a labeled `text` is not LAMBADA
     for layout in LAYOUTS:
         if names.issuperset(layout.fields) and not (layout is LAMBADA and has_label):
             return layout
     cause = f"no field 'context', and {list(row.fields)} are not the fields of a benchmark such as HellaSwag or MMLU"
     by_field = (
-        "For prompts and completions in other fields, give --prompt-field and --text-field, by name or column number."
+        "For prompts and completions in other fields, set --prompt-field and --text-field to a name or column number."
     )
-    raise UsageError(f"{row.place}: {cause}. {OWN_FORMAT} {by_field}")
+    raise UsageError(f"{row.place}: {cause}. {CUSTOM_FORMAT} {by_field}")
 
 
 def task_rows(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    remedy = "A task is JSON Lines, CSV or Parquet. For a table without a header, add --prompt-field 1 --text-field 2"
-    require(holds_rows(path, reading), f"{path} is not a file of rows. {remedy}")
+    remedy = "Use JSON Lines, CSV or Parquet. For a table without a header, add --prompt-field 1 --text-field 2"
+    require(holds_rows(path, reading), f"{path} is not a task file. {remedy}")
     if format_of(path) not in TABLES or reading.numbered:
         yield from read_rows(path, reading, columns(reading))
         return
     table = find_table(path, reading)
     first = table.first_row
-    if len(first) == 6 and first[5] in list("ABCD") and first[2:] != list("ABCD"):  # MMLU's own files have no header
-        named = re.match(r"(\w+)_(dev|val|test)\.", path.name)  # and their subject is in their name
+    if len(first) == 6 and first[5] in list("ABCD") and first[2:] != list("ABCD"):  # original MMLU has no header
+        named = re.match(r"(\w+)_(dev|val|test)\.", path.name)  # the subject is in the file name
         for line, values in read_table(path, reading, table):
-            require(len(values) == 6, f"{path}, line {line}: MMLU has a question, four choices and a letter in a row.")
+            require(len(values) == 6, f"{path}, line {line}: an MMLU row needs a question, four choices and a letter.")
             fields = dict(zip(["question", *"ABCD", "answer"], values, strict=True), subject=named and named[1])
             yield Record(path, line, "line", fields, fields.copy)
         return
     for row in read_rows(path, reading, columns(reading)):
-        is_empty = not any(row.fields.values())  # as a total is, or the header again
-        # A task's text may be empty. A row without its continuation has nothing to score, so that stays None.
+        is_empty = not any(row.fields.values())  # the reader also blanks totals and repeated headers
+        # An empty cell becomes an empty string. An empty continuation stays None, because there is nothing to score.
         cells = {name: cell or "" for name, cell in row.fields.items() if name != "continuation"}
-        lists = {name: _unfolded(cells[name]) for name in ("choices", "endings") if name in cells}
+        lists = {name: _parse_list(cells[name]) for name in ("choices", "endings") if name in cells}
         yield row if is_empty or is_pair(row, reading) else row._replace(fields=row.fields | cells | lists)
 
 
-def _unfolded(cell: str) -> Any:
-    """A list, or ARC's two, in one cell: as JSON, or as Python and NumPy print them, with commas or without."""
+def _parse_list(cell: str) -> Any:
+    """Parse a table cell that contains a list, or ARC's dictionary of two lists.
+
+    The cell can be JSON, or the printed form of a Python list or NumPy array, with or without commas.
+    """
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, SyntaxError):
@@ -239,19 +256,24 @@ def _unfolded(cell: str) -> Any:
 
 
 def _texts(row: Record, choices: Any) -> list[str]:
-    require(isinstance(choices, list | tuple) and choices[1:], f"{row.place}: the choices must list two texts or more.")
+    require(
+        isinstance(choices, list | tuple) and choices[1:], f"{row.place}: the choices must list two or more strings."
+    )
     return [text_of(row._replace(fields={"choices": choice}), "choices") for choice in choices]
 
 
 def _index(row: Record, field: str, count: int, first: int = 0, texts: Iterable[str] = ()) -> int:
-    """1, "1", 1.0 and "B" are all the second choice, where numbers start at 0. None may be another's text."""
+    """Return the index of the correct choice. With `first=0`, the values 1, "1", 1.0 and "B" all mean the second.
+
+    A string that is also the text of a different choice is ambiguous, and raises an error.
+    """
     given = row.fields.get(field)
     for index in range(count):
         if str(given).strip() in (f"{first + index}", f"{first + index}.0", chr(ord("A") + index)):
             rivals = [text.strip() for place, text in enumerate(texts) if place != index]
             cause = f"the answer {given!r} could be choice {index}, counting from 0, or the choice with that text"
             ambiguous = isinstance(given, str) and given.strip() in rivals
-            require(not ambiguous, f"{row.place}: {cause}. Give its place as a JSON number, or as a letter.")
+            require(not ambiguous, f"{row.place}: {cause}. Give its index as a JSON number, or use a letter.")
             return index
     allowed = f"a number from {first} to {first + count - 1}, or a choice's letter"
     raise UsageError(f'{row.place}: "{field}" must be {allowed}, not {given!r}. {WITHHELD}')

@@ -1,4 +1,4 @@
-"""What a total of log-probabilities is made of: each token, word and document, and the blocks of its standard error."""
+"""Breaking a total log-probability down by token, word, document and source, and into blocks for the standard error."""
 
 import math
 import sys
@@ -20,38 +20,38 @@ from minillm.evaluation import noise
 from minillm.evaluation.words import OnWord, Words, words_of
 from minillm.system.progress import log
 
-LONGEST_WORD = 50  # bytes, in the mean
+LONGEST_WORD = 50  # if the mean word has this many bytes or more, word perplexity is not reported
 
 
 @dataclass(frozen=True)
 class TokenScore:
     document: int
-    position: int  # among the document's own tokens, from 0
+    position: int  # the index in the document, not counting the start token
     token: int
     piece: str
     logprob: float
-    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row, but for the text
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # the input row's fields, except the text
 
 
 @dataclass(frozen=True)
 class DocumentScore:
-    """Of a row that came in. If it has no text, or is of another split, its figures are None."""
+    """The scores of one input row. The metrics are None if the row has no text, or belongs to another split."""
 
     document: int
     source: str  # file:line
-    id: object  # the row's own, or None
+    id: object  # the row's "id" field, or None
     tokens: int
     bytes: int
     loss: float | None
     perplexity: float | None
     bits_per_byte: float | None
-    logprob: float | None  # of all its tokens, in nats
-    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row
+    logprob: float | None  # the total over the document's tokens, in nats
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # the input row's fields
 
 
 @dataclass(frozen=True)
 class SourceScore:
-    """A figure of a source with nothing to score is None."""
+    """The scores of one data source. The metrics are None if the source has nothing to score."""
 
     source: str
     tokens: int
@@ -65,7 +65,7 @@ OnDocument = Callable[[DocumentScore], object] | None
 
 
 def exp_per(nats: float, units: int) -> float | None:
-    """exp(nats / units), or None if that is too large for a float."""
+    """Return exp(nats / units), or None if `units` is 0 or the result is too large for a float."""
     return to_perplexity(nats, units) if nats < units * math.log(sys.float_info.max) else None
 
 
@@ -74,14 +74,14 @@ def _per(total: float, units: float) -> float | None:
 
 
 class Breakdown:
-    """It is given the store's targets in order."""
+    """Accumulates the log-probabilities of a store's target tokens, which must be added in order."""
 
-    nats: np.ndarray  # of each block of the current document
+    nats: np.ndarray  # the negative log-likelihood of each block of the current document
     targets: np.ndarray
-    offset: int  # in that document, in bytes
-    unknown: int  # its tokens that stand for what the tokenizer cannot spell
+    offset: int  # the position in the current document, in bytes
+    unknown: int  # the number of unknown tokens in the current document
     word_scores: Words | None
-    row_number: int  # unlike `number`, it counts the rows that have no text
+    row_number: int  # the index of the input row; unlike `number`, it also counts rows that have no text
     fields: dict[str, Any]
 
     def __init__(
@@ -96,19 +96,19 @@ class Breakdown:
         self.rows = enumerate(joined(list(corpus.rows.values()))() if on_token or on_word or on_document else ())
         self.piece_bytes = np.array(list(map(len, store.tokenizer.pieces)))
         self.piece_bytes[list(store.tokenizer.markers.values())] = 0
-        self.bytes, self.words = store.extents[:, 3:5].sum(0).tolist()  # of what is scored
-        require(self.bytes, f"{corpus.name} holds nothing but markers or empty completions. Give some text.")
-        # Names, molecules and Chinese have no words: white space hardly parts them.
+        self.bytes, self.words = store.extents[:, 3:5].sum(0).tolist()  # totals over the scored text
+        require(self.bytes, f"{corpus.name} has only special tokens or empty completions. Add some text.")
+        # Word perplexity is meaningless for text with little whitespace, such as names, molecules or Chinese.
         self.has_words = len(store.extents) < self.words and self.bytes < LONGEST_WORD * self.words
         self.documents = store.documents()
         self.finished = array("d")
         self.number = -1
-        self.source_ends = list(accumulate(store.sources.values()))  # in documents
+        self.source_ends = list(accumulate(store.sources.values()))  # cumulative document counts
         self.by_source = np.zeros((len(store.sources), 4))  # nats, targets, bytes and unknown tokens
         self._begin(next(self.documents))
 
     def add(self, places: np.ndarray, logprobs: np.ndarray) -> None:
-        """The log-probabilities of the targets at these places of the store, which lie in one document."""
+        """Add the log-probabilities of the targets at the store indices `places`, which are all in one document."""
         while places[0] >= self.document.end:
             self._finish()
             self._begin(next(self.documents))
@@ -131,26 +131,26 @@ class Breakdown:
                     self.word_scores.add(position, logprob)
 
     def finish(self) -> None:
-        """Once all has been added. `units` then has each block's nats, targets and bytes as three rows."""
+        """Call this after the last `add`. `units` then has three rows: each block's nats, targets and bytes."""
         self._finish()
         for document in self.documents:
             self._begin(document)
             self._finish()
-        self._next_row()  # those at the end may have no text
+        self._next_row()  # reports any rows without text at the end of the data
         self.units = np.frombuffer(self.finished).reshape(-1, 3).T
         self.all_unknown = int(self.by_source[:, 3].sum())
         if self.all_unknown:
             log.warning(
-                f"The tokenizer cannot spell {self.all_unknown:,} of the tokens. One unknown token is far easier to "
-                "predict than the text that it hides, so perplexity is flattered, and there is no figure per byte."
+                f"The tokenizer produced {self.all_unknown:,} unknown tokens. They are easier to predict than "
+                "the text that they replace, so perplexity is too optimistic, and bits per byte is not reported."
             )
 
     def standard_error(self) -> float | None:
-        """Of the loss."""
+        """Return the standard error of the loss."""
         return noise.stderr_of_ratio(self.units[0], self.units[1])
 
     def sources(self) -> list[SourceScore]:
-        """If there are several."""
+        """Return the scores of each source, or an empty list if there is only one source."""
         scores = []
         for name, (nats, tokens, size, unknown) in zip(self.store.sources, self.by_source.tolist(), strict=True):
             bits = None if unknown else _per(nats / math.log(2), size)
@@ -158,7 +158,7 @@ class Breakdown:
         return scores if len(scores) > 1 else []
 
     def _next_row(self) -> tuple[int, Document]:
-        """With a text. Those that have none are reported on the way."""
+        """Return the next row that has text, and its index. Rows without text are reported as they are skipped."""
         for number, row in self.rows:
             if row.blocks:
                 return number, row

@@ -1,4 +1,4 @@
-"""Several models side by side."""
+"""Comparing several models: their settings, their ranking, and whether the differences are larger than the noise."""
 
 import functools
 import math
@@ -29,21 +29,21 @@ from minillm.storage import loading, native, runs
 from minillm.system.disk import Paths, Place, as_paths
 from minillm.system.progress import Reporter, log, quiet, reporting
 
-NOISES = {"text": "the text's noise, not the seeds'", "seeds": "the seeds' noise, not the text's"}
-NOISES["both"] = "both the text's noise and the seeds'"
+NOISES = {"text": "data variance only", "seeds": "seed variance only"}
+NOISES["both"] = "both data and seed variance"
 
 
 @dataclass(frozen=True)
 class Entry:
     model: str
-    settings: dict[str, Any]  # only those in which the models differ
+    settings: dict[str, Any]  # only the settings in which the models differ
     parameters: int
     step: int
     tokens_trained: int | None
-    flops: float | None  # of training, up to `step`
+    flops: float | None  # the training compute, up to `step`
     result: Evaluation | None
     task: TaskResult | None = None
-    difference: Difference | None = None  # from the best model, if both were scored on the same data
+    difference: Difference | None = None  # relative to the best model, if both were scored on the same data
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,15 @@ class Group:
     """Runs that differ only in their seed."""
 
     models: list[str]
-    mean: float  # of the figure that ranks
-    spread: float | None  # its standard deviation
-    difference: Difference | None  # from the best group
+    mean: float  # the mean of the ranking metric
+    spread: float | None  # the standard deviation of the ranking metric
+    difference: Difference | None  # relative to the best group
 
 
 @dataclass(frozen=True)
 class Comparison:
     models: list[Entry]  # best first
-    ranked_by: str | None  # a field of `result`, or of `task`
+    ranked_by: str | None  # the ranking metric: the name of a field of `Entry.result` or `Entry.task`
     reason: str
     groups: list[Group] = field(default_factory=list)  # best first; empty unless some runs differ only in their seed
 
@@ -68,11 +68,11 @@ class Comparison:
 class _Measured:
     entry: Entry
     tokenizer: object
-    units: np.ndarray | None  # of the text
-    correct: np.ndarray | None  # of the task
-    training: dict[str, Any]  # what its checkpoint says of that
-    samples: bool  # whether its own validation scored the end of each text
-    steps_taken: int  # by its run, of which `entry.step` may be an earlier and better one
+    units: np.ndarray | None  # the nats, targets and bytes of each block of the text; see `Breakdown.finish`
+    correct: np.ndarray | None  # whether each example of the task was answered correctly
+    training: dict[str, Any]  # the "training" section of the checkpoint's header
+    samples: bool  # whether the run's validation scored the end token of each document
+    steps_taken: int  # the run's latest step; `entry.step` may be an earlier step with a better loss
 
     def figure(self, name: str) -> Estimate:
         seed = self.entry.settings.get("seed")
@@ -103,18 +103,19 @@ def compare(
     allow_changed_code: bool = False,
     progress: Reporter | bool = quiet,
 ) -> Comparison:
-    """Score models on the same text or task files or, without any, set finished runs' final validations side by side.
+    """Compare models on the same text or task files. Without `data`, compare finished runs' final validation results.
 
-    With `checkpoints`, a run stands for every checkpoint that it kept. `model` is your own class, or one for each.
+    With `checkpoints=True`, every saved checkpoint of each run is scored. `model` is a custom model class, or a list
+    with one class for each model.
     """
     options: dict[str, Any] = dict(limit=limit, shots=shots, shots_from=shots_from)
     task_options = {name: value for name, value in options.items() if value is not None}
     opening = dict(plain=plain, allow_changed_code=allow_changed_code)
     reading = ReadOptions(text_field, prompt_field, encoding, lines)
     for option, is_set in vars(reading).items():
-        require(not is_set or (data and not isinstance(data, Corpus)), f"{flag(option)} needs --data, as files.")
+        require(not is_set or (data and not isinstance(data, Corpus)), f"{flag(option)} needs files in --data.")
     listed = isinstance(models, str | os.PathLike) or all(isinstance(x, str | os.PathLike) for x in list(models)[:1])
-    require(listed, "compare takes the models' folders or hub names. Write a Checkpoint to one with save().")
+    require(listed, "compare takes folders or Hugging Face model names. Write a Checkpoint to a folder with save().")
     names = as_paths(models)
     require(names, "Give at least one model to compare.")
     classes = list(model) if isinstance(model, Sequence) else [model] * len(names)
@@ -125,54 +126,54 @@ def compare(
         require_model_class(each)
     corpus, tasks = (data, []) if isinstance(data, Corpus) else _text_and_tasks(data, reading, bool(task_options))
     corpus = corpus and corpus.scored()
-    require(corpus or tasks or not checkpoints, "--checkpoints needs --data to score them on.")
+    require(corpus or tasks or not checkpoints, "--checkpoints needs --data to evaluate the checkpoints on.")
     for option, is_set in opening.items():
-        require(corpus or tasks or not is_set, f"{flag(option)} needs --data: without it, nothing is computed.")
+        require(corpus or tasks or not is_set, f"{flag(option)} needs --data: without it, no model is run.")
     for option in task_options:
-        require(tasks, f"{flag(option)} applies to tasks, and --data names none.")
+        require(tasks, f"{flag(option)} applies to tasks, but --data has no task file.")
     with reporting(progress) as report:
         task = functools.partial(evaluate_task, data=tasks, encoding=encoding, progress=report, **task_options)
-        # One protocol for all: a document's end is scored only if every model was trained on such documents.
+        # All models are scored the same way. End tokens count only if every model was trained on rows or lines.
         ends = bool(corpus) and all(loading.tokenizer_of(name).samples for name in names)
         rows = [
             _measure(source, each, opening, corpus, ends, task if tasks else None, report)
             for name, each in zip(names, classes, strict=True)
             for source in (_kept_checkpoints(name) if checkpoints else [name])
         ]
-    _name_the_variants(rows)
+    _label_code_variants(rows)
 
     scored = all(row.entry.result for row in rows)
-    if not (corpus or tasks) and not (scored and len(set(map(_protocol, rows))) == 1):
-        reason = "Not ranked: they are not all finished runs validated alike on one text. Give --data."
+    if not (corpus or tasks) and not (scored and len(set(map(_validation_setup, rows))) == 1):
+        reason = "Not ranked: the models are not all finished runs with the same validation setup. Add --data."
         return Comparison(_with_differing_settings([row.entry for row in rows]), None, reason)
-    ranked_by, reason = "loss", "Ranked by loss, as perplexity would rank them: the models share a tokenizer."
+    ranked_by, reason = "loss", "Ranked by loss (the same order as perplexity): the models share a tokenizer."
     if not scored:
         ranked_by, reason = "accuracy", "Ranked by accuracy."
     elif len({row.tokenizer for row in rows}) > 1:
         ranked_by = "bits_per_byte"
-        reason = "Ranked by bits per byte: perplexity is per token, and these tokenizers cut the same text differently."
-        if unspelt := [row.entry.model for row in rows if getattr(row.entry.result, ranked_by) is None]:
-            cause = f"the tokenizers differ, and that of {unspelt[0]} cannot spell all of the text"
+        reason = "Ranked by bits per byte: perplexity is per token, and the models have different tokenizers."
+        if lossy_models := [row.entry.model for row in rows if getattr(row.entry.result, ranked_by) is None]:
+            cause = f"the tokenizers differ, and the text has unknown tokens for {lossy_models[0]}"
             if not tasks:
                 entries = _with_differing_settings([row.entry for row in rows])
-                return Comparison(entries, None, f"Not ranked: {cause}. Give a task, or text that all can spell.")
+                return Comparison(entries, None, f"Not ranked: {cause}. Use a task, or other text.")
             ranked_by, reason = "accuracy", f"Ranked by accuracy: {cause}."
     return _ranked(rows, ranked_by, reason)
 
 
-def _protocol(row: _Measured) -> object:
+def _validation_setup(row: _Measured) -> object:
     return row.entry.settings["val_data"], row.samples
 
 
 def _text_and_tasks(data: Paths | None, reading: ReadOptions, wants_a_task: bool) -> tuple[Corpus | None, list[str]]:
     files = as_paths(() if data is None else data)
-    require(files or data is None, "data= names no file. If it came from a pattern, that matches nothing.")
+    require(files or data is None, "data= names no file. If you used a glob pattern, it matched nothing.")
     tasks = [file for file in files if is_task_file(file, reading)]
-    if wants_a_task and not tasks:  # LAMBADA's rows look like any text, and pairs are text too
+    if wants_a_task and not tasks:  # LAMBADA and prompt-completion files are otherwise read as text
         tasks = [file for file in files if is_task_file(file, reading, or_text=True)]
     texts = [file for file in files if file not in tasks]
     for name in "prompt_field", "lines":
-        require(texts or not getattr(reading, name), f"{flag(name)} does not apply to a task here.")
+        require(texts or not getattr(reading, name), f"{flag(name)} applies only to text in compare, not to tasks.")
     return Corpus.from_files(texts, **vars(reading)) if texts else None, tasks
 
 
@@ -195,7 +196,7 @@ def _measure(
     folder = runs.step_folder(path, stored["step"]) if stored else loading.locate(name)
     header = runs.read_header(folder) if folder else {}
     units, correct, task = None, None, None
-    if stored and folder:  # all is on record, so no weights and no class are needed
+    if stored and folder:  # the results are stored, so there is no need to load the model
         config, tokenizer = native.config_of(header), native.read_tokenizer(folder)
         parameters, result = stored["parameters"], Evaluation.from_json(stored["validation"])
     else:
@@ -223,24 +224,29 @@ def _measure(
     )
 
 
-def _but_for_the_seed(row: _Measured) -> str:
+def _settings_without_seed(row: _Measured) -> str:
     return repr(sorted((name, value) for name, value in row.entry.settings.items() if name != "seed"))
 
 
-def _name_the_variants(rows: list[_Measured]) -> None:
-    """Two lambdas, or a class before and after an edit, have equal settings. Then their code is one more setting."""
+def _label_code_variants(rows: list[_Measured]) -> None:
+    """Add a "code" setting that distinguishes runs with equal settings but different code.
+
+    Examples are runs with two different lambdas for the loss, or with a model class before and after an edit.
+    """
 
     def is_same(a: dict, b: dict) -> bool:
         return not (a and b) or (same_code(a["program"], b["program"]) and migrate.same_old_code(a, b))
 
-    variants: defaultdict[str, list[list[dict]]] = defaultdict(list)  # the `training` of the runs of each variant
+    variants: defaultdict[str, list[list[dict]]] = defaultdict(list)  # each variant lists its runs' `training`
     for row in rows:
-        known = variants[_but_for_the_seed(row)]
+        known = variants[_settings_without_seed(row)]
         variant = next((x for x in known if all(is_same(other, row.training) for other in x)), None)
         if variant is None:
             known.append(variant := [])
         elif row.training and (changes := version_changes(variant[0]["program"], row.training["program"])):
-            log.info(f"{row.entry.model} is grouped with a run from other versions ({changes}). {ACROSS_VERSIONS}")
+            log.info(
+                f"{row.entry.model} is grouped with a run from other software versions ({changes}). {ACROSS_VERSIONS}"
+            )
         variant.append(row.training)
         row.entry.settings["code"] = f"variant {known.index(variant) + 1}"
 
@@ -252,11 +258,11 @@ def _with_differing_settings(entries: list[Entry]) -> list[Entry]:
 
 
 def _by_seed(rows: list[_Measured]) -> list[list[_Measured]]:
-    """A run that is named twice is no second seed."""
+    """Group the runs that differ only in their seed. A run that is listed twice counts once."""
     groups: dict[object, dict[object, _Measured]] = {}
     for row in rows:
         seed = row.entry.settings.get("seed")
-        key = row.entry.model if seed is None else (row.steps_taken, _but_for_the_seed(row))
+        key = row.entry.model if seed is None else (row.steps_taken, _settings_without_seed(row))
         groups.setdefault(key, {}).setdefault(seed, row)
     return [list(group.values()) for group in groups.values()]
 
@@ -265,13 +271,13 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
     def figures(group: list[_Measured]) -> list[Estimate]:
         return [row.figure(ranked_by) for row in group]
 
-    def badness(group: list[_Measured]) -> float:
+    def sort_key(group: list[_Measured]) -> float:
         return statistics.mean(figure.value for figure in figures(group)) * (-1 if ranked_by == "accuracy" else 1)
 
-    rows = sorted(rows, key=lambda row: badness([row]))
+    rows = sorted(rows, key=lambda row: sort_key([row]))
     entries = [rows[0].entry]
     entries += [replace(row.entry, difference=difference(figures([row]), figures(rows[:1]))) for row in rows[1:]]
-    members, groups = sorted(_by_seed(rows), key=badness), []
+    members, groups = sorted(_by_seed(rows), key=sort_key), []
     for group in members:
         values = [figure.value for figure in figures(group)]
         spread = statistics.stdev(values) if values[1:] else None
@@ -281,15 +287,15 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
     names = [f"{x.models[0]}'s {len(x.models)} seeds" if x.models[1:] else x.models[0] for x in groups]
     measured = {name: group.difference for name, group in zip(names, groups, strict=True) if group.difference}
     for within, verdict in (True, "is within the noise"), (False, "is larger than the noise"):
-        if behind_it := [name for name, behind in measured.items() if behind.within_noise == within]:
-            reason += f" The lead of {names[0]} over {', '.join(behind_it)} {verdict}."
+        if trailing := [name for name, behind in measured.items() if behind.within_noise == within]:
+            reason += f" The lead of {names[0]} over {', '.join(trailing)} {verdict}."
     if measured:
         noises = dict.fromkeys(NOISES[behind.noise] for behind in measured.values())
-        reason += f" The intervals cover {' for some, and for others '.join(noises)}."
+        reason += f" The confidence intervals cover {' for some models, and for others '.join(noises)}."
     elif groups[1:]:
-        reason += " No noise was measured: give --data of some length, or several seeds of each."
+        reason += " The noise could not be estimated. Use more --data, or several seeds of each model."
     elif others := groups[0].models[1:]:
         lead = f"The lead of {groups[0].models[0]} over {', '.join(others)}"
-        reason += f" {lead} is within the noise: they differ only in their seed, so it is the seeds' noise itself."
+        reason += f" {lead} is within the noise: they differ only in their seed, so the gap is seed variance."
     seeded = any(group.spread is not None for group in groups)
     return Comparison(_with_differing_settings(entries), ranked_by, reason, groups if seeded else [])

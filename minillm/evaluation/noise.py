@@ -1,6 +1,7 @@
-"""How far a figure would move on other text of the same kind.
+"""Standard errors and confidence intervals: how much a metric would vary on other text, or with other seeds.
 
-Neighbouring tokens are not independent, so the units are whole documents, or large blocks of a long one.
+Neighboring tokens are not independent. So the statistical units are whole documents, or large blocks of a long
+document.
 """
 
 import math
@@ -9,16 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-BLOCKS, SMALLEST_BLOCK = 32, 200  # about this many in all the text, each of at least this many bytes
+BLOCKS, SMALLEST_BLOCK = 32, 200  # the target number of blocks in all the text, and their minimum size in bytes
 
 
 def blocks_in(document_bytes: int, total_bytes: int) -> int:
-    """It depends on bytes alone, so models with different tokenizers are measured on the same blocks."""
+    """Return the number of blocks to split a document into.
+
+    The number depends only on bytes, so models with different tokenizers are measured on the same blocks.
+    """
     return max(1, round(document_bytes / max(SMALLEST_BLOCK, total_bytes / BLOCKS)))
 
 
 def stderr_of_ratio(sums: np.ndarray, sizes: np.ndarray) -> float | None:
-    """Of Σ sums / Σ sizes, over independent units. None if there is only one."""
+    """Return the standard error of Σ sums / Σ sizes over independent units, or None with fewer than two units."""
     if (units := np.count_nonzero(sizes)) < 2:
         return None
     residuals = sums - sums.sum() / sizes.sum() * sizes
@@ -26,20 +30,20 @@ def stderr_of_ratio(sums: np.ndarray, sizes: np.ndarray) -> float | None:
 
 
 def margin(stderr: float, degrees: float) -> float:
-    """Half of a 95% interval, by Student's t: about twice the error, and more when there are few units."""
-    from scipy.special import stdtrit  # slow to import
+    """Return the half-width of a 95% confidence interval: about 2 · stderr, or more with few degrees of freedom."""
+    from scipy.special import stdtrit  # the quantile function of Student's t distribution; slow to import
 
     return float(stdtrit(degrees, 0.975)) * stderr
 
 
 @dataclass(frozen=True)
 class Difference:
-    """From the best, in the figure that ranks, with a 95% interval."""
+    """The difference from the best model or group in the ranking metric, with a 95% confidence interval."""
 
     value: float
     low: float
     high: float
-    noise: str  # what the interval covers: "text", "seeds" or "both"
+    noise: str  # the source of variance that the interval covers: "text", "seeds" or "both"
 
     @property
     def within_noise(self) -> bool:
@@ -48,22 +52,23 @@ class Difference:
 
 class Estimate(NamedTuple):
     value: float
-    units: np.ndarray | None  # each independent unit's part of the value, then its size; None if they were not kept
+    units: np.ndarray | None  # two rows, with each independent unit's sum and size; None if they were not stored
     seed: int | None = None
 
 
 def difference(group: list[Estimate], best: list[Estimate]) -> Difference | None:
-    """Between the means of two groups of runs. None if no noise can be measured.
+    """Return the difference between the means of two groups of runs, or None if its variance cannot be estimated.
 
-    Both met the same text, so what makes a passage hard cancels, unit by unit. If one group has all the other's seeds,
-    runs are paired by seed too, so what makes a seed lucky cancels.
+    Both groups were scored on the same text, so the differences are paired by unit, and the difficulty of each passage
+    cancels out. If one group has all the seeds of the other, the runs are also paired by seed, and the effect of a
+    lucky seed cancels out.
     """
     seeds = [{figure.seed: figure for figure in figures} for figures in (group, best)]
     shared = [seed for seed in seeds[0] if seed is not None and seed in seeds[1]]
     if paired := len(shared) == min(len(group), len(best)) > 1:
         group, best = ([runs[seed] for seed in shared] for runs in seeds)
     values = [np.array([figure.value for figure in figures]) for figures in (group, best)]
-    variances: dict[str, tuple[float, float]] = {}  # of the difference, with degrees of freedom
+    variances: dict[str, tuple[float, float]] = {}  # each source's variance of the difference, and degrees of freedom
     if all(figure.units is not None for figure in group + best):
         ours, theirs = (np.mean([np.asarray(figure.units) for figure in figures], axis=0) for figures in (group, best))
         if (stderr := stderr_of_ratio(ours[0] - theirs[0], ours[1])) is not None:

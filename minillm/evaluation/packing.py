@@ -1,4 +1,8 @@
-"""Several spans in one row, as a forest: nothing is padded, and a beginning that spans share is there once."""
+"""Sequence packing: several spans are stored in one sequence, as a forest of prefix trees.
+
+A span is a list of tokens whose last tokens are scored. Packing needs no padding between spans, and a prefix that
+several spans share is stored and computed only once.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,33 +11,33 @@ import numpy as np
 
 from minillm.core.kernels import padded_length
 
-ROW = 256  # tokens; in a longer one, attention costs more than fuller rows save
-SHARED_ROW = 2048  # the longest that a row grows so that more spans share one beginning, such as a task's shots
+ROW = 256  # the usual packed length; in longer sequences, attention costs more than tighter packing saves
+MAX_SHARED_LENGTH = 2048  # a sequence can grow to this length to share a long prefix, such as few-shot examples
 
 
 class Span(NamedTuple):
     tokens: np.ndarray
-    targets: int  # how many of the last tokens are scored; fewer than all
+    targets: int  # the number of final tokens that are scored; less than len(tokens)
 
 
 class PackedSequence(NamedTuple):
-    length: int  # to pad it to
+    length: int  # the length after padding
     tokens: np.ndarray
     tree: tuple[np.ndarray, np.ndarray] | None  # each token's position, and the slot after its last descendant
     picks: np.ndarray  # the slots whose predictions are scored
-    targets: np.ndarray  # what each of them should predict
-    spans: dict[int, slice | list[int]]  # each span's number, and which of the picks are its own
+    targets: np.ndarray  # the target token for each slot in `picks`
+    spans: dict[int, slice | list[int]]  # maps each span's index to its entries in `picks`
 
 
 class _Forest:
-    """Spans arrive in sorted order, so each shares a beginning with the last one or with none."""
+    """Builds one packed sequence. Related spans are added in sorted order, so each shares a prefix with the last."""
 
     def __init__(self, length: int):
         self.length = length
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.ends: list[int] = []
-        self.path: list[int] = []  # the slots of the last span
+        self.path: list[int] = []  # the slots of the most recently added span
         self.picks: dict[tuple[int, int], int] = {}
         self.spans: dict[int, slice | list[int]] = {}
 
@@ -57,24 +61,30 @@ class _Forest:
         return PackedSequence(self.length, np.array(self.tokens), tree, picks, targets, self.spans)
 
 
-def _common(a: list[int], b: list[int]) -> int:
-    """Of the tokens that are fed."""
+def _common_prefix(a: list[int], b: list[int]) -> int:
+    """Return the length of the common prefix. The last token of each list is excluded, as it is only a target."""
     return next((i for i, (x, y) in enumerate(zip(a[:-1], b[:-1], strict=False)) if x != y), min(len(a), len(b)) - 1)
 
 
 def pack(spans: list[Span]) -> list[PackedSequence]:
-    """Spans that are much alike stay together as a family. Families go, largest first, in the first row with room."""
+    """Pack spans into sequences.
+
+    Spans that share a long enough prefix form a family, and stay together. The families are packed by first-fit
+    decreasing: from largest to smallest, each goes into the first sequence that has room.
+    """
     tokens = [span.tokens.tolist() for span in spans]
     order = sorted(range(len(spans)), key=tokens.__getitem__)
-    families: list[list[tuple[int, int]]] = []  # each span's number, and what it shares with the one before
-    sizes: list[tuple[int, int]] = []  # each family's tokens and targets, at most
-    stem = 0  # the tokens that all of the last family share
+    # Each entry is a span's index, and the length of the prefix that it shares with the previous span.
+    families: list[list[tuple[int, int]]] = []
+    sizes: list[tuple[int, int]] = []  # upper bounds on each family's numbers of tokens and targets
+    stem = 0  # the length of the prefix that all spans of the last family share
     for before, number in pairwise([-1, *order]):
         fed, targets = len(tokens[number]) - 1, spans[number].targets
-        shared = _common(tokens[before], tokens[number]) if families else 0
+        shared = _common_prefix(tokens[before], tokens[number]) if families else 0
         grown = (sizes[-1][0] + fed - shared, sizes[-1][1] + targets) if families else (0, 0)
         stem = min(stem, shared)
-        room = padded_length(max(fed + fed // 4, min(3 * stem, SHARED_ROW)), ROW)  # the stem is read again in each row
+        # The stem is computed again in each packed sequence, so a longer stem justifies a longer sequence.
+        room = padded_length(max(fed + fed // 4, min(3 * stem, MAX_SHARED_LENGTH)), ROW)
         if shared >= max(1, fed // 8) and max(grown) <= room:
             families[-1].append((number, shared))
             sizes[-1] = grown

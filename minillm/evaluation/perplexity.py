@@ -25,7 +25,7 @@ from minillm.system.progress import Progress, Reporter, log, quiet, reporting
 def evaluate(
     model: GPT, store: TokenStore, sliding: "SlidingWindow", breakdown: Breakdown, progress: Reporter
 ) -> "Evaluation":
-    """`store` holds the documents' tokens end to end. `breakdown` counts their bytes and words, and their parts."""
+    """Score all the documents in `store`. `breakdown` supplies the byte and word counts, and collects the details."""
     nats, tokens = 0.0, 0
     for places, logprobs in target_logprobs(model, store, sliding, progress):
         nats -= float(logprobs.sum(dtype=np.float64))
@@ -33,7 +33,7 @@ def evaluate(
         breakdown.add(places, logprobs)
     breakdown.finish()
 
-    is_lossless = not breakdown.all_unknown  # a token for "unknown" costs far less than the text that it hides
+    is_lossless = not breakdown.all_unknown  # an unknown token has a much lower loss than the text it replaces
     return Evaluation(
         perplexity=exp_per(nats, tokens),  # exp(nats / tokens)
         loss=nats / tokens,
@@ -65,13 +65,13 @@ def target_logprobs(
     progress: Reporter = quiet,
     every: int = 1,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each window, or one in `every`, yield its targets' indices in the store and their log-probabilities."""
+    """Yield the store indices and log-probabilities of each window's targets. With `every=n`, use every nth window."""
 
     def chosen() -> Iterator[Window]:
         return islice(store_windows(store, sliding), 0, None, every)
 
     total = sum(1 for _ in chosen())
-    require(total, "There is nothing to score: without a start token, a document needs two tokens or more.")
+    require(total, "There is nothing to score: without a start token, a document needs at least two tokens.")
     spans = (Span(store.span(begin, end), targets) for begin, end, targets in chosen())
     scores = score_spans(
         model,
@@ -82,7 +82,8 @@ def target_logprobs(
     )
     for window, score in zip(chosen(), scores, strict=True):
         first = window.end - window.num_targets
-        counted = np.flatnonzero(store.mask(first, window.num_targets))  # all of a text, but only the answers of a chat
+        # The loss mask keeps all of a plain text, but only the answers of a chat or a prompt-completion example.
+        counted = np.flatnonzero(store.mask(first, window.num_targets))
         if len(counted):
             yield first + counted, score.logprobs[counted]
 
@@ -101,18 +102,19 @@ def perplexity(
     on_document: OnDocument = None,
     progress: Reporter | bool = quiet,
 ) -> "Evaluation":
-    """Score each document on its own. The window defaults to the model's context, and the stride to half of that.
+    """Compute the perplexity of `texts`, scoring each document separately with a sliding window.
 
-    A document's end is scored if `end_token`, which is the default for a model that was trained on rows or lines.
+    `window` defaults to the model's context length, and `stride` to half the window. With `end_token=True`, the end
+    token of each document is scored too. This is the default for a model that was trained on rows or lines.
     """
     require_checkpoint(checkpoint)
     sliding = SlidingWindow.choose(checkpoint.model.config, window, stride, start_token, batch_size)
     corpus = texts.scored() if isinstance(texts, Corpus) else Corpus.from_texts(texts)
-    require(start_token or not corpus.stats.has_loss_mask, "A pair never gets a start token. Drop --no-start-token.")
+    require(start_token or not corpus.stats.has_loss_mask, "--no-start-token is only for plain text. Remove it.")
     require(
-        end_token is not False or not corpus.stats.has_loss_mask, "A pair's end always counts. Drop --no-end-token."
+        end_token is not False or not corpus.stats.has_loss_mask, "--no-end-token is only for plain text. Remove it."
     )
-    require(not (on_word and corpus.stats.chats), "--per-word takes texts and pairs. For chats, use --per-token.")
+    require(not (on_word and corpus.stats.chats), "--per-word does not support chats. Use --per-token.")
     checkpoint._seen.warn_if_trained_on(corpus)
     tokenizer, ends = checkpoint.tokenizer, checkpoint.tokenizer.samples if end_token is None else end_token
     with reporting(progress) as report, TokenStore.temporary(corpus, tokenizer, report, ends, not start_token) as store:
@@ -122,9 +124,9 @@ def perplexity(
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    window: int  # tokens fed at once
-    stride: int  # tokens from one window's beginning to the next
-    start_token: bool  # before each document, so that its first token is predicted too
+    window: int  # the number of tokens that the model sees at once
+    stride: int  # the number of tokens between the starts of consecutive windows
+    start_token: bool  # whether to put a start token before each document, so that its first token is scored too
     batch_size: int | None
 
     @classmethod
@@ -146,28 +148,28 @@ class SlidingWindow:
             devices.check_divides(batch_size, f"--batch-size {batch_size}")
         if window > config.context:
             excess = f"--window {window} exceeds the context of {config.context} that the model was trained on"
-            require(config.positions != "learned", f"{excess}, and learned positions end there. Lower it.")
-            log.warning(f"{excess}; expect worse figures.")
+            require(config.positions != "learned", f"{excess}, and learned positions cannot go beyond it. Lower it.")
+            log.warning(f"{excess}. Expect a higher loss.")
         return cls(window, stride, start_token, batch_size)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every figure comes from one total of log-probabilities. One too large for a float is None."""
+    """The result of `perplexity`. All metrics come from the same total log-probability, and are None on overflow."""
 
     perplexity: float | None
     loss: float  # nats per token
-    bits_per_byte: float | None  # None if the tokenizer cannot spell all of the text
-    word_perplexity: float | None  # None then too, and for a text that has no words
-    tokens: int  # targets scored
+    bits_per_byte: float | None  # None if the text has unknown tokens
+    word_perplexity: float | None  # None if the text has unknown tokens, or is not split into words by whitespace
+    tokens: int  # the number of tokens that were scored
     bytes: int
     words: int
     window: int
     stride: int
     start_token: bool
-    loss_stderr: float | None = None  # None for one short document
+    loss_stderr: float | None = None  # the standard error of the loss; None for a single short document
     end_token: bool = False
-    sources: list[SourceScore] = field(default_factory=list, hash=False)  # if there are several
+    sources: list[SourceScore] = field(default_factory=list, hash=False)  # empty unless there are several sources
 
     @classmethod
     def from_json(cls, stored: dict) -> "Evaluation":

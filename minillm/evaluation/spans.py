@@ -1,4 +1,7 @@
-"""The log-probabilities of the last tokens of many sequences, batched by length and compiled for few shapes."""
+"""Scoring spans: computing the log-probabilities of the last tokens of many sequences.
+
+Sequences are batched by length, and padded so that only a few shapes have to be compiled.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -23,16 +26,16 @@ from minillm.model import GPT, ModelConfig
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 
-TOKENS_IN_HAND = 2**19  # sorted and scored together, so memory does not grow with the data
+TOKENS_IN_HAND = 2**19  # spans are sorted and scored in groups of this many tokens, to bound memory use
 
 
 class Scored(NamedTuple):
-    logprobs: np.ndarray  # of each target
-    greedy: bool  # whether each was the likeliest token; found only to `judge` them
+    logprobs: np.ndarray  # the log-probability of each target
+    greedy: bool  # whether every target was the most likely token; computed only with `judge=True`
 
 
-def one_a_row(spans: list[Span], longest: int) -> list[PackedSequence]:
-    """Being causal, the model cannot tell what pads it."""
+def pad_each(spans: list[Span], longest: int) -> list[PackedSequence]:
+    """Put each span in a sequence of its own. The model is causal, so padding on the right cannot affect the scores."""
     rows, least = [], min(64, padded_length(max((len(span.tokens) - 1 for span in spans), default=1), 16))
     for index, (tokens, targets) in enumerate(spans):
         fed = len(tokens) - 1
@@ -52,15 +55,19 @@ def score_spans(
     judge: bool = False,
     batch_size: int | None = None,
 ) -> Iterator[Scored]:
-    """In order. With `share`, spans that begin alike are read once, as far as they agree. `report` gets a count."""
+    """Yield the scores of the spans, in order.
+
+    With `share`, spans are packed so that a common prefix is computed only once. With `judge`, `Scored.greedy` is
+    computed too. `report` is called with the number of spans that have been scored so far.
+    """
     alone, model = model, jax.device_put(model, devices.split_along(None))
     done, free, share = 0, devices.memory_free((alone, model)), share and not model.config.plain
     for group in _groups(spans):
         results: dict[int, Scored] = {}
         if share and group and not works_with_cache(alone, max(len(x.tokens) for x in group), tree=True):
-            log.warning("This model gives different results when texts share a row, so each is read on its own.")
+            log.warning("This model gives different results with sequence packing, so each text is scored separately.")
             share = False
-        for batch, size in _batches(pack(group) if share else one_a_row(group, longest), model.config, batch_size):
+        for batch, size in _batches(pack(group) if share else pad_each(group, longest), model.config, batch_size):
             with devices.explain_memory("Lower eval's --batch-size or --window."):
                 scored = _score_batch(model, batch, size, judge, free, may_split=not batch_size)
             for row, (own_losses, own_correct) in zip(batch, scored, strict=True):
@@ -87,13 +94,14 @@ def _groups(spans: Iterable[Span]) -> Iterator[list[Span]]:
 def _batches(
     rows: list[PackedSequence], config: ModelConfig, batch_size: int | None
 ) -> Iterator[tuple[list[PackedSequence], int]]:
-    """Rows of one length go together. Each batch comes with the number of rows that it is padded to."""
+    """Yield batches of sequences that have the same padded length, each with the batch size to pad it to."""
     count = hardware.device_count()
     rows = sorted(rows, key=lambda row: (row.length, len(row.picks)))
     for length, grouped in groupby(rows, lambda row: row.length):
         alike = list(grouped)
         fitting = max(1, hardware.tokens_at_once(config.width) // length)
-        size = batch_size or count * min(fitting, padded_length(-(-len(alike) // count), 1))  # a few need no full batch
+        # If there are only a few sequences, use a smaller batch.
+        size = batch_size or count * min(fitting, padded_length(-(-len(alike) // count), 1))
         remaining = iter(alike)
         while batch := list(islice(remaining, size)):
             yield batch, size
@@ -102,7 +110,10 @@ def _batches(
 def _score_batch(
     model: GPT, batch: list[PackedSequence], size: int, judge: bool, free: float, may_split: bool
 ) -> list[tuple]:
-    """Each row's losses and which targets were likeliest. A batch that does not fit in memory is taken in halves."""
+    """Return each sequence's losses, and whether each of its targets was the most likely token.
+
+    A batch that does not fit in memory is split in half, recursively.
+    """
 
     def stacked(arrays: list[np.ndarray], length: int) -> Array:
         table = np.zeros((size, length), np.int32)
@@ -127,21 +138,21 @@ def _score_batch(
         return list(zip(losses, correct, strict=True))[: len(batch)]
     count = hardware.device_count()
     sizes = devices.shortfall(needed, free)
-    require(may_split, f"--batch-size {size} {sizes}. Lower it, or drop it.")
+    require(may_split, f"--batch-size {size} {sizes}. Lower it, or remove the flag.")
     require(size > count, f"Scoring one text of {length:,} tokens {sizes}. Lower --window, or use --dtype bfloat16.")
     half = (size // count + 1) // 2 * count
-    _say_once(f"{size} texts of {length:,} tokens do not fit in memory, so they are scored {half} at a time or fewer.")
+    _log_once(f"{size} texts of {length:,} tokens do not fit in memory, so the batch size is reduced to {half}.")
     parts = (batch[begin : begin + half] for begin in range(0, len(batch), half))
     return [scored for part in parts for scored in _score_batch(model, part, half, judge, free, may_split)]
 
 
-_say_once = functools.cache(log.info)
+_log_once = functools.cache(log.info)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _SharedRow(KVCache):
-    """Keeps nothing. It only tells attention which tokens of a row belong together."""
+class _PackingMask(KVCache):
+    """A KV cache that keeps no history. Its only purpose is to pass the mask of a packed sequence to attention."""
 
     mask: Mask
 
@@ -153,20 +164,24 @@ class _SharedRow(KVCache):
 def final_hidden_states(
     model: GPT, tokens: Int[Array, "batch time"], positions: Array | None = None, ends: Array | None = None
 ) -> Float[Array, "batch time width"]:
-    """In a shared row, a token is seen by those from itself up to its entry in `ends`."""
+    """Return the final hidden states. In a packed sequence, slot i is visible to the slots from i to ends[i] - 1."""
     if ends is None:
         return model.forward(tokens)[0].features
     place = jnp.arange(tokens.shape[1])
     mask = (place == place[:, None]) | ((place <= place[:, None]) & (place[:, None] < ends[:, None]))
-    caches = model.forward(tokens[:1, :1])[1]  # only to count them, since a model may run a block twice
-    return model.forward(tokens, positions, [_SharedRow(place, place, mask)] * len(caches))[0].features
+    caches = model.forward(tokens[:1, :1])[1]  # only to count the caches, since a model may run a block twice
+    return model.forward(tokens, positions, [_PackingMask(place, place, mask)] * len(caches))[0].features
 
 
 @functools.partial(jax.jit, static_argnames="judge")
 def losses_at(
     model: GPT, hidden: Array, picks: Int[Array, "batch picks"], targets: Array, judge: bool = True
 ) -> tuple[Array, Array]:
-    """Only the scored positions are compared with the vocabulary. To `judge` them takes one more look at each logit."""
+    """Return the loss at each position in `picks`, and whether its target was the most likely token.
+
+    Logits are computed only at those positions. The second result takes an extra pass over the logits, so it is all
+    False unless `judge` is set.
+    """
 
     def score(hidden: Array, targets: Array) -> tuple[Array, Array]:
         logits = model.logits(hidden)

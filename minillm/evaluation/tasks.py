@@ -1,4 +1,7 @@
-"""Continuations and multiple choice, by lm-evaluation-harness's rules, so that figures stand beside published ones."""
+"""Evaluating tasks: continuations, multiple choice and prompt-completion examples.
+
+Benchmarks are scored by the rules of lm-evaluation-harness, so the results are comparable with published ones.
+"""
 
 import contextlib
 import math
@@ -22,8 +25,8 @@ from minillm.data.splits import SCORED, Found, choose_labels, find_few_shot_file
 from minillm.errors import UsageError, check_range, refuse_a_table, require
 from minillm.evaluation.answers import Answer, answer_prompts
 from minillm.evaluation.benchmarks import (
+    CUSTOM,
     LAMBADA,
-    OWN,
     Question,
     columns,
     has_no_text,
@@ -43,60 +46,62 @@ from minillm.tokenization.symbols import nfc
 from minillm.tokenization.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
-Rows = Callable[[], Iterator[Record]]  # each call reads them anew
-TAUGHT = "train", "validation"  # shots are rows of the first of these splits that there is
+Rows = Callable[[], Iterator[Record]]  # each call reads the rows again
+FEW_SHOT_SPLITS = "train", "validation"  # few-shot examples come from the first of these splits that exists
 
 
 @dataclass(frozen=True)
 class Score:
-    logprob: float  # of the whole continuation
+    logprob: float  # the total over the continuation's tokens
     tokens: int
-    greedy: bool  # whether greedy decoding would give all of them
+    greedy: bool  # whether greedy decoding would produce the whole continuation
 
 
 @dataclass(frozen=True)
 class ExampleScore:
     example: int
     source: str  # file:line
-    id: object  # the row's own, or None
-    correct: bool | None = None  # this and all below are empty for a shot, or a row with no text or of another split
-    correct_normalized: bool | None = None  # None for a continuation, as are the last two
-    logprobs: list[float] = field(default_factory=list)  # of the continuation, or of each choice
-    chosen: int | None = None  # None in a tie
+    id: object  # the row's "id" field, or None
+    # The results below are empty for a few-shot example, a row without text, or a row of another split.
+    correct: bool | None = None
+    correct_normalized: bool | None = None  # None for a continuation, as are `chosen` and `answer`
+    logprobs: list[float] = field(default_factory=list)  # one for the continuation, or one for each choice
+    chosen: int | None = None  # the index of the most likely choice, or None in a tie
     answer: int | None = None
-    fields: dict[str, Any] = field(default_factory=dict)  # of its row
+    fields: dict[str, Any] = field(default_factory=dict)  # the input row's fields
     prediction: str | None = None  # the decoded answer to a prompt
 
 
 @dataclass(frozen=True)
 class TaskResult:
-    """A figure that does not apply is None."""
+    """The result of `evaluate_task`. A metric that does not apply to the task is None."""
 
     examples: int
     accuracy: float
     accuracy_stderr: float | None
-    accuracy_normalized: float | None  # of the rows with choices
-    perplexity: float | None  # of the rows with a continuation, per example
-    chance: float | None = None  # the accuracy of guessing among the choices
-    files: dict[str, "TaskResult"] = field(default_factory=dict)  # if there are several
-    edit_distance: float | None = None  # of prompt-completion examples: the mean, in characters
-    token_error_rate: float | None = None  # their total edits divided by their total reference tokens
+    accuracy_normalized: float | None  # multiple-choice accuracy, with log-probabilities divided by length
+    perplexity: float | None  # over the rows that have a continuation; per example, not per token
+    chance: float | None = None  # the expected accuracy of choosing at random
+    files: dict[str, "TaskResult"] = field(default_factory=dict)  # each file's result, if there are several
+    edit_distance: float | None = None  # the mean over prompt-completion examples, in characters
+    token_error_rate: float | None = None  # their total token edits, divided by their total reference tokens
 
 
-Encode = Callable[[Tokenizer, str, str], tuple[list[int], Any]]  # a context and its continuation
+Encode = Callable[[Tokenizer, str, str], tuple[list[int], Any]]  # encodes a context and its continuation
 
 
 def together(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
-    """The harness's way: encode both as one text, and split where the context's own tokens would end.
+    """Encode the context and continuation as one text, and split the tokens, as lm-evaluation-harness does.
 
-    A word's token includes the space before it, so white space at the context's end moves to the continuation.
+    The split comes after as many tokens as the context has when it is encoded alone. A word's token includes the space
+    before it, so whitespace at the end of the context moves to the continuation.
     """
     before = context.rstrip()
     return tokenizer.encode_prompt(before), tokenizer.encode(context + continuation)[len(tokenizer.encode(before)) :]
 
 
 def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], np.ndarray]:
-    """Ours, which loses nothing where the two meet inside a word."""
+    """Encode the context and continuation separately, so that no text is lost when they meet inside a word."""
     before = context.rstrip()
     after = tokenizer.encode_array(context[len(before) :] + continuation, before)
     is_started = not before and tokenizer.has_start(after) and len(after) > 1
@@ -113,46 +118,49 @@ def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, e
         before, after = encode(checkpoint.tokenizer, context, continuation)
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from None
-    has_an_end = encode is Tokenizer.encode_pair
-    require(continuation or has_an_end, f"{place}: the continuation is empty, so there is nothing to score.")
-    require(len(after), f"{place}: the continuation merges into the context's last token. Part them between words.")
-    if (len(before) * has_an_end or 1) + len(after) > room + 1:
+    has_end_token = encode is Tokenizer.encode_pair
+    require(continuation or has_end_token, f"{place}: the continuation is empty, so there is nothing to score.")
+    require(len(after), f"{place}: the continuation merges into the context's last token. Split between words.")
+    if (len(before) * has_end_token or 1) + len(after) > room + 1:
         raise TooLong(f"{place}: a continuation has {len(after):,} tokens, and the model's context is {room:,}.")
     return Span(np.array([*before, *after])[-room - 1 :], len(after))
 
 
 def _scores(checkpoint: Checkpoint, spans: Callable[[], Iterator[Span]], progress: Reporter) -> Iterator[Score]:
     context, total, full = checkpoint.model.config.context, 0, 0
-    for span in spans():  # a first pass, so that a bad row is refused before any scoring
+    for span in spans():  # a first pass, so that an invalid row raises an error before any scoring
         total, full = total + 1, full + (len(span.tokens) > context)
     if full:
-        log.info(f"{full:,} of {total:,} texts fill the context of {context:,} tokens, and lose what came before.")
+        log.info(f"{full:,} of {total:,} texts fill the context of {context:,} tokens. Any earlier text is truncated.")
     scored = score_spans(
         checkpoint.model, spans(), context, lambda n: progress(Progress("Scoring", n, total)), share=True, judge=True
     )
-    unknown = checkpoint.tokenizer.unknown  # decoding it would not give the text
-    unspelt = repeat(False) if unknown is None else (unknown in tokens[-targets:] for tokens, targets in spans())
-    for (logprobs, greedy), is_unspelt in zip(scored, unspelt, strict=False):
-        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and not is_unspelt)
+    unknown = checkpoint.tokenizer.unknown  # an unknown token never counts as a correct prediction
+    unknown_flags = repeat(False) if unknown is None else (unknown in tokens[-targets:] for tokens, targets in spans())
+    for (logprobs, greedy), has_unknown in zip(scored, unknown_flags, strict=False):
+        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and not has_unknown)
 
 
 def score(
     checkpoint: Checkpoint, pairs: Iterable[tuple[str, str]], *, progress: Reporter | bool = quiet
 ) -> list[Score]:
-    """How likely each continuation is after its context. No space is added, and the two are encoded apart."""
+    """Return the log-probability of each continuation, given its context.
+
+    The two strings are encoded separately, and no space is inserted between them.
+    """
     return score_pairs(checkpoint, pairs, apart, progress)
 
 
 def score_pairs(checkpoint: Checkpoint, pairs: Iterable, encode: Encode, progress: Reporter | bool) -> list[Score]:
     require_checkpoint(checkpoint)
-    refuse_a_table(pairs, 'Give zip(table["context"], table["continuation"]).')
+    refuse_a_table(pairs, 'Pass zip(table["context"], table["continuation"]).')
     spans = []
     for number, texts in enumerate(pairs, 1):
         match texts:
             case str(context), str(continuation):
                 spans.append(_span(checkpoint, f"Pair {number}", context, continuation, encode))
             case _:
-                raise UsageError(f"Pair {number} is not two strings. Give [(context, continuation), ...].")
+                raise UsageError(f"Pair {number} is not two strings. Pass [(context, continuation), ...].")
     with reporting(progress) as report:
         return list(_scores(checkpoint, spans.__iter__, report))
 
@@ -186,12 +194,16 @@ class _Example(NamedTuple):
         if answer is None:
             return replace(result, correct=scores[0].greedy)
         with np.errstate(divide="ignore"):  # a benchmark's choice may be empty
-            chosen, normalized = (_winner(np.array(result.logprobs), by) for by in (1, question.lengths))
+            chosen, normalized = (_best_choice(np.array(result.logprobs), by) for by in (1, question.lengths))
         return replace(result, correct=chosen == answer, correct_normalized=normalized == answer, chosen=chosen)
 
 
-def _winner(logprobs: np.ndarray, lengths: Any) -> int | None:
-    """None in a tie. If the model cannot tell a choice from another, its length does not make it the winner."""
+def _best_choice(logprobs: np.ndarray, lengths: Any) -> int | None:
+    """Return the index of the best choice by logprob / length, or None in a tie.
+
+    Equal log-probabilities are a tie too, so that length alone cannot decide between choices that the model scores the
+    same.
+    """
     values = logprobs / lengths
     best = int(values.argmax())
     is_tied = any(np.isclose(x, x[best], rtol=1e-6, atol=0).sum() > 1 for x in (logprobs, values))
@@ -199,7 +211,10 @@ def _winner(logprobs: np.ndarray, lengths: Any) -> int | None:
 
 
 def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) -> bool:
-    """Whether a file, or every file of a folder, is a task. Pairs and rows with a `text` are only if `or_text`."""
+    """Return whether `source` is a task file, or a folder that has only task files.
+
+    Prompt-completion examples and rows with a `text` field count as tasks only if `or_text` is set.
+    """
     path = Path(source).expanduser()
     if source and path.is_dir():
         entries = [entry for entry in path.glob("*") if not entry.name.startswith((".", "README", "LICENSE"))]
@@ -211,15 +226,19 @@ def is_task_file(source: str, reading: ReadOptions, *, or_text: bool = False) ->
             return or_text
         layout = layout_of(row)
     except (UsageError, StopIteration):
-        return False  # reading it as text will explain
+        return False  # any error is reported when the file is read as text
     if "text" in row.fields:
         return or_text and layout is LAMBADA
-    return layout is not OWN or "continuation" in row.fields or "choices" in row.fields
+    return layout is not CUSTOM or "continuation" in row.fields or "choices" in row.fields
 
 
 def _files(data: Examples, reading: ReadOptions, name: str, find: Callable[..., Found]) -> dict[Path, Rows]:
-    """`find` chooses among a folder's splits. `name` is what messages call rows that come from no file."""
-    refuse_a_table(data, 'Give a list of rows, such as table.to_dict("records").')
+    """Return a function for each file that reads its rows.
+
+    `find` selects among the splits in a folder. For rows that are passed as Python objects, `name` takes the place of
+    the file name in messages.
+    """
+    refuse_a_table(data, 'Pass a list of rows, such as table.to_dict("records").')
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not all(isinstance(item, str | os.PathLike) for item in given):
         return {Path(name): python_rows(given, Path(name), columns(reading)).__iter__}
@@ -230,45 +249,52 @@ def _files(data: Examples, reading: ReadOptions, name: str, find: Callable[..., 
 def _questions(
     rows: Rows, order: Sequence[str], reading: ReadOptions, tokenizer: Tokenizer
 ) -> Callable[[], Iterator[_Example]]:
-    """The first row tells the layout of all. Of rows that name their splits, those of the first in `order` count."""
+    """Return a function that yields an example for each row. The first row determines the layout of all the rows.
+
+    If the rows are labeled with splits, only the first split in `order` that is present is used.
+    """
     first, splits = next(rows(), None), {label_of_row(row.fields) for row in rows()}
     labels = choose_labels(first.path if first else "", splits, order)
     layout = None if not first or is_pair(first, reading) else layout_of(first)
-    if first and layout and layout is not OWN:
-        log.info(f"{first.path} has the fields of {layout.name}, and gets that benchmark's prompt.")
+    if first and layout and layout is not CUSTOM:
+        log.info(f"{first.path} has the fields of {layout.name}, so that benchmark's prompt is used.")
 
     def example(row: Record) -> _Example:
         if (labels and label_of_row(row.fields) not in labels) or has_no_text(row, layout, reading):
             return _Example(row, None)
         if not layout:
             return _Example(row, pair(row, reading), Tokenizer.encode_pair)
-        if layout is OWN:
-            question = OWN.question(row)
+        if layout is CUSTOM:
+            question = CUSTOM.question(row)
             return _Example(row, question if tokenizer.separator else spaced(question, tokenizer.unspaced), apart)
         return _Example(row, layout.question(row))
 
     return lambda: map(example, rows())
 
 
-def _shots(count: int, teachers: Iterable[_Example]) -> Callable[[_Example], _Example]:
-    """Puts the first `count` teachers of its own subject before an example. One that is among them is not scored."""
+def _shots(count: int, candidates: Iterable[_Example]) -> Callable[[_Example], _Example]:
+    """Return a function that puts `count` few-shot examples before a question.
+
+    They are the first of `candidates` that have the question's subject. A question that is one of its own few-shot
+    examples is not scored.
+    """
     first, met = [], Counter[str]()
-    for question in filter(None, (teacher.question for teacher in teachers) if count else ()):
+    for question in filter(None, (x.question for x in candidates) if count else ()):
         met[question.heading] += 1
         if met[question.heading] <= count:
             first.append(question)
 
     @cache
-    def solved_under(heading: str) -> list[str]:
+    def shots_for(heading: str) -> list[str]:
         shots = [x.solved for x in first if not heading or x.heading in (heading, "")][:count]
         few = f"There are only {len(shots)} rows{heading and f' under {heading.strip()!r}'} for --shots {count}."
-        require(len(shots) == count, f"{few} Lower it, or give --shots-from more.")
+        require(len(shots) == count, f"{few} Lower it, or pass more rows with --shots-from.")
         return shots
 
     def with_shots(example: _Example) -> _Example:
         if not example.question:
             return example
-        shots = solved_under(example.question.heading)
+        shots = shots_for(example.question.heading)
         if example.question.solved in shots:
             return example._replace(question=None)
         return example._replace(shots="".join(shot + "\n\n" for shot in shots))
@@ -277,7 +303,7 @@ def _shots(count: int, teachers: Iterable[_Example]) -> Callable[[_Example], _Ex
 
 
 class _Tally(Counter):
-    """Only sums are kept, so that memory does not grow with the task."""
+    """Accumulates the results of a task. Only sums are stored, so that memory does not grow with the task."""
 
     def add(self, result: ExampleScore, answer: Answer | None) -> None:
         sums: dict[str, Any] = {"count": 1, "right": bool(result.correct)}
@@ -323,37 +349,43 @@ def evaluate_task(
     every_row: bool = False,
     progress: Reporter | bool = quiet,
 ) -> TaskResult:
-    """`data` is rows, or the files that hold them. `limit` scores only the first so many.
+    """Evaluate a model on a task. `data` is a list of rows, or the paths of task files.
 
-    Before each question stand `shots` solved ones: the first of its subject in `shots_from`, or in its own file.
-    Prompt-completion examples are grouped by prompt, and answered by greedy decoding or with `beams`.
-    `on_example` gets each row that is counted or, with `every_row`, every input row.
+    `limit` scores only that many examples, from the start. `shots` puts that many solved examples before each question.
+    They are the first rows with the same subject in `shots_from`, or else in the question's own file.
+
+    Prompt-completion examples are grouped by prompt. They are answered by greedy decoding, or by beam search if `beams`
+    is set.
+
+    `on_example` is called with the result of each example that is counted. With `every_row`, it is called for every
+    input row.
     """
     require_checkpoint(checkpoint)
     check_range("limit", limit, 1, 10**12)
     check_range("shots", shots, 0, 1000)
     check_range("beams", beams, 1, MAX_BEAMS)
-    require(shots or shots_from is None, "--shots-from needs --shots N: how many of its rows to show.")
-    require(prompt_field or not text_field, "--text-field names the completion of a pair. Add --prompt-field.")
+    require(shots or shots_from is None, "--shots-from needs --shots N, the number of few-shot examples.")
+    require(prompt_field or not text_field, "In a task, --text-field names the completion. Add --prompt-field.")
     reading = ReadOptions(text_field, prompt_field, encoding)
     total, by_file, unscored = _Tally(), defaultdict[str, _Tally](_Tally), 0
     with reporting(progress) as report:
         ask = partial(_questions, reading=reading, tokenizer=checkpoint.tokenizer)
         files = [ask(rows, SCORED) for rows in _files(data, reading, "rows", find_scored).values()]
         if shots_from is None:
-            taught = [_shots(shots, file()) for file in files]
+            add_shots = [_shots(shots, file()) for file in files]
         else:
-            teachers = [
-                ask(rows, TAUGHT) for rows in _files(shots_from, reading, "shots_from", find_few_shot_files).values()
+            candidates = [
+                ask(rows, FEW_SHOT_SPLITS)
+                for rows in _files(shots_from, reading, "shots_from", find_few_shot_files).values()
             ]
-            taught = [_shots(shots, chain(*(file() for file in teachers)))] * len(files)
+            add_shots = [_shots(shots, chain(*(file() for file in candidates)))] * len(files)
 
         def all_examples() -> Iterator[tuple[int, _Example]]:
-            """The files are read again for each pass. The number says which file an example is in."""
-            return ((n, x) for n, file in enumerate(files) for x in map(taught[n], file()))
+            """Yield each example with the index of its file. The files are read again on each call."""
+            return ((n, x) for n, file in enumerate(files) for x in map(add_shots[n], file()))
 
         def examples() -> Iterator[tuple[_Example, tuple, bool]]:
-            """Yield each row with its file and prompt, and whether it counts. A repeated prompt does not."""
+            """Yield each example, its file index and prompt, and whether it counts. A repeated prompt counts once."""
             asked, seen = 0, set()
             for number, example in all_examples():
                 key = number, example.prompt and nfc(example.prompt)
@@ -364,13 +396,13 @@ def evaluate_task(
                 asked += counts
                 seen.update([key] * (example.prompt is not None))
 
-        # This pass also finds any bad row before decoding begins.
+        # This pass also finds any invalid row before decoding begins.
         prompts, too_long = {}, 0
         for example, key, counts in examples():
             too_long += not example.spans(checkpoint) and counts
             if counts and example.prompt is not None:
                 prompts[key] = example.prompt, list[str]()
-        require(prompts or not beams, "--beams applies only to prompt-completion examples. Drop it.")
+        require(prompts or not beams, "--beams applies only to prompt-completion examples. Remove it.")
         for number, example in all_examples() if prompts else ():
             if example.question and (found := prompts.get((number, example.prompt and nfc(example.prompt)))):
                 found[1].append(example.question.pairs[0][1])
@@ -390,9 +422,9 @@ def evaluate_task(
             unscored += not example.question
             if on_example and (counts or every_row):
                 on_example(replace(result, fields=dict(example.row.given())))
-        require(total, f"The task has no rows{' beyond its shots' if shots else ''}. Give some.")
+        require(total, f"The task has no rows{' besides its few-shot examples' if shots else ''}. Add some.")
         if too_long:
             log.warning(f"{too_long:,} examples are too long for the model's context, and count as wrong.")
         if unscored:
-            log.info(f"{unscored:,} rows are not scored, since they are shots, hold no text or are of another split.")
+            log.info(f"{unscored:,} rows are not scored: they are few-shot examples, empty, or in another split.")
     return replace(total.result(), files={name: x.result() for name, x in by_file.items() if len(files) > 1})

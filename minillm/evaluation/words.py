@@ -1,4 +1,7 @@
-"""Each word's surprisal, from its tokens'. A token counts toward the word that it begins in, or else the next one."""
+"""The surprisal of each word: the sum of its tokens' negative log-probabilities, in bits.
+
+A token counts toward the word that it begins in. A token that begins in whitespace counts toward the next word.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,18 +18,21 @@ from minillm.data.store import TokenStore
 @dataclass(frozen=True)
 class WordScore:
     document: int
-    position: int  # among the document's words, from 0
+    position: int  # the index among the document's words
     word: str
-    tokens: int  # that were scored
-    surprisal: float | None  # in bits; None for a first word that nothing predicted
-    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # of its row, but for the text
+    tokens: int  # the number of the word's tokens that were scored
+    surprisal: float | None  # in bits; None for a first word that has no scored token
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # the input row's fields, except the text
 
 
 OnWord = Callable[[WordScore], object] | None
 
 
 def words_of(document: Document, store: TokenStore) -> Iterator[tuple[str, float]]:
-    """Each word, and the position of the token after it. The last word takes all that is left, such as the end."""
+    """Yield each word, and the position of the token after it.
+
+    The last word gets all the remaining tokens, such as the end token.
+    """
     tokenizer, before, tokens, last = store.tokenizer, document.prompt or "", 0, None
     for piece in cut(document):
         if piece.first and document.prompt is None and store.drops_first(tokenizer.encode_array(piece.text)):
@@ -42,7 +48,7 @@ def words_of(document: Document, store: TokenStore) -> Iterator[tuple[str, float
 
 
 class Words:
-    """Of one document. It is given the targets in order, and reports each word as soon as that is whole."""
+    """Accumulates one document's word scores. Targets are added in order, and each word is reported once complete."""
 
     def __init__(self, words: Iterator[tuple[str, float]], number: int, fields: dict[str, Any], on_word: Callable):
         self.words, self.number, self.fields, self.on_word = enumerate(words), number, fields, on_word

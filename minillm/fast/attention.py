@@ -1,6 +1,7 @@
-"""Causal attention without storing all the scores at once: cuDNN's flash attention, or a span of queries at a time.
+"""Causal attention without storing all the scores at once: cuDNN's flash attention, or one chunk of queries at a time.
 
-A fast version is used only after a test has shown that it agrees with `Attention.formula`, which may have been edited.
+`Attention.formula` may have been edited, so a fast version is used only after a numerical check shows that the two
+agree.
 """
 
 import functools
@@ -19,7 +20,7 @@ from minillm.system import hardware
 from minillm.system.progress import log
 
 Kernel = Callable[..., Array]  # a function of q, k, v and the dropout keys
-SPAN = 256  # queries
+SPAN = 256  # the number of queries in a chunk
 _warn_once = functools.cache(log.warning)
 
 
@@ -33,15 +34,15 @@ def fast_attention(attention: Any, reference: Kernel, q: Array, k: Array, v: Arr
         elif _agree(fast, reference, q, k):
             return True
         else:
-            cause = f"cannot be shown to match {name}"
-        _warn_once(f"This model's attention {cause}, so it runs as written, which takes more time and memory.")
+            cause = f"could not be verified against {name}"
+        _warn_once(f"This model's attention {cause}, so it runs unoptimized, which takes more time and memory.")
         return False
 
     has_cudnn = rng is None and hardware.has_flash_attention(attention.config.dtype, head_dim, time)
-    if has_cudnn and can_replace(functools.partial(_library_attention, "xla", jnp.float32), "cuDNN's"):
+    if has_cudnn and can_replace(functools.partial(_library_attention, "xla", jnp.float32), "flash attention"):
         return functools.partial(_library_attention, "cudnn", jnp.bfloat16)
     spans = functools.partial(_in_spans, attention.formula)
-    return spans if time > SPAN and can_replace(spans, "attention in spans of queries") else reference
+    return spans if time > SPAN and can_replace(spans, "chunked attention") else reference
 
 
 def _library_attention(implementation: Any, dtype: Any, q: Array, k: Array, v: Array, _: None) -> Array:
@@ -57,12 +58,12 @@ def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: 
         return formula(q, k, v, mask, fold_in(rng, begin))
 
     if time <= 8 * SPAN and rng is None:
-        # Each span gets only the keys up to its end, which skips most of what the mask would remove.
+        # Each chunk gets only the keys up to its end, which skips most of the scores that the mask would remove.
         size = max(SPAN, time // 4)
         ends = range(size, time + size, size)
         return jnp.concatenate([span(q[:, :, e - size : e], k[:, :, :e], v[:, :, :e], e - size) for e in ends], axis=2)
 
-    # In this loop, only one span's scores exist at a time. The backward pass recomputes them.
+    # In this loop, only one chunk's scores exist at a time. The backward pass recomputes them.
     q = jnp.pad(q, ((0, 0), (0, 0), (0, -time % SPAN), (0, 0)))
     at = jax.checkpoint(lambda begin: span(jax.lax.dynamic_slice_in_dim(q, begin, SPAN, axis=2), k, v, begin))
     spans = jax.lax.map(at, jnp.arange(0, time, SPAN))
@@ -80,7 +81,8 @@ def _agree(fast: Kernel, reference: Kernel, q: Array, k: Array) -> bool:
     def run(program: Any) -> bool:
         random = np.random.default_rng(0)
         qkv = [np.round(8 * random.standard_normal(x.shape, "f")) / 8 for x in shapes]  # exact in bfloat16
-        qkv[0] *= np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)  # from flat to sharp
+        # Scale the queries, so that the attention weights range from nearly uniform to sharply peaked.
+        qkv[0] *= np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)
         return bool(program(*qkv))
 
     time = min(q.shape[2], 8 * SPAN)

@@ -1,4 +1,4 @@
-"""Matrices of 8-bit integers, for decoding on a CPU, where the time goes to reading the weights."""
+"""Int8 weight quantization, for decoding on a CPU, where the speed is limited by memory bandwidth."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,20 +12,23 @@ from jaxtyping import Array
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Int8Matrix:
-    """Stands in for a matrix in `matmul`. As [outputs, inputs], it is integers · output_scale · input_scale + mean."""
+    """A quantized matrix, which can replace an array in `matmul`.
+
+    In the shape [outputs, inputs], its value is integers · output_scale · input_scale + mean.
+    """
 
     integers: Any
     output_scale: Any
-    input_scale: Any  # these three are an embedding's alone
-    mean: Any  # of its rows, which would use up most of their range
-    table: Any  # as it was, for looking tokens up
-    flipped: bool = field(metadata={"static": True})  # it stands for [inputs, outputs]
+    input_scale: Any  # this field and the next two are set only for an embedding table
+    mean: Any  # the mean row, which is subtracted because it would use up most of the int8 range
+    table: Any  # the unquantized table, for embedding lookups
+    flipped: bool = field(metadata={"static": True})  # whether the matrix acts as [inputs, outputs]
 
     @classmethod
     def of(cls, matrix: Any, is_table: bool) -> "Int8Matrix":
-        """Of an embedding, or else of a `Linear`'s weight."""
+        """Quantize an embedding table if `is_table`, or else the weight of a `Linear` layer."""
         rows, mean, input_scale = np.array(matrix if is_table else matrix.T, np.float32, order="C"), None, None
-        if is_table:  # for the blocks' matrices, these two would add to the error
+        if is_table:  # for the matrices in the blocks, a mean and an input scale would increase the error
             mean = rows.mean(0)
             rows -= mean
             input_scale = np.maximum(np.abs(rows).max(0), 1e-30)
@@ -51,12 +54,13 @@ class Int8Matrix:
         return self if rows is ... else self.table[rows]
 
     def __rmatmul__(self, x: Array) -> Array:
-        """Each number of x is written as two 8-bit digits, which loses almost nothing.
+        """Return x @ self. Each element of x is split into a high and a low int8 digit, which loses little precision.
 
-        XLA has a fast kernel for one form alone: the matrix on the left, nothing transposed, and at least two rows.
+        XLA has a fast int8 kernel for only one case: the matrix is on the left, nothing is transposed, and the input
+        has at least two rows.
         """
         if not self.flipped:
-            raise TypeError("An 8-bit matrix multiplies from one side only.")
+            raise TypeError("An int8 matrix supports x @ matrix only in the shape [inputs, outputs].")
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         scaled = rows if self.input_scale is None else rows * self.input_scale
         unit = jnp.maximum(jnp.abs(scaled).max(-1, keepdims=True), 1e-30) / 127

@@ -33,7 +33,7 @@ class FastKernels(Kernels):
         return self._matmul(a, b.T, transposed=True)
 
     def _matmul(self, a: Array, b: Array | Int8Matrix, transposed: bool) -> Array:
-        """If b is stored transposed, (b.T @ a.T).T costs nothing extra, and some devices compute it faster."""
+        """Return a @ b. If b is stored transposed, (b.T @ a.T).T needs no copy, and is faster on some devices."""
         if isinstance(b, Int8Matrix):
             return b.__rmatmul__(a)
         dtype = self.config.dtype
@@ -57,7 +57,7 @@ class FastKernels(Kernels):
         return (reference if self.plain else fast_attention(attention, reference, q, k, v, rng))(q, k, v, rng)
 
     def apply(self, function: Callable[[Array], Array], x: Array) -> Array:
-        """In bfloat16, recomputing a norm or an activation is faster than storing its intermediate values."""
+        """Apply a norm or an activation. In bfloat16, recomputing it is faster than storing intermediate values."""
         run = functools.partial(super().apply, function)
         if x.dtype == jnp.float32 or (isinstance(function, nnx.Module) and records_aux_loss(function, run, x)):
             return run(x)
@@ -94,9 +94,10 @@ def _with_gradients(gradients: Callable) -> Callable:
 
 @_with_gradients
 def _cpu_matmul(dtype: str, result_dtype: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    """XLA's fast CPU kernel rejects a transposed left operand, as in aᵀ·grad. The barriers force an early transpose.
+    """Compute the gradients of a @ b on a CPU. This is faster for the LM head, but not for the blocks' matrices.
 
-    This is faster for the LM head, but not for the smaller matrices in the blocks.
+    XLA's fast CPU kernel does not support a transposed left operand, as in aᵀ·grad. The barriers force the transpose to
+    be computed first, as a separate operation.
     """
     (a, b), barrier, product = inputs, jax.lax.optimization_barrier, functools.partial(matmul_in, dtype, result_dtype)
     return product(grad, b.T), barrier(product(barrier(a.T), grad))
@@ -104,12 +105,15 @@ def _cpu_matmul(dtype: str, result_dtype: np.dtype, inputs: tuple[Array, Array],
 
 @_with_gradients
 def _bfloat16_matmul(dtype: str, _: np.dtype, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    """JAX's own backward pass would not round a float32 gradient, so two of three matmuls would run in float32."""
+    """Compute the gradients of a @ b with bfloat16 inputs.
+
+    JAX's own backward pass would not round a float32 gradient, so two of the three matmuls would run in float32.
+    """
     a, b = inputs
     return matmul_in(dtype, a.dtype, grad, b.mT), matmul_in(dtype, b.dtype, a.mT, grad)
 
 
 def is_argmax(logits: Array, targets: Array) -> Array:
-    """logits.argmax(-1) == targets, in a form that is several times faster on a CPU."""
+    """Return logits.argmax(-1) == targets, computed in a way that is several times faster on a CPU."""
     is_best = logits == logits.max(-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(logits.shape[-1]), logits.shape[-1]).min(-1) == targets

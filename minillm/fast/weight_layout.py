@@ -27,7 +27,10 @@ def with_transposed_weights(model: Any, rows: int) -> Any:
 
 
 def _transposing_helps(config: ModelConfig, rows: int) -> bool:
-    """Narrow matrices gain little, and XLA has no bfloat16 kernel for several rows with a transposed matrix."""
+    """Return whether transposed weights are faster for a batch of `rows` tokens.
+
+    Narrow matrices gain little, and XLA has no bfloat16 kernel for several rows with a transposed matrix.
+    """
     has_kernel = config.dtype == "float32" or (config.dtype == "bfloat16" and rows == 1)
     is_preferred = hardware.platform() == "cpu" and hardware.prefers_matrix_on_the_left(rows)
     return has_kernel and is_preferred and config.width >= 256 and not config.plain
@@ -38,7 +41,7 @@ class TransposedWeights(Wrapper):
 
     def __init__(self, model: GPT):
         super().__init__(model)
-        self.matrices = nnx.data([_derived(jnp.transpose, x.weight.get_value()) for x in _linear_layers(model)])
+        self.matrices = nnx.data([_cached_copy(jnp.transpose, x.weight.get_value()) for x in _linear_layers(model)])
 
     def forward(self, tokens: Array, *rest: Any) -> Any:
         if not _transposing_helps(self.config, tokens.size):
@@ -68,22 +71,22 @@ def with_int8_heads(model: Any) -> tuple[GPT, Any]:
     for head in copy.future.heads:
         for linear in head.c_fc, head.c_proj:
             if not isinstance(weight := linear.weight.get_value(), Int8Matrix):
-                linear.weight.set_value(_derived(_rounded_weight, weight))
-    return copy, _derived(_rounded_table, table.table if isinstance(table, Int8Matrix) else table)
+                linear.weight.set_value(_cached_copy(_quantize_weight, weight))
+    return copy, _cached_copy(_quantize_table, table.table if isinstance(table, Int8Matrix) else table)
 
 
-def _rounded_table(table: Any) -> Int8Matrix:
+def _quantize_table(table: Any) -> Int8Matrix:
     return jax.device_put(replace(Int8Matrix.of(table[: heads.DRAFT_VOCABULARY], is_table=True), table=None))
 
 
-def _rounded_weight(weight: Any) -> Int8Matrix:
+def _quantize_weight(weight: Any) -> Int8Matrix:
     return jax.device_put(Int8Matrix.of(weight, is_table=False))
 
 
 _copies: dict[object, Any] = {}
 
 
-def _derived(function: Callable[[Any], Any], array: Any) -> Any:
+def _cached_copy(function: Callable[[Any], Any], array: Any) -> Any:
     """Return function(array), cached for as long as the array exists. JAX arrays are immutable, so that is safe."""
     if not isinstance(array, jax.Array):
         return function(array)

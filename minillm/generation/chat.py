@@ -1,4 +1,4 @@
-"""The assistant's next turn in a conversation."""
+"""Generating the assistant's next turn in a conversation."""
 
 import copy
 from bisect import bisect_left
@@ -20,7 +20,10 @@ from minillm.tokenization.chat_template import Template, Turn, chat_ends
 
 @explains_strategy_keywords
 def chat(checkpoint: Checkpoint, messages: Sequence[Turn], **keywords: Unpack[Keywords]) -> Completion:
-    """Answer [{"role": "user", "content": ...}, ...] through the model's chat template, with `generate`'s options."""
+    """Generate a reply to [{"role": "user", "content": ...}, ...], using the model's chat template.
+
+    The keyword options are the same as for `generate`.
+    """
     answer, coming, _ = begin_answer(checkpoint, messages, Options(**keywords))
     list(coming)
     return answer.completion()
@@ -29,9 +32,10 @@ def chat(checkpoint: Checkpoint, messages: Sequence[Turn], **keywords: Unpack[Ke
 def begin_answer(
     checkpoint: Checkpoint, messages: Sequence[Turn], options: Options
 ) -> tuple[Text, Iterator[str], list[Turn]]:
-    """An answer, its pieces as they come, and the turns that it sees. The oldest go until there is room for it.
+    """Return the answer, an iterator that generates it piece by piece, and the turns that are in the prompt.
 
-    The answer ends with the context at the latest, since a window that slid would lose the system turn.
+    The oldest turns are dropped until there is room for the answer. The answer stops at the end of the context at the
+    latest, because a sliding window would lose the system prompt.
     """
     require_checkpoint(checkpoint)
     template, context = Template(checkpoint.tokenizer), checkpoint.model.config.context
@@ -47,7 +51,7 @@ def begin_answer(
     first = bisect_left(begins[:-1], True, key=lambda begin: len(template.encode_prompt(since(begin))) <= room)
     turns = since(begins[first])
     prompt = template.encode_prompt(turns)
-    require(len(prompt) < context, f"The message and any system turn fill the context of {context:,}. Shorten them.")
+    require(len(prompt) < context, f"The message and system prompt fill the context of {context:,}. Shorten them.")
     if dropped := len(given) - len(turns):
         log.info(f"The {dropped} oldest turns are left out, to fit the context of {context:,} tokens.")
     tokenizer = copy.copy(checkpoint.tokenizer)

@@ -41,7 +41,7 @@ def generate(
 
 @explains_strategy_keywords
 def stream(checkpoint: Checkpoint, prompt: str, **keywords: Unpack[Keywords]) -> Iterator[str]:
-    """Yield `generate`'s text as it comes, in whole characters. Beam search knows its text only at the end."""
+    """Yield the text as it is generated, in whole characters. Beam search yields all of its text at the end."""
     options = Options(**keywords)
     [text] = begin_texts(checkpoint, as_strings([prompt]), options)
     return pieces(checkpoint, text, options)
@@ -82,14 +82,15 @@ def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pa
 
 
 def check_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
-    length = max(text.length + min(text.max_new_tokens, 384) for text in texts)  # most end far below a high limit
+    # Check at most 384 new tokens, because most texts end long before a high limit.
+    length = max(text.length + min(text.max_new_tokens, 384) for text in texts)
     if not (works := works_with_cache(model, length, tree)):
-        log.warning("This model gives different results with a KV cache, so each step reads the whole window.")
+        log.warning("This model gives different results with a KV cache, so each step recomputes the whole window.")
     return works
 
 
 def decoding_config(checkpoint: Checkpoint, options: Options, first_index: int = 0) -> DecodingConfig:
-    """Every number gets a fixed type, so that changing a value never compiles the loop again."""
+    """Convert the options for the core. Numbers get fixed dtypes, so a new value does not recompile the loop."""
     sample = options.strategy if isinstance(options.strategy, Sample) else Sample()
     return DecodingConfig(
         greedy=not isinstance(options.strategy, Sample),

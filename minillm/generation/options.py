@@ -1,4 +1,4 @@
-"""What a user can ask of decoding: a strategy, and the keywords that `generate`, `stream` and `chat` share."""
+"""Decoding options: the strategies, and the keyword arguments that `generate`, `stream` and `chat` share."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,12 +15,12 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Greedy:
-    """Always the likeliest token."""
+    """Greedy decoding: always choose the most likely token."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """A draw from the model's distribution, after these filters in this order. Temperature 0 is greedy."""
+    """Sample from the model's distribution, after applying these settings in order. Temperature 0 is greedy."""
 
     temperature: float = 1.0
     top_k: int | None = None
@@ -32,12 +32,12 @@ class Sample:
         check_range("top_k", self.top_k, 1, 10**18)
         check_range("top_p", self.top_p, 0.0, 1.0)
         check_range("min_p", self.min_p, 0.0, 1.0)
-        require(self.top_p != 0, "top_p (--top-p) must be above 0. For the likeliest token alone, use --greedy.")
+        require(self.top_p != 0, "top_p (--top-p) must be above 0. For greedy decoding, use --greedy.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Beam:
-    """The best of `width` hypotheses grown side by side, by logprob / length^length_penalty."""
+    """Beam search with `width` beams. The result is the hypothesis with the best logprob / length^length_penalty."""
 
     width: int = 5
     length_penalty: float = 1.0
@@ -51,7 +51,7 @@ Strategy = Greedy | Sample | Beam
 
 
 class Keywords(TypedDict, total=False):
-    """For type checkers. `Options` has the defaults."""
+    """The keyword arguments of `generate`, for type checkers. Their defaults are in `Options`."""
 
     strategy: Strategy
     max_new_tokens: int | None
@@ -65,8 +65,9 @@ class Keywords(TypedDict, total=False):
 @dataclass(frozen=True)
 class Options:
     strategy: Strategy = Sample()
-    max_new_tokens: int | None = None  # by default 100 for a model of prose, and else the rest of the context
-    seed: int | None = None  # None draws a new one
+    # None means the rest of the context for a model trained on rows, lines or prompts, and otherwise 100.
+    max_new_tokens: int | None = None
+    seed: int | None = None  # None picks a random seed for each call
     no_repeat_ngram: int = 0
     repetition_penalty: float = 1.0
     stop: str | Sequence[str] = ()
@@ -79,12 +80,12 @@ class Options:
         check_range("seed", self.seed, 0, 2**32 - 1)
         check_range("no_repeat_ngram", self.no_repeat_ngram, 0, 256)
         check_range("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        require(all(self.stop), "--stop needs a text that is not empty.")
+        require(all(self.stop), "--stop cannot be empty.")
         for stop in self.stop:
             if "\\n" in stop:
-                log.info(f"--stop {stop} holds a backslash and an n. For a line break, type $'\\n' in bash or zsh.")
+                log.info(f"--stop {stop} has a literal backslash and n. For a newline, type $'\\n' in bash or zsh.")
         require(
-            not (self.speculative and self.beams), "--speculative does not work with beam search (--beams). Drop one."
+            not (self.speculative and self.beams), "--speculative does not work with beam search (--beams). Remove one."
         )
 
     @property
@@ -93,11 +94,14 @@ class Options:
 
 
 class MisplacedKeyword(UsageError, TypeError):
-    """Also a TypeError, as Python's own complaint would be."""
+    """A strategy's option was passed directly. This is also a TypeError, like any unexpected keyword argument."""
 
 
 def explains_strategy_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Other libraries take these directly, so people try that here."""
+    """Decorate a function so that keywords such as `temperature` raise an error that shows the correct call.
+
+    Other libraries accept these keywords directly, so users are likely to try them.
+    """
     homes = {name: f"Sample({name}=...)" for name in ("temperature", "top_k", "top_p", "min_p")}
     homes |= dict.fromkeys(["beams", "num_beams", "length_penalty"], "Beam(width=..., length_penalty=...)")
     homes |= {"greedy": "Greedy()", "do_sample": "Sample() or Greedy()"}
@@ -105,7 +109,7 @@ def explains_strategy_keywords(function: Callable[Arguments, Result]) -> Callabl
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         for name in homes.keys() & keywords.keys():
-            raise MisplacedKeyword(f"{name} belongs to a strategy. Write strategy={homes[name]}.")
+            raise MisplacedKeyword(f"{name} is set through the decoding strategy. Write strategy={homes[name]}.")
         return function(*arguments, **keywords)
 
     return call

@@ -1,4 +1,4 @@
-"""What a model expects next: the figures behind `predict` and the pictures."""
+"""The distribution of the next token, for `predict` and the plots."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,22 +24,22 @@ from minillm.system import devices
 class Candidate:
     token: int
     piece: str
-    probability: float  # the model's own
-    sampling_probability: float  # after temperature and filters; 0 if they remove it
+    probability: float  # under the model's unfiltered distribution
+    sampling_probability: float  # after temperature and filters; 0 if a filter removes the token
     kept: bool
 
 
 @dataclass(frozen=True)
 class Prediction:
-    candidates: list[Candidate]  # likeliest first
-    entropy: float  # of the model's own distribution, in nats
+    candidates: list[Candidate]  # most likely first
+    entropy: float  # the entropy of the unfiltered distribution, in nats
     sampling_entropy: float
-    kept: int  # tokens of the whole vocabulary that survive the filters
-    lookahead: list[list[Candidate]]  # each further head's, if the likeliest tokens before it come true
+    kept: int  # the number of tokens in the whole vocabulary that pass the filters
+    lookahead: list[list[Candidate]]  # each look-ahead head's candidates, given the most likely tokens before it
 
 
 def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
-    """What `generate` would show the model."""
+    """Return the tokens of the prompt that are inside the context window, as in `generate`."""
     tokens = checkpoint.tokenizer.encode_prompt(prompt)
     return tokens[window_start(len(tokens), checkpoint.model.config.context) :]
 
@@ -47,7 +47,8 @@ def visible_tokens(checkpoint: Checkpoint, prompt: str) -> list[int]:
 @jax.jit
 def _logits_ahead(model: GPT, state: State) -> jax.Array:
     seen, _ = state.feed(model, state.last_token)
-    logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)  # a drafter knows only some
+    # Draft heads cover only part of the vocabulary. The other logits stay at -inf.
+    logits = jnp.full((model.config.lookahead, model.config.vocab_size), -jnp.inf)
     if model.future:
         for row, hidden in enumerate(run_heads(model, seen).future_features[1:], 1):
             own = model.future.logits(model, hidden[0, 0])
@@ -56,7 +57,7 @@ def _logits_ahead(model: GPT, state: State) -> jax.Array:
 
 
 def next_logits(checkpoint: Checkpoint, prompt: str) -> np.ndarray:
-    """[lookahead, vocab]: the logits of the next token, then of each one after it."""
+    """Return logits of shape [lookahead, vocab]: for the next token, and then from each look-ahead head."""
     texts = begin_texts(checkpoint, as_strings([prompt]), Options(max_new_tokens=1))
     with devices.explain_memory("Shorten --prompt."):
         model: Any = checkpoint.model if check_cache(checkpoint.model, texts) else Uncached(checkpoint.model)
@@ -79,9 +80,9 @@ def entropy(probabilities: np.ndarray) -> float:
 
 @explains_strategy_keywords
 def predict(checkpoint: Checkpoint, prompt: str, *, strategy: Sample | None = None, top: int = 10) -> Prediction:
-    """The `top` likeliest next tokens, and what a sampling strategy leaves of them."""
+    """Return the `top` most likely next tokens, with their probabilities before and after the sampling filters."""
     check_range("top", top, 1, 2**22)
-    require(strategy is None or isinstance(strategy, Sample), "predict shows sampling filters. Give a Sample().")
+    require(strategy is None or isinstance(strategy, Sample), "predict supports only strategy=Sample(...).")
     logits = next_logits(checkpoint, prompt)
     kept = np.array(jax.jit(apply_filters)(decoding_config(checkpoint, Options(strategy or Sample())), logits))
 

@@ -1,7 +1,7 @@
-"""Speculative decoding: look-ahead heads draft the next tokens, and one forward pass checks them all.
+"""Speculative decoding: look-ahead heads draft the next tokens, and one forward pass verifies them all.
 
-Every token that is kept is the one that ordinary decoding would choose there. A right guess only means that the logits
-for the token after it are already at hand. The next pass overwrites what a wrong one left in the KV cache.
+Every generated token is the token that ordinary decoding would choose. A correct draft only means that the logits for
+the following token are already computed. The next pass overwrites the KV cache entries of rejected drafts.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from minillm.fast.weight_layout import with_int8_heads
 from minillm.generation.texts import Text
 from minillm.model import GPT
 
-LOOKUP = 3  # if the last this many tokens have occurred before, the token that followed them is the best draft
+LOOKUP = 3  # if the last LOOKUP tokens have occurred before, the token that followed them is used as the draft
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +36,7 @@ def prepare(model: GPT, texts: list[Text]) -> tuple[GPT, Callable]:
     quick, table = with_int8_heads(model)
 
     def run(model: GPT, config: DecodingConfig, state: State) -> State:
-        drafts = jax.device_put(np.zeros((len(texts), model.config.lookahead - 1), np.int32))  # after a prefill
+        drafts = jax.device_put(np.zeros((len(texts), model.config.lookahead - 1), np.int32))  # used after a prefill
         state = DraftState(
             **{"drafts": drafts} | vars(state) | {"passes": jax.device_put(np.zeros(len(texts), np.int32))}
         )
@@ -77,7 +77,11 @@ def speculative_step(table: Array, model: GPT, config: DecodingConfig, state: Dr
 
 
 def prompt_lookup(history: Tokens, length: Lengths, guess: Array) -> Array:
-    """Prompt-lookup decoding. A head cannot copy, so its guess gives way to a token that would continue a repeat."""
+    """Prompt-lookup decoding: if the last tokens have occurred before, draft a token that followed them.
+
+    A look-ahead head cannot copy from the context. So its `guess` is kept only if there is no earlier occurrence, or if
+    `guess` itself followed one. Otherwise the draft is the token after the most recent occurrence.
+    """
     follows = follows_same_prefix(history, length, LOOKUP + 1)
     latest = history[jnp.arange(len(history)), (follows * jnp.arange(history.shape[1])).argmax(-1)]
     keeps_guess = ~follows.any(-1) | (follows & (history == guess[:, None])).any(-1)

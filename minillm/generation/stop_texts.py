@@ -1,7 +1,7 @@
 """Finding stop texts inside the compiled beam search, with a finite automaton that runs on the device.
 
-The automaton's state is the longest beginning of a stop text that the output currently ends with. State 0 is the empty
-beginning, and one more state, which is never left, means that a whole stop text has occurred.
+The automaton's state is the longest prefix of a stop text that the output currently ends with. State 0 is the empty
+prefix. One extra state, which is never left, means that a whole stop text has occurred.
 """
 
 import functools
@@ -33,7 +33,9 @@ def _has_stopped(transitions: Array, tokens: Array, length: Array, num_new: Arra
 @functools.lru_cache(4)
 def _transitions(pieces: tuple[bytes, ...], stops: tuple[bytes, ...]) -> Int[np.ndarray, "states vocab"]:
     """Return the next state for each state and token."""
-    require(sum(map(len, stops)) <= MAX_STOP_BYTES, f"With --beams, the --stop texts may total {MAX_STOP_BYTES} bytes.")
+    require(
+        sum(map(len, stops)) <= MAX_STOP_BYTES, f"With --beams, --stop is limited to {MAX_STOP_BYTES} bytes in all."
+    )
     beginnings = sorted({stop[:size] for stop in stops for size in range(len(stop))}, key=len)
     by_byte = np.full((len(beginnings) + 1, 256), len(beginnings), np.int16)
     by_byte[:-1] = 0

@@ -1,4 +1,4 @@
-"""The host's side of decoding: prompts become tokens, and new tokens become text that ends where it should."""
+"""The part of decoding that runs on the host: tokenizing prompts, batching, detokenizing and finding stop texts."""
 
 import codecs
 import math
@@ -16,18 +16,18 @@ from minillm.system import hardware
 from minillm.system.progress import Progress, Reporter, log, reporting
 from minillm.tokenization.tokenizer import Tokenizer
 
-MOST_TEXTS = 2**20  # of one call
-MOST_ROWS = 512  # of one batch, counting each beam
+MAX_TEXTS = 2**20  # the maximum number of texts in one call
+MOST_ROWS = 512  # the maximum batch size, counting each beam
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: str
-    text: str  # only what is new, and nothing of a stop text
-    tokens: list[int]  # without a closing end-of-text
-    logprob: float  # of `tokens` and any end token, under the unfiltered model
-    finish: str  # "end", "stop" or "length"
-    tokens_per_pass: float | None = None  # when speculating
+    text: str  # the generated text, without the prompt or the stop text
+    tokens: list[int]  # the generated tokens, without the end token
+    logprob: float  # the total for `tokens` and any end token, before penalties and filters
+    finish: str  # why generation ended: "end" (an end token), "stop" (a stop text) or "length"
+    tokens_per_pass: float | None = None  # tokens per forward pass, in speculative decoding
 
 
 class Text(decode.Sequence):
@@ -35,7 +35,7 @@ class Text(decode.Sequence):
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], max_new_tokens: int):
         super().__init__(ids, max_new_tokens)
-        if tokenizer.examples:  # most end long before their limit
+        if tokenizer.examples:  # such a model usually ends long before the limit, so start with a small cache
             self.capacity = min(max_new_tokens, 128)
         self.tokenizer, self.prompt_text, self.stops = tokenizer, prompt, [stop.encode() for stop in stops]
         self.number = 0  # its index among the texts of one call
@@ -45,7 +45,7 @@ class Text(decode.Sequence):
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def append(self, token: int, logprob: float, is_end: bool) -> None:
-        """This works on bytes, because a stop text or a character can begin or end inside a token."""
+        """Append a token, and update `text`. This uses bytes, since a stop text or a character can span tokens."""
         super().append(token, logprob, is_end)
         self.capacity = min(self.max_new_tokens, max(self.capacity, 2 * len(self.tokens)))
         if not is_end:
@@ -64,26 +64,28 @@ class Text(decode.Sequence):
 
 
 def begin_texts(checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1) -> list[Text]:
-    """One for each sample of each prompt."""
+    """Tokenize the prompts, and return one `Text` for each sample of each prompt."""
     require_checkpoint(checkpoint)
-    check_range("samples", samples, 1, MOST_TEXTS)
-    require(len(prompts) * samples <= MOST_TEXTS, f"One call writes at most {MOST_TEXTS:,} texts. Lower --samples.")
+    check_range("samples", samples, 1, MAX_TEXTS)
+    require(len(prompts) * samples <= MAX_TEXTS, f"A call generates at most {MAX_TEXTS:,} texts. Lower --samples.")
     draws = isinstance(options.strategy, Sample) and options.strategy.temperature
-    require(draws or samples == 1, "Greedy decoding and beams give one text for a prompt. Drop --samples, or sample.")
+    require(draws or samples == 1, "Greedy decoding and beam search give one text. Remove --samples, or use sampling.")
     tokenizer = checkpoint.tokenizer
     encoded = [(prompt, tokenizer.encode_prompt(prompt)) for prompt in prompts]
     spaced = any(tokenizer.pieces[ids[-1]] == b" " for _, ids in encoded)
     if spaced and any(piece.startswith(b" ") and piece.strip() for piece in tokenizer.pieces):
-        log.info("A prompt ends in a space. This model's words begin with their own, so it goes on better without.")
+        log.info(
+            "A prompt ends in a space. Remove it for better results: this model's tokens include the leading space."
+        )
     return from_tokens(checkpoint, [each for each in encoded for _ in range(samples)], options)
 
 
 def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], options: Options) -> list[Text]:
-    """From each prompt with its tokens."""
+    """Return one `Text` for each (prompt, token ids) tuple, with its limit on new tokens."""
     config, texts = checkpoint.model.config, []
     require(
         config.lookahead > 1 or not options.speculative,
-        "--speculative needs look-ahead heads. Add some with: minillm train --init MODEL --drafts-only --data TEXT",
+        "--speculative needs look-ahead heads. Add them with: minillm train --init MODEL --drafts-only --data TEXT",
     )
     for number, (prompt, ids) in enumerate(prompts):
         limit, room = options.max_new_tokens, config.context + 1 - len(ids)  # the last token is never fed to the model
@@ -93,8 +95,8 @@ def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], op
             limit = min(100, max(1, room - 1)) if options.beams else 100
         require(
             not options.beams or limit <= room,
-            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt takes {len(ids)}. "
-            "Shorten the prompt or --max-new-tokens, or drop --beams.",
+            f"Beam search cannot slide past the context of {config.context} tokens, and a prompt has {len(ids)}. "
+            "Shorten the prompt, lower --max-new-tokens, or remove --beams.",
         )
         texts.append(Text(checkpoint.tokenizer, prompt, ids, options.stop, limit))
         texts[-1].number = number
@@ -106,12 +108,12 @@ def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], op
 def batches(
     config: ModelConfig, texts: list[Text], options: Options, progress: Reporter | bool
 ) -> Iterator[list[Text]]:
-    """As few as fit in memory. All have one size, so that they share their compiled code."""
+    """Split the texts into as few batches as memory allows. All are padded to one size, to compile only once."""
     if not texts:
         return
     length = min(config.context, 2 * max(text.length + text.max_new_tokens for text in texts))
-    numbers_a_row = length * (4 * config.layers * config.width + 4 * config.mlp_dim) + 8 * config.vocab_size
-    rows = min(MOST_ROWS, hardware.memory_per_device() // 4 // (4 * numbers_a_row)) // (options.beams or 1)
+    floats_per_row = length * (4 * config.layers * config.width + 4 * config.mlp_dim) + 8 * config.vocab_size
+    rows = min(MOST_ROWS, hardware.memory_per_device() // 4 // (4 * floats_per_row)) // (options.beams or 1)
     size = math.ceil(len(texts) / math.ceil(len(texts) / max(1, rows)))
     padding = Text(texts[0].tokenizer, "", texts[0].prompt, (), max_new_tokens=0)
     with reporting(progress if len(texts) > size else False) as report:
@@ -124,6 +126,6 @@ def batches(
 def report_outcome(texts: list[Text], options: Options) -> None:
     if cut := sum(text.finish == "length" and text.tokenizer.examples for text in texts):
         where = "the end of the context" if options.max_new_tokens is None else "the length limit"
-        log.warning(f"{cut:,} of {len(texts):,} outputs were cut at {where}. --max-new-tokens sets the limit.")
+        log.warning(f"{cut:,} of {len(texts):,} outputs were truncated at {where}. --max-new-tokens sets the limit.")
     if rates := list(filter(None, (text.completion().tokens_per_pass for text in texts))):
-        log.info(f"Speculation made {np.mean(rates):.2f} tokens a pass.")
+        log.info(f"Speculative decoding generated {np.mean(rates):.2f} tokens per forward pass.")

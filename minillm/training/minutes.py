@@ -1,6 +1,5 @@
-"""`--minutes`: the settings that make the most of a time, on this machine and with this much text."""
+"""Training with a time budget (--minutes): choosing hyperparameters for the time, the hardware and the data size."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -25,26 +24,32 @@ from minillm.training.data_defaults import DataKind, regularization
 from minillm.training.dataset import LONGEST_SAMPLE, Data
 from minillm.training.presets import DRAFTING, QUICK_EMBEDDING, TUNING_EPOCHS
 
-EFFICIENCY = 0.6  # a step's work in a second, beside a bare matrix product's FLOPS
-MOST_EPOCHS = 20  # past these, more steps only memorise
-# A model may find the rule behind short prompt-completion examples long after it has memorized them.
-PAIR_EPOCHS, FEWEST_FOR_A_RULE = 200, 2000  # the most epochs, and the fewest steps
-PAIR_SHAPES, PAIR_STEPS = [(3, 64), (4, 96), (4, 128), (6, 192), (6, 256)], 8000  # a shape needs this many steps
+EFFICIENCY = 0.6  # the work that training does per second, as a fraction of the FLOP/s of a bare matmul
+MOST_EPOCHS = 20  # beyond this, more steps only overfit
+# A model may learn the rule behind short prompt-completion examples long after it has memorized them (grokking).
+PAIR_EPOCHS, GROKKING_STEPS = 200, 2000  # train for at most these epochs or these steps, whichever is longer
+# The candidate (layers, width) for such examples, and the number of steps that a shape must get to be chosen.
+PAIR_SHAPES, PAIR_STEPS = [(3, 64), (4, 96), (4, 128), (6, 192), (6, 256)], 8000
 WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layers and width
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
 def work_of_a_step(layers: int, width: int, vocabulary: int, context: int, batch_size: int) -> float:
-    """FLOPs, weighted by a profile: the blocks' take twice as long as the output's, and an update as 700 tokens."""
+    """Estimate the cost of a step, in FLOPs that are weighted by profiled time.
+
+    A FLOP in the blocks takes twice as long as one in the LM head, and the optimizer update costs as much as 700
+    tokens.
+    """
     blocks = layers * width * (12 * width + 2 * context)
     return 6 * (2 * blocks + vocabulary * width) * (batch_size * context + 700)
 
 
 def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | None = None) -> dict[str, Any]:
-    """A new model for this much work and text. What follows from a given setting follows from the user's value.
+    """Choose a new model's hyperparameters for this much compute and text.
 
-    The constants are the best of `benchmarks/sweep.py` at a scale of 1. docs/training.md names the exponents' sources.
+    If the user gives a setting, the settings that depend on it are derived from the user's value. The constants are the
+    best values that `benchmarks/sweep.py` found at a scale of 1. docs/training.md gives the sources of the exponents.
     """
     scale = _scale(work, characters)
     layers, width = _shape(scale, given, SHAPES)
@@ -59,12 +64,12 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
         "context": max(1, min(context, characters // 64)),
         "batch_size": batch_size,
         "learning_rate": float(f"{min(0.015 * scale**-0.125, 0.02 * (64 / width) ** 0.5):.2g}"),
-        **_for_passes((3 if vocabulary > 257 else 1) * tokens / characters, given),
+        **_regularization_for_text((3 if vocabulary > 257 else 1) * tokens / characters, given),
     }
 
 
-def _for_passes(epochs: float, given: TrainConfig) -> dict[str, Any]:
-    """The more often a text is read, the more the model must be kept from memorising it."""
+def _regularization_for_text(epochs: float, given: TrainConfig) -> dict[str, Any]:
+    """Return the regularization for this number of epochs. More epochs need more, to prevent overfitting."""
     if epochs > 9:
         return {"weight_decay": 1.0, "dropout": 0.15}
     settings = {"weight_decay": round(min(1.5, max(0.1, epochs / 4)), 1), "dropout": 0.0}
@@ -72,7 +77,7 @@ def _for_passes(epochs: float, given: TrainConfig) -> dict[str, Any]:
 
 
 def rule_for_pairs(work: float, kind: DataKind, given: TrainConfig) -> dict[str, Any]:
-    """Scale the seq2seq preset to the largest shape that still gets enough steps."""
+    """Scale the seq2seq preset to the largest model that can still train for enough steps."""
     batch_size = given.batch_size or _power_of_two(kind.stats.count / 32, 64, 64 if work < 1e15 else 512)
 
     def steps(layers: int, width: int) -> float:
@@ -91,7 +96,10 @@ def rule_for_pairs(work: float, kind: DataKind, given: TrainConfig) -> dict[str,
 
 
 def rule_for_lines(work: float, kind: DataKind, given: TrainConfig) -> dict[str, Any]:
-    """A small language has few words and exact rules, which suit many small heads and many small steps."""
+    """Choose hyperparameters for short examples, such as the strings of a formal language.
+
+    Such data has a small vocabulary and exact rules, so it suits many small heads and many steps with small batches.
+    """
     scale = _scale(work, kind.stats.characters) / 4
     layers, width = _shape(scale, given, SHAPES[1:])
     length = min(kind.length + 1, LONGEST_SAMPLE)
@@ -108,7 +116,7 @@ def rule_for_lines(work: float, kind: DataKind, given: TrainConfig) -> dict[str,
 
 
 def _scale(work: float, characters: int) -> float:
-    return min(work, 200 * max(characters, 30_000) ** 2) / 4e12  # a short text cannot use more
+    return min(work, 200 * max(characters, 30_000) ** 2) / 4e12  # a short text cannot use more compute
 
 
 def _shape(scale: float, given: TrainConfig, shapes: list[tuple[int, int]]) -> tuple[int, int]:
@@ -121,28 +129,31 @@ def _power_of_two(value: float, low: int, high: int) -> int:
 
 
 def deadline(config: TrainConfig) -> float:
-    """A program's time counts from `train`. The command's counts from before its imports."""
+    """Return the time at which the budget ends.
+
+    From Python, the budget starts at the call to `train`. On the command line, it starts before the imports.
+    """
     return COMMAND_BEGAN.get(time.monotonic()) + 60 * (config.minutes or 0)
 
 
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     return devices.from_first_host(deadline - time.monotonic())
 
 
 def _work_per_second(dtype: str) -> float:
     size = 4096 if hardware.platform() != "cpu" else 512
-    product, seconds = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if dtype == "float32" else None)), []
+    matmul, seconds = jax.jit(lambda x: jnp.matmul(x, x, precision="highest" if dtype == "float32" else None)), []
     matrix = jnp.ones((size, size), dtype)
     for _ in range(20):
         began = time.perf_counter()
-        product(matrix).block_until_ready()
+        matmul(matrix).block_until_ready()
         seconds.append(time.perf_counter() - began)
-    count = jax.process_count() if hardware.platform() == "cpu" else jax.device_count()  # one product fills a CPU
+    count = jax.process_count() if hardware.platform() == "cpu" else jax.device_count()  # one matmul uses all cores
     return devices.from_first_host(EFFICIENCY * count * 2 * size**3 / min(seconds))
 
 
 def hold_out(request: TrainConfig) -> int | None:
-    """No more text is held out than can be scored in a small part of the time."""
+    """Return the number of characters to hold out: few enough to score in a small part of the time budget."""
     characters = int((request.minutes or 0) * (2_000 if request.init else 40_000))
     return None if request.val_data else request.hold_out or min(characters, 10**6)
 
@@ -150,8 +161,8 @@ def hold_out(request: TrainConfig) -> int | None:
 def choose(
     request: TrainConfig, kind: DataKind, base: ModelConfig | None, tokenizer: Tokenizer | None, deadline: float
 ) -> dict[str, Any]:
-    """All but the steps, which are counted once real ones have been timed."""
-    work = _work_per_second(request.dtype or hardware.fastest_dtype(128)) * max(3, _left(deadline) - 15)
+    """Choose the hyperparameters, except the number of steps. `steps_that_fit` sets that by timing real steps."""
+    work = _work_per_second(request.dtype or hardware.fastest_dtype(128)) * max(3, _seconds_left(deadline) - 15)
     if base and request.drafts_only:
         chosen: dict[str, Any] = {"batch_size": DRAFTING.batch_size}
     elif base:  # at least a hundred steps, of at least 256 tokens
@@ -178,7 +189,7 @@ def choose(
 
 
 def _fitting_heads(width: int, request: TrainConfig, size: int) -> dict[str, int]:
-    """Two or more heads of about this size, that agree with what the user gave."""
+    """Return a width and a head count that fit the user's settings, aiming at two or more heads of this size."""
     group = request.heads or request.kv_heads or 1  # RoPE needs each head's size to be even
     width = request.width or math.ceil(width / (2 * group)) * 2 * group
     fitting = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
@@ -186,7 +197,10 @@ def _fitting_heads(width: int, request: TrainConfig, size: int) -> dict[str, int
 
 
 def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
-    """Time real steps and a real validation, on a state that is then thrown away, and leave room for saving."""
+    """Return the number of steps that fit in the time budget, leaving time to validate and save.
+
+    This times real steps and a real validation, on a state that is then discarded.
+    """
     plan, minutes = step_fn.plan, step_fn.plan.config.minutes or 0
 
     def seconds(work: Callable[[], object]) -> float:
@@ -198,45 +212,42 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
         return step_fn.objective.validate(state, data), step_fn.objective.exact_matches(state, data)
 
     lengths, times = data.batches.lengths, list[float]()
-    for length in lengths:  # all are compiled now, so that none is once the steps have been counted
+    for length in lengths:  # compile every length now, so that no compilation follows the timing
         step_fn.begin_compiling(length, step_fn.counts(length)[0])
-    step_fn.flops(lengths[0])  # this, the state and the first validation are made while the compiler works
+    step_fn.flops(lengths[0])  # this, the state and the first validation overlap with compilation
     state = step_fn.make_state(data.init)
     first_validation = seconds(validate)
-    record = partial(record_outputs, tokenizer=data.batches.store.tokenizer)  # as each checkpoint will
+    record = partial(record_outputs, tokenizer=data.batches.store.tokenizer)  # every checkpoint save does this too
     record(step_fn.objective.trained_model(state))
     check_model(plan, step_fn)
     for length in lengths:
         step_fn.compile(length)
 
-    def take_steps(count: int) -> object:
+    def take_a_step(step: int) -> object:
         nonlocal state
-        for step in itertools.islice(steps, count):
-            state, metrics = step_fn(state, data.batch(step), rng, 1e-6)
+        state, metrics = step_fn(state, data.batch(step), dropout_rng(np.uint32(0), 0, plan.batch_size), 1e-6)
         return metrics
 
-    steps, rng = itertools.count(1), dropout_rng(np.uint32(0), 0, plan.batch_size)
-    seconds(partial(take_steps, 1))  # the first is slower
+    seen_lengths, step = set(), 0
+    while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
+        length, step = data.batches.at(step)[1].shape[1], step + 1
+        elapsed = seconds(partial(take_a_step, step))
+        times += [elapsed] * (length in seen_lengths)  # the first step of each length is much slower
+        seen_lengths.add(length)
     one_validation = seconds(validate)
     one_record = seconds(lambda: record(step_fn.objective.trained_model(state)))
-    # Short steps are timed in groups, because in training the host prepares a step while the device runs the last.
-    group = 1
-    while len(times) < 2 or sum(times) < min(10, 1 + minutes / 2):
-        times.append(seconds(partial(take_steps, group)))
-        if len(times) == 1 and times[0] < 0.1:
-            times, group = [], 2 * group
 
-    each, left = sum(times) / len(times) / group, _left(deadline)
+    each, left = sum(times) / len(times), _seconds_left(deadline)
     validations = math.ceil(left / each / plan.eval_every) if plan.eval_every else max(5, left / each / 1000)
-    final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 2  # it compiles too
+    final = max(1, len(data.val_store) / plan.val_tokens) * one_validation + first_validation / 3  # plus compilation
     saving = (validations + 1) * (step_fn.state_bytes / 2e8 + one_record)
-    the_rest = 2 * each + 3  # opening the folder, and the report's sample
+    the_rest = 2 * each + 3  # setting up the run folder, and generating the report's sample
     fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
     enough = max(10, (TUNING_EPOCHS if plan.init else MOST_EPOCHS) * data.batches.per_epoch // data.batches.size)
     if data.by_exact_match and not plan.init:
-        enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, FEWEST_FOR_A_RULE)
+        enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, GROKKING_STEPS)
     if enough < fitting:
-        log.info("This run ends early: it would overfit with more passes over the text. More text would help.")
+        log.info("This run ends early: it would overfit with more epochs. More text would help.")
     return max(min(max(10, fitting), enough), plan.pause_at or 0)

@@ -12,14 +12,14 @@ from benchmarks.common import Study, command, table
 from minillm import TrainConfig
 from minillm.system import hardware
 from minillm.training.config import as_flags, vocab_size
-from minillm.training.minutes import work_of_a_step
-from minillm.training.presets import QUICK_EMBEDDING
+from minillm.training.minutes import step_cost
+from minillm.training.presets import FAST_EMBEDDING
 
 SMALL = dict(tokenizer="bpe:2048", layers=2, width=64, heads=2, context=64, batch_size=16, learning_rate=0.012)
 MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
 LITTLE = SMALL | dict(tokenizer="bpe:1024", learning_rate=0.016, weight_decay=2.5, dropout=0.1)
 TIED = MIDDLE | dict(width=96, learning_rate=0.012)
-LARGE = TIED | QUICK_EMBEDDING
+LARGE = TIED | FAST_EMBEDDING
 # The text, the work, the centre, and the moves from it.
 SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
@@ -49,7 +49,7 @@ def main() -> None:
         settings = centre | move
         config = TrainConfig(**settings)
         sizes = config.layers, config.width, vocab_size(config.tokenizer), config.context, config.batch_size
-        steps = round(work / work_of_a_step(*sizes))
+        steps = round(work / step_cost(*sizes))
         flags = as_flags(settings | dict.fromkeys(["steps", "eval_every"], 2 if study.args.quick else steps))
         name = "".join([text, *flags]).replace(":", "")
         line = "train", "--data", texts[text], "--val-data", texts["tune"], "--out", study.folder / name, "--json"

@@ -32,7 +32,7 @@ class Config:
     width: int = 96  # numbers in a token's vector
     heads: int = 3
     layers: int = 2
-    future_layers: int = 1  # blocks in the future encoder; with 0 this is an ordinary GPT
+    future_layers: int = 0  # set this to 1 to add the future encoder, which mixes the outputs of all layers
     positions: str = "rope"  # or "sinusoidal"
 
 

@@ -59,7 +59,7 @@ def _is_utf8_path(file: Path) -> bool:
     return not any("\ud800" <= character <= "\udfff" for character in str(file))
 
 
-def require_unrounded(weights: Params) -> None:
+def require_full_precision(weights: Params) -> None:
     rounded = any(isinstance(x, Int8Matrix) or x.dtype == "bfloat16" for x in weights.values())
     require(
         not rounded,
@@ -94,7 +94,7 @@ def read_arrays(file: Path) -> Params:
         raise UsageError(f"{file} is damaged ({error}). Download or save it again.") from None
 
 
-def misfit(stored: Params, wanted: Params) -> str | None:
+def describe_shape_mismatch(stored: Params, wanted: Params) -> str | None:
     """Describe the first array whose shape differs between `stored` and `wanted`, or return None if all match."""
     for name in wanted | stored:
         before, now = (arrays[name].shape if name in arrays else "absent" for arrays in (stored, wanted))

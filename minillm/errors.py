@@ -29,7 +29,7 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     require(value is None or value in choices, f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def refuse_a_table(given: object, remedy: str) -> None:
+def reject_table(given: object, remedy: str) -> None:
     """Raise a UsageError for a data frame or a dictionary, since iterating over it yields only its column names."""
     is_table = isinstance(given, Mapping) or hasattr(given, "columns")
     require(not is_table, f"A {type(given).__name__} would be read as the names of its columns. {remedy}")
@@ -37,7 +37,7 @@ def refuse_a_table(given: object, remedy: str) -> None:
 
 def as_strings(given: Any) -> list[str]:
     """Return a list of strings, given one string or an iterable of strings."""
-    refuse_a_table(given, 'Give one column, such as table["text"].')
+    reject_table(given, 'Give one column, such as table["text"].')
     texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str):

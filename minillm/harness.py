@@ -21,7 +21,7 @@ from minillm.generation.generate import extend_texts
 from minillm.generation.options import Beam, Greedy, Options, Sample, Strategy
 from minillm.generation.texts import from_tokens
 from minillm.storage.loading import load
-from minillm.tokenization.chat_template import Template, Turn, encode_apart
+from minillm.tokenization.chat_template import Template, Turn, encode_rendered
 
 try:
     import_extra("lm_eval", "harness", "lm-evaluation-harness needs")
@@ -51,7 +51,7 @@ class MiniLLM(LM):
         require(not unknown, f"--model_args takes pretrained, dtype and plain, not {', '.join(sorted(unknown))}.")
         checkpoint = pretrained if hasattr(pretrained, "tokenizer") else load(pretrained, dtype=dtype, plain=plain)
         tokenizer: Any = copy.copy(checkpoint.tokenizer)
-        tokenizer.encode = partial(encode_apart, tokenizer)  # the harness passes a rendered chat as plain text
+        tokenizer.encode = partial(encode_rendered, tokenizer)  # the harness passes a rendered chat as plain text
         self.checkpoint = replace(checkpoint, tokenizer=tokenizer)
 
     @property

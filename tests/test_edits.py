@@ -153,12 +153,12 @@ def test_whatever_opens_a_model_refuses_other_code_and_shows_the_difference(cli,
     *results, outside, again, variant = edited(
         "parallel", *opening, *allowed, ("generate", tmp_path / "outside"), train("base"), train("variant")
     )
-    assert_refused([*results[:8], again], "other code", f"diff -u {base / 'source'} ")
-    assert_refused([outside], "other code", "--allow-changed-code")
+    assert_refused([*results[:8], again], "different code", f"diff -u {base / 'source'} ")
+    assert_refused([outside], "different code", "--allow-changed-code")
     assert [result.status for result in (*results[8:], variant)] == [0] * 8
     assert (base / "source/gpt.py").read_bytes() == (Path(minillm.__file__).parent / GPT).read_bytes()
 
-    assert "other code" in cli("eval", tmp_path / "variant", "--data", prose, status=2).err
+    assert "different code" in cli("eval", tmp_path / "variant", "--data", prose, status=2).err
     compared = cli("compare", base, tmp_path / "variant", "--json").json["models"]
     assert {entry["result"]["loss"] for entry in compared} == {loss, json.loads(variant.out)["validation"]["loss"]}
     assert len({entry["settings"]["code"] for entry in compared}) == 2
@@ -183,10 +183,10 @@ def test_an_edited_model_decodes_and_scores_as_written_and_is_never_exported(edi
         name, train("run"), ("generate", run), outside, (*outside, "--allow-changed-code"), *exports, check=run
     )
     assert_refused(exported, "cannot be exported")
-    assert_refused([outside], "other code")
+    assert_refused([outside], "different code")
     assert allowed.status == 0 and ("such as skip" in allowed.err) == (name == "unet")
     assert not (tmp_path / "hf").exists() and not (tmp_path / "a.gguf").exists()
-    assert ("each step reads the whole window" in generated.err) == (name == "shift")
+    assert ("each step recomputes the whole window" in generated.err) == (name == "shift")
     blocks = 6 if name == "loop" else 2
     assert json.loads(trained.out)["flops"] == 20 * 8 * 32 * 6 * (blocks * (12 * 16**2 + 32 * 16) + 257 * 16)
 
@@ -209,7 +209,7 @@ def test_a_new_flag_is_two_fields(cli, edited, train, tmp_path):
     cli("generate", tmp_path / "off", "--max-new-tokens", 1)  # with the edit undone
     assert "already finished" in cli(*train("off")).err
     for command in ("generate", tmp_path / "on"), train("on"):
-        assert "ModelConfig lacks its parallel" in cli(*command, status=2).err
+        assert "ModelConfig has no field parallel" in cli(*command, status=2).err
 
 
 def test_a_mixture_of_experts_balances_alike_however_it_is_run(edited, train, tmp_path):
@@ -230,7 +230,7 @@ def test_a_mixture_of_experts_balances_alike_however_it_is_run(edited, train, tm
 def test_another_schedule_is_another_run(cli, edited, train, tmp_path):
     cli(*train("run"))
     again, opened = edited("schedule", train("run"), ("generate", tmp_path / "run", "--max-new-tokens", 1))
-    assert_refused([again], "other code", "schedule")
+    assert_refused([again], "different code", "schedule")
     assert opened.status == 0
 
 

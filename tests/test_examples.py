@@ -34,7 +34,7 @@ def test_an_ablation_ends_in_a_table_and_a_verdict(example, prose, tmp_path, cap
     names = example("own_block.py", prose, tmp_path, 5)
     _, best, other, verdict = capsys.readouterr().out.splitlines()
     assert {best.split()[0], other.split()[0]} == {"rope", "alibi"} and best.split()[1] != other.split()[1]
-    assert "The lead of" in verdict and "the seeds' noise" in verdict
+    assert "The lead of" in verdict and "seed variance" in verdict
     scored = minillm.compare(list(names["classes"]), prose, model=list(names["classes"].values()))
     assert [len(group.models) for group in scored.groups] == [3, 3] and scored.groups[1].difference.noise == "both"
 

@@ -298,5 +298,5 @@ COMMANDS = {"eval": evaluate} | {
 
 def run(args: Namespace) -> None:
     runtime.cache_compilations()
-    with runtime.mending_the_cache(), runtime.exit_on_lost_host():
+    with runtime.remove_broken_cache_entries(), runtime.exit_on_lost_host():
         COMMANDS[args.command](args)

@@ -102,7 +102,7 @@ def layers(figure: Figure, checkpoint: Checkpoint, prompt: str) -> None:
     figure.colorbar(axes.imshow(weights.T, aspect="auto", origin="lower", vmin=0), label="weight")
     axes.set_xticks(range(len(tokens)), [quoted(checkpoint.tokenizer.piece(token)) for token in tokens], rotation=90)
     depths = range(model.config.layers + 1)
-    axes.set_yticks(depths, [f"layer {depth}" if depth else "embedding" for depth in depths])
+    axes.set_yticks(depths, [f"layer {depth - 1}" if depth else "embedding" for depth in depths])
     axes.set_title("The future encoder's weight on each layer, at each token")
 
 

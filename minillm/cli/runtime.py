@@ -47,7 +47,7 @@ def cache_compilations() -> None:
 
 
 @contextlib.contextmanager
-def mending_the_cache() -> Iterator[None]:
+def remove_broken_cache_entries() -> Iterator[None]:
     """Delete the compilation cache entries that JAX fails to read or write.
 
     JAX never replaces an entry that was truncated by a full disk. It only issues a warning that names the program.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.checkpoint import Checkpoint, misfit, read_arrays, write_arrays
+from minillm.checkpoint import Checkpoint, describe_shape_mismatch, read_arrays, write_arrays
 from minillm.convert import layouts
 from minillm.convert.huggingface_tokenizer import Files, write_tokenizer
 from minillm.core.parameters import Params
@@ -145,7 +145,7 @@ def read_params(files: Files, config: ModelConfig) -> Params:
         weights.setdefault(place, weights[output])
         if output != place and np.array_equal(weights[place], weights[output]):
             del weights[output]
-    cause = misfit(weights, layouts.their_shapes(config))
+    cause = describe_shape_mismatch(weights, layouts.their_shapes(config))
     require(
         not cause, f"The weights of {source} do not match what the current code builds from its config.json: {cause}."
     )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from minillm.checkpoint import Checkpoint, require_unrounded
+from minillm.checkpoint import Checkpoint, require_full_precision
 from minillm.core.parameters import Params, params_of, roles_of
 from minillm.core.positions import sinusoids
 from minillm.errors import require
@@ -110,7 +110,7 @@ def to_theirs(checkpoint: Checkpoint, gguf: bool = False) -> tuple[ModelConfig, 
     """Return the config and weights of an equivalent model, in the layout of transformers or of GGUF."""
     model = checkpoint.model
     require(type(model) is GPT, f"Other programs do not implement {type(model).__name__}, so it cannot be exported.")
-    require_unrounded(params_of(model))
+    require_full_precision(params_of(model))
     require_rebuildable(model)
     model = without_heads(model)
     config, weights = model.config, params_of(model)

@@ -110,7 +110,7 @@ def _group_examples(prefixes: np.ndarray, ends: np.ndarray) -> list:
     return [_keys(keys), openings, has_many_answers]
 
 
-def survey(corpus: Corpus) -> dict[str, Units]:
+def chunk_corpus(corpus: Corpus) -> dict[str, Units]:
     return {name: Units.of(documents) for name, documents in corpus.sources.items()}
 
 

@@ -21,7 +21,7 @@ from minillm.data.documents import (
     wanted_fields,
     with_documents,
 )
-from minillm.data.files import BLOCK, FASTA, LONGEST_RUN, Fields, ReadOptions, format_of, holds_rows
+from minillm.data.files import BLOCK, FASTA, MAX_ROW_SIZE, Fields, ReadOptions, format_of, holds_rows
 from minillm.data.rows import python_rows
 from minillm.data.splits import SCORED, Found, choose_labels, find_scored, labels_of
 from minillm.errors import UsageError, as_strings, require
@@ -272,7 +272,7 @@ def cut(document: Document) -> Iterator[Piece]:
             if found := _UP_TO_LAST_SPACE.match(buffer, searched) or _UP_TO_LAST_BREAK.match(buffer, searched):
                 yield Piece(buffer[: found.end()], first, document, last=False)
                 buffer, first = buffer[found.end() :], False
-            if len(buffer) > LONGEST_RUN:
-                cause = f"{document.source} has more than {LONGEST_RUN:,} characters without a word break."
+            if len(buffer) > MAX_ROW_SIZE:
+                cause = f"{document.source} has more than {MAX_ROW_SIZE:,} characters without a word break."
                 raise UsageError(f"{cause} Add line breaks.")
     yield Piece(buffer, first, document)

@@ -118,7 +118,7 @@ def _field_advice(row: Record, missing: str, reading: ReadOptions) -> str:
     )
 
 
-def lacks_a_part(row: Record, form: Form) -> bool:
+def has_missing_field(row: Record, form: Form) -> bool:
     return any(row.fields[name] is None for name in form)
 
 
@@ -190,7 +190,7 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
         skipped = 0
         for row in rows():
             form = form_of(row, reading)
-            if lacks_a_part(row, form):
+            if has_missing_field(row, form):
                 skipped += 1
                 yield Document((), f"{row.path}:{row.number}", row.fields, given=row.given)
             else:

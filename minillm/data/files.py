@@ -21,7 +21,7 @@ from minillm.system import disk
 from minillm.system.progress import log
 
 BLOCK = 2**18  # bytes read at once
-LONGEST_RUN = 2**24  # the maximum length, in characters, of a row or of text without a word break
+MAX_ROW_SIZE = 2**24  # the maximum length, in characters, of a row or of text without a word break
 WIKITEXT = "wikitext-2:"  # followed by a split name; this source is downloaded, and is not a local path
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 JSON = ".json", ".jsonl", ".ndjson"
@@ -247,7 +247,9 @@ def with_lf(text: str) -> str:
 
 
 def check_length(length: int, place: str) -> None:
-    require(length <= LONGEST_RUN, f"{place}: a row is longer than the limit of {LONGEST_RUN:,} characters. Split it.")
+    require(
+        length <= MAX_ROW_SIZE, f"{place}: a row is longer than the limit of {MAX_ROW_SIZE:,} characters. Split it."
+    )
 
 
 def read_lines(path: Path, reading: ReadOptions) -> Iterator[str]:

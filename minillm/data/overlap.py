@@ -18,7 +18,9 @@ from minillm.data.documents import Documents
 from minillm.data.files import BLOCK
 
 WINDOW = 28  # in non-whitespace characters; a Chinese, Japanese or Korean character counts as three
-LONG_SPAN, LONG_SPAN_IN_EXAMPLE = 64, 256
+SHORTEST_LINE = 18  # a shorter line, such as the name of a speaker, matches only together with its neighbors
+LONG_SPAN, LONG_SPAN_IN_EXAMPLE = 40, 256
+_OFFSETS = 0, 8, 16, WINDOW - 8
 _WIDTHS = np.array([0 if chr(code).isspace() else 1 if code < 0x2E80 else 3 for code in range(0x3002)], np.uint8)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
 
@@ -43,22 +45,30 @@ class Lines(NamedTuple):
         widths = _WIDTHS.take(codes, mode="clip")
         data = (codes ^ codes >> 8).astype(np.uint8).repeat(widths)
         # Read eight bytes at every offset as one integer. Four such integers cover a window.
-        words = np.ndarray(len(data), "<u8", data.tobytes() + bytes(8), strides=(1,)) * _MULTIPLIERS[0]
+        words = (
+            np.ndarray(len(data) + WINDOW, "<u8", data.tobytes() + bytes(WINDOW + 8), strides=(1,)) * _MULTIPLIERS[0]
+        )
         words ^= words >> 29
-        hashes = np.zeros(max(0, len(data) - WINDOW + 1), np.uint64)
-        for offset, multiplier in zip((0, 8, 16, WINDOW - 8), _MULTIPLIERS, strict=True):
+        hashes = np.zeros(len(data), np.uint64)
+        for offset, multiplier in zip(_OFFSETS, _MULTIPLIERS, strict=True):
             hashes += words[offset : offset + len(hashes)] * multiplier
-        return cls(unit, np.diff(bounds), np.append(0, widths.cumsum(dtype=np.int32))[bounds], hashes)
+        # The window at the start of a somewhat shorter line is cut at the line's end, so a copy of the line matches.
+        sizes, bounds = np.diff(bounds), np.append(0, widths.cumsum(dtype=np.int32))[bounds]
+        short = np.flatnonzero((np.diff(bounds) >= SHORTEST_LINE) & (np.diff(bounds) < WINDOW))
+        hashes[bounds[short]] = (
+            words[np.minimum(bounds[short, None] + _OFFSETS, bounds[short + 1, None] - 8)] @ _MULTIPLIERS
+        )
+        return cls(unit, sizes, bounds, hashes)
 
     def covered_by(self, windows: np.ndarray) -> np.ndarray:
-        changes = np.zeros(self.bounds[-1] + 1, np.int8)
+        changes = np.zeros(self.bounds[-1] + WINDOW, np.int8)
         changes[windows] += 1
         changes[windows + WINDOW] -= 1
         return changes.cumsum(dtype=np.int8) > 0
 
     def coverage(self, is_covered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the covered fraction of each line, and the length of its longest covered span."""
-        edges = np.flatnonzero(np.diff(is_covered, prepend=False))
+        edges = np.flatnonzero(np.diff(is_covered[: self.bounds[-1]], prepend=False))
         edges = distinct(edges, self.bounds)  # each span between edges is in one line, and all covered or all not
         line, length = self.bounds.searchsorted(edges[:-1], "right") - 1, np.diff(edges) * is_covered[edges[:-1]]
         longest = np.zeros(len(self.sizes), int)

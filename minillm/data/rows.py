@@ -14,7 +14,7 @@ import numpy as np
 from minillm.data.files import COLUMNAR, FASTA, JSON, ReadOptions, check_length, format_of, read_blocks, read_lines
 from minillm.data.formulas import is_our_header, unescape
 from minillm.data.tables import data_rows, find_table, read_table
-from minillm.errors import UsageError, import_extra, refuse_a_table, require
+from minillm.errors import UsageError, import_extra, reject_table, require
 
 LONGEST_ARRAY = 2**28  # the maximum length, in characters, of JSON that must be parsed in one piece
 Names = tuple[str, ...]
@@ -52,7 +52,7 @@ def listed_rows(rows: Iterable[Any], path: Path, wanted: Names) -> Iterator[Reco
 
 
 def python_rows(rows: Iterable[Any], path: Path, wanted: Names) -> list[Record]:
-    refuse_a_table(rows, 'Give a list of rows, such as table.to_dict("records").')
+    reject_table(rows, 'Give a list of rows, such as table.to_dict("records").')
     return list(listed_rows(map(plain, rows), path, wanted))
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.data.chunks import BLANK, Units, among, distinct, survey
+from minillm.data.chunks import BLANK, Units, among, chunk_corpus, distinct
 from minillm.data.corpus import Corpus
 from minillm.data.documents import Document, Documents
 from minillm.data.files import lines_of
 from minillm.system.progress import log
 
 NO_KEYS = np.zeros(0, np.uint32)
-BY_CHANCE = 0.03  # unrelated texts may share this fraction of their chunks by chance
+CHANCE_OVERLAP = 0.03  # unrelated texts may share this fraction of their chunks by chance
 
 
 class Seen(NamedTuple):
@@ -34,12 +34,16 @@ class Seen(NamedTuple):
         keys = *units.recorded_keys, units.prompt_keys
         return np.any([among(x, self.trained) for x in keys], axis=0) & (units.digests != BLANK)
 
-    def fraction_trained(self, sources: Iterable[Units]) -> float:
-        sizes = np.array([(x.sizes[self.was_trained_on(x)].sum(), x.sizes.sum()) for x in sources]).sum(0)
-        return float(sizes[0] / max(1, sizes[1]))
+    def fraction_trained(self, sources: Iterable[Units], are_rows: bool | None = None) -> float:
+        """Return the fraction of the characters that were trained on. `are_rows` counts only rows, or only chunks."""
+        trained = total = 0
+        for x in sources:
+            counts = self.was_trained_on(x) & ((x.is_row == are_rows) | (are_rows is None))
+            trained, total = trained + int(x.sizes[counts].sum()), total + int(x.sizes.sum())
+        return trained / max(1, total)
 
-    def fraction_in_another_form(self, documents: Documents) -> float:
-        """Return the fraction of the text that was trained on as separate lines, or as one continuous text."""
+    def fraction_in_another_form(self, documents: Documents, own: list[Units]) -> float:
+        """Return how much more of the text was trained on as separate lines, or as one text, than `own` shows."""
 
         def as_lines() -> Iterator[Document]:
             return (Document([line], fields={}) for x in documents() for line in lines_of(x.blocks, Path(x.source)))
@@ -48,13 +52,15 @@ class Seen(NamedTuple):
             for x in documents():
                 yield from chain([] if x.prompt is None else [x.prompt, "\t"], x.blocks, "\n")
 
-        forms = as_lines, lambda: [Document(joined())]
-        return max(self.fraction_trained([Units.of(form)]) for form in forms)
+        forms = (as_lines, True), (lambda: [Document(joined())], False)
+        return max(self.fraction_trained([Units.of(x)], rows) - self.fraction_trained(own, rows) for x, rows in forms)
 
     def warn_if_trained_on(self, text: Corpus, model: str = "The model") -> None:
         if len(self.trained):
-            others = [self.fraction_in_another_form(text.documents)] if not text.stats.has_loss_mask else []
-            if (fraction := max([self.fraction_trained(survey(text).values()), *others])) > BY_CHANCE:
+            fraction = self.fraction_trained(own := list(chunk_corpus(text).values()))
+            if not text.stats.has_loss_mask:
+                fraction = max(fraction, self.fraction_in_another_form(text.documents, own))
+            if fraction > CHANCE_OVERLAP:
                 log.warning(f"{model} was trained on about {fraction:.0%} of {text.name}, so its scores are inflated.")
 
 

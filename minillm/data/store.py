@@ -148,16 +148,16 @@ class TokenStore:
             return Encoded(piece, tokens[:first], np.array(tokens[first:]), size, len(text.split()), mask)
         if prompt is not None:
             lead, body = tokenizer.encode_pair(prompt, text)
-            sizes = tokenizer.measure(tokenizer.up_to_its_end(text))
+            sizes = tokenizer.measure(tokenizer.strip_after_end(text))
             return Encoded(piece, lead, body, *sizes, [False] * len(lead) + [True] * len(body))
         body = tokenizer.encode_array(text, before)
-        if piece.first and self.drops_first(body):
+        if piece.first and self.drops_start(body):
             body = body[1:]
         if self.ends and piece.last and (len(body) or not piece.first):  # an empty document gets no end token
             body = tokenizer.ended(body)
         return Encoded(piece, [tokenizer.start] * piece.first, body, *tokenizer.measure(text))
 
-    def drops_first(self, tokens: np.ndarray) -> bool:
+    def drops_start(self, tokens: np.ndarray) -> bool:
         """Return whether to drop a start token at the beginning of a text, because the store adds its own."""
         return not self.doubles_start and self.tokenizer.has_start(tokens)
 

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minillm.data.files import LONGEST_RUN, ReadOptions, format_of, read_blocks, read_lines
+from minillm.data.files import MAX_ROW_SIZE, ReadOptions, format_of, read_blocks, read_lines
 from minillm.errors import UsageError
 
 Cells = tuple[int, list[str]]  # the line number at which a row begins, and its cells
@@ -29,7 +29,7 @@ def _records(
     path: Path, lines: Iterable[str], delimiter: str, line: int = 1, empty_too: bool = False, **dialect: Any
 ) -> Iterator[Cells]:
     """Yield the rows from `line` on, without the empty ones unless `empty_too`. A blank line has no cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RUN))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     reader, first = csv.reader(islice(lines, line - 1, None), delimiter=delimiter, **dialect), line
     try:
         for cells in reader:

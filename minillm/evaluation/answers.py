@@ -13,7 +13,7 @@ from minillm.evaluation.packing import Span
 from minillm.evaluation.spans import score_spans
 from minillm.generation.generate import extend_all
 from minillm.generation.options import Beam, Greedy, Options
-from minillm.generation.texts import Text
+from minillm.generation.texts import TextSequence
 from minillm.model import GPT
 from minillm.system.progress import Reporter, log
 from minillm.tokenization.symbols import nfc
@@ -58,7 +58,7 @@ def answer_prompts(
     for (prompt, _), own in zip(prompts, sizes, strict=True):
         ids = tokenizer.encode_prompt(prompt)
         room = context + 1 - len(ids)  # the last token is never fed to the model
-        texts.append(Text(tokenizer, prompt, ids, (), min(room, limit) if min(own) <= room else 0))
+        texts.append(TextSequence(tokenizer, prompt, ids, (), min(room, limit) if min(own) <= room else 0))
     extend_all(checkpoint, [text for text in texts if not text.finish], options, progress)
     if cut := sum(text.finish == "length" and bool(text.tokens) for text in texts):
         log.info(
@@ -67,14 +67,14 @@ def answer_prompts(
     return [_compare(text, references) for text, (_, references) in zip(texts, prompts, strict=True)]
 
 
-def _compare(text: Text, references: Iterable[str]) -> Answer:
+def _compare(text: TextSequence, references: Iterable[str]) -> Answer:
     def tokens(string: str) -> list[bytes]:
         """Return the bytes of each token without leading spaces, so that "a" and " a" count as the same token."""
         pieces = (text.tokenizer.pieces[token] for token in text.tokenizer.encode(string))
         return [piece.lstrip(b" ") or piece for piece in pieces]
 
     prediction = nfc(text.text)
-    answers = [nfc(text.tokenizer.up_to_its_end(x).removesuffix(END_OF_TEXT)) for x in references]
+    answers = [nfc(text.tokenizer.strip_after_end(x).removesuffix(END_OF_TEXT)) for x in references]
     character_edits = min(Levenshtein.distance(prediction, x) for x in answers)
     token_edits, length = min((Levenshtein.distance(tokens(prediction), x), len(x)) for x in map(tokens, answers))
     return Answer(text.text, text.finish == "end" and not character_edits, character_edits, token_edits, length)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from minillm.data.documents import FORMS, document_of, form_of, lacks_a_part, wanted_fields
+from minillm.data.documents import FORMS, document_of, form_of, has_missing_field, wanted_fields
 from minillm.data.files import TABLES, ReadOptions, format_of, holds_rows
 from minillm.data.rows import Record, read_rows, text_of
 from minillm.data.tables import find_table, read_table
@@ -191,7 +191,7 @@ def has_no_text(row: Record, layout: Layout | None, reading: ReadOptions) -> boo
     `layout` is None for a prompt-completion example, which is skipped if either part is missing, as in training.
     """
     if not layout:
-        return lacks_a_part(row, form_of(row, reading))
+        return has_missing_field(row, form_of(row, reading))
     if layout is CUSTOM:
         endings = [row.fields[name] for name in ("continuation", "choices") if name in row.fields]
         return bool(endings) and all(ending is None for ending in endings)

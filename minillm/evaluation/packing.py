@@ -11,7 +11,7 @@ import numpy as np
 
 from minillm.core.kernels import padded_length
 
-ROW = 256  # the usual packed length; in longer sequences, attention costs more than tighter packing saves
+PACKED_LENGTH = 256  # the usual packed length; in longer sequences, attention costs more than tighter packing saves
 MAX_SHARED_LENGTH = 2048  # a sequence can grow to this length to share a long prefix, such as few-shot examples
 
 
@@ -84,7 +84,7 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
         grown = (sizes[-1][0] + fed - shared, sizes[-1][1] + targets) if families else (0, 0)
         stem = min(stem, shared)
         # The stem is computed again in each packed sequence, so a longer stem justifies a longer sequence.
-        room = padded_length(max(fed + fed // 4, min(3 * stem, MAX_SHARED_LENGTH)), ROW)
+        room = padded_length(max(fed + fed // 4, min(3 * stem, MAX_SHARED_LENGTH)), PACKED_LENGTH)
         if shared >= max(1, fed // 8) and max(grown) <= room:
             families[-1].append((number, shared))
             sizes[-1] = grown
@@ -98,7 +98,7 @@ def pack(spans: list[Span]) -> list[PackedSequence]:
     for size, family in sorted(zip(sizes, families, strict=True), reverse=True):
         forest = next((forest for forest in unfilled if forest.fits(*size)), None)
         if forest is None:
-            forests.append(forest := _Forest(padded_length(max(size), ROW)))
+            forests.append(forest := _Forest(padded_length(max(size), PACKED_LENGTH)))
             unfilled.append(forest)
         for number, shared in family:
             forest.add(number, tokens[number], spans[number].targets, shared)

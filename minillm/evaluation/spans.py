@@ -26,7 +26,7 @@ from minillm.model import GPT, ModelConfig
 from minillm.system import devices, hardware
 from minillm.system.progress import log
 
-TOKENS_IN_HAND = 2**19  # spans are sorted and scored in groups of this many tokens, to bound memory use
+TOKENS_PER_GROUP = 2**19  # spans are sorted and scored in groups of this many tokens, to bound memory use
 
 
 class Scored(NamedTuple):
@@ -85,7 +85,7 @@ def _groups(spans: Iterable[Span]) -> Iterator[list[Span]]:
     for span in spans:
         group.append(span)
         size += max(64, len(span.tokens))
-        if size >= TOKENS_IN_HAND:
+        if size >= TOKENS_PER_GROUP:
             yield group
             group, size = [], 0
     yield group
@@ -137,7 +137,7 @@ def _score_batch(
         losses, correct = map(devices.to_host, head.compile()(model, hidden, picks, targets))
         return list(zip(losses, correct, strict=True))[: len(batch)]
     count = hardware.device_count()
-    sizes = devices.shortfall(needed, free)
+    sizes = devices.describe_memory_shortage(needed, free)
     require(may_split, f"--batch-size {size} {sizes}. Lower it, or remove the flag.")
     require(size > count, f"Scoring one text of {length:,} tokens {sizes}. Lower --window, or use --dtype bfloat16.")
     half = (size // count + 1) // 2 * count

@@ -22,7 +22,7 @@ from minillm.data.documents import Document
 from minillm.data.files import Fields, ReadOptions
 from minillm.data.rows import Record, python_rows
 from minillm.data.splits import SCORED, Found, choose_labels, find_few_shot_files, find_scored, label_of_row
-from minillm.errors import UsageError, check_range, refuse_a_table, require
+from minillm.errors import UsageError, check_range, reject_table, require
 from minillm.evaluation.answers import Answer, answer_prompts
 from minillm.evaluation.benchmarks import (
     CUSTOM,
@@ -153,7 +153,7 @@ def score(
 
 def score_pairs(checkpoint: Checkpoint, pairs: Iterable, encode: Encode, progress: Reporter | bool) -> list[Score]:
     require_checkpoint(checkpoint)
-    refuse_a_table(pairs, 'Pass zip(table["context"], table["continuation"]).')
+    reject_table(pairs, 'Pass zip(table["context"], table["continuation"]).')
     spans = []
     for number, texts in enumerate(pairs, 1):
         match texts:
@@ -238,7 +238,7 @@ def _files(data: Examples, reading: ReadOptions, name: str, find: Callable[..., 
     `find` selects among the splits in a folder. For rows that are passed as Python objects, `name` takes the place of
     the file name in messages.
     """
-    refuse_a_table(data, 'Pass a list of rows, such as table.to_dict("records").')
+    reject_table(data, 'Pass a list of rows, such as table.to_dict("records").')
     given: list[Any] = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not all(isinstance(item, str | os.PathLike) for item in given):
         return {Path(name): python_rows(given, Path(name), columns(reading)).__iter__}

@@ -35,7 +35,7 @@ def words_of(document: Document, store: TokenStore) -> Iterator[tuple[str, float
     """
     tokenizer, before, tokens, last = store.tokenizer, document.prompt or "", 0, None
     for piece in cut(document):
-        if piece.first and document.prompt is None and store.drops_first(tokenizer.encode_array(piece.text)):
+        if piece.first and document.prompt is None and store.drops_start(tokenizer.encode_array(piece.text)):
             tokens = -1
         numbers, words = tokenizer.word_numbers(piece.text, before), piece.text.split()
         for word, end in zip(words, np.searchsorted(numbers, range(len(words)), "right").tolist(), strict=True):

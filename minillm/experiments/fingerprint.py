@@ -46,7 +46,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, tuple | list):
         return digest(*map(_describe, value))
     if isinstance(value, jax.Array) or (hasattr(value, "__array__") and not isinstance(value, type)):
-        numbers = np.asarray(devices.numbers_of(value))
+        numbers = np.asarray(devices.unwrap_rng_key(value))
         return digest(numbers.dtype, numbers.shape, hashlib.sha256(numbers.tobytes()).digest())
     is_function = hasattr(value, "call_wrapped") or (callable(value) and not isinstance(value, type))
     # Functions, such as custom gradient rules, are skipped. Their operations appear in the trace when they are used.

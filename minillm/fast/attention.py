@@ -20,7 +20,7 @@ from minillm.system import hardware
 from minillm.system.progress import log
 
 Kernel = Callable[..., Array]  # a function of q, k, v and the dropout keys
-SPAN = 256  # the number of queries in a chunk
+QUERY_CHUNK = 256  # the number of queries in a chunk
 _warn_once = functools.cache(log.warning)
 
 
@@ -42,7 +42,7 @@ def fast_attention(attention: Any, reference: Kernel, q: Array, k: Array, v: Arr
     if has_cudnn and can_replace(functools.partial(_library_attention, "xla", jnp.float32), "flash attention"):
         return functools.partial(_library_attention, "cudnn", jnp.bfloat16)
     spans = functools.partial(_in_spans, attention.formula)
-    return spans if time > SPAN and can_replace(spans, "chunked attention") else reference
+    return spans if time > QUERY_CHUNK and can_replace(spans, "chunked attention") else reference
 
 
 def _library_attention(implementation: Any, dtype: Any, q: Array, k: Array, v: Array, _: None) -> Array:
@@ -57,16 +57,16 @@ def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: 
         mask = jnp.arange(k.shape[2]) <= begin + jnp.arange(q.shape[2])[None, :, None]
         return formula(q, k, v, mask, fold_in(rng, begin))
 
-    if time <= 8 * SPAN and rng is None:
+    if time <= 8 * QUERY_CHUNK and rng is None:
         # Each chunk gets only the keys up to its end, which skips most of the scores that the mask would remove.
-        size = max(SPAN, time // 4)
+        size = max(QUERY_CHUNK, time // 4)
         ends = range(size, time + size, size)
         return jnp.concatenate([span(q[:, :, e - size : e], k[:, :, :e], v[:, :, :e], e - size) for e in ends], axis=2)
 
     # In this loop, only one chunk's scores exist at a time. The backward pass recomputes them.
-    q = jnp.pad(q, ((0, 0), (0, 0), (0, -time % SPAN), (0, 0)))
-    at = jax.checkpoint(lambda begin: span(jax.lax.dynamic_slice_in_dim(q, begin, SPAN, axis=2), k, v, begin))
-    spans = jax.lax.map(at, jnp.arange(0, time, SPAN))
+    q = jnp.pad(q, ((0, 0), (0, 0), (0, -time % QUERY_CHUNK), (0, 0)))
+    at = jax.checkpoint(lambda begin: span(jax.lax.dynamic_slice_in_dim(q, begin, QUERY_CHUNK, axis=2), k, v, begin))
+    spans = jax.lax.map(at, jnp.arange(0, time, QUERY_CHUNK))
     return jnp.moveaxis(spans, 0, 2).reshape(batch, heads, -1, spans.shape[-1])[:, :, :time]
 
 
@@ -85,7 +85,7 @@ def _agree(fast: Kernel, reference: Kernel, q: Array, k: Array) -> bool:
         qkv[0] *= np.float32(2.0 ** (np.arange(time)[:, None] % 8 - 2) * q.shape[3] ** 0.5)
         return bool(program(*qkv))
 
-    time = min(q.shape[2], 8 * SPAN)
+    time = min(q.shape[2], 8 * QUERY_CHUNK)
     shapes = [jax.ShapeDtypeStruct((1, x.shape[1], time, x.shape[3]), "float32") for x in (q, k, k)]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # leave any enclosing shard_map
         traced = trace_check(check, *shapes)

@@ -43,8 +43,8 @@ class FastKernels(Kernels):
         rows = a.reshape(-1, len(b))
         if transposed and self.training and dtype == "float32" and hardware.platform() == "cpu":
             result = _cpu_matmul(dtype, a.dtype, rows, b)
-        elif not (transposed and hardware.prefers_matrix_on_the_left(len(rows))):
-            padded = jnp.pad(rows, ((0, max(0, hardware.fewest_rows() - len(rows))), (0, 0)))
+        elif not (transposed and hardware.prefers_weights_as_left_operand(len(rows))):
+            padded = jnp.pad(rows, ((0, max(0, hardware.min_matmul_rows() - len(rows))), (0, 0)))
             result = product(padded, b)[: len(rows)]
         elif len(rows) == 1 and dtype == "bfloat16":  # for a matmul, XLA would first convert all of b to float32
             result = (b.T.astype(dtype).astype(a.dtype) * rows.astype(dtype).astype(a.dtype)).sum(-1)

@@ -32,7 +32,7 @@ def _transposing_helps(config: ModelConfig, rows: int) -> bool:
     Narrow matrices gain little, and XLA has no bfloat16 kernel for several rows with a transposed matrix.
     """
     has_kernel = config.dtype == "float32" or (config.dtype == "bfloat16" and rows == 1)
-    is_preferred = hardware.platform() == "cpu" and hardware.prefers_matrix_on_the_left(rows)
+    is_preferred = hardware.platform() == "cpu" and hardware.prefers_weights_as_left_operand(rows)
     return has_kernel and is_preferred and config.width >= 256 and not config.plain
 
 

@@ -13,7 +13,7 @@ from minillm.data.turns import read_turns
 from minillm.errors import require
 from minillm.generation.generate import pieces
 from minillm.generation.options import Keywords, Options, explains_strategy_keywords
-from minillm.generation.texts import Completion, Text, from_tokens
+from minillm.generation.texts import Completion, TextSequence, from_tokens
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import Template, Turn, chat_ends
 
@@ -31,7 +31,7 @@ def chat(checkpoint: Checkpoint, messages: Sequence[Turn], **keywords: Unpack[Ke
 
 def begin_answer(
     checkpoint: Checkpoint, messages: Sequence[Turn], options: Options
-) -> tuple[Text, Iterator[str], list[Turn]]:
+) -> tuple[TextSequence, Iterator[str], list[Turn]]:
     """Return the answer, an iterator that generates it piece by piece, and the turns that are in the prompt.
 
     The oldest turns are dropped until there is room for the answer. The answer stops at the end of the context at the

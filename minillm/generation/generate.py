@@ -16,7 +16,7 @@ from minillm.fast.weight_layout import with_transposed_weights
 from minillm.generation import speculative
 from minillm.generation.options import Beam, Keywords, Options, Sample, explains_strategy_keywords
 from minillm.generation.stop_texts import stop_texts
-from minillm.generation.texts import Completion, Text, batches, begin_texts, report_outcome
+from minillm.generation.texts import Completion, TextSequence, batches, begin_texts, report_outcome
 from minillm.model import GPT
 from minillm.system import devices, hardware
 from minillm.system.progress import Reporter, log, quiet
@@ -47,7 +47,7 @@ def stream(checkpoint: Checkpoint, prompt: str, **keywords: Unpack[Keywords]) ->
     return pieces(checkpoint, text, options)
 
 
-def pieces(checkpoint: Checkpoint, text: Text, options: Options) -> Iterator[str]:
+def pieces(checkpoint: Checkpoint, text: TextSequence, options: Options) -> Iterator[str]:
     shown = 0
     for _ in extend_texts(checkpoint, [text], options, pause_every=max(4, hardware.steps_between_checks())):
         if piece := text.text[shown:]:
@@ -56,12 +56,14 @@ def pieces(checkpoint: Checkpoint, text: Text, options: Options) -> Iterator[str
     report_outcome([text], options)
 
 
-def extend_all(checkpoint: Checkpoint, texts: list[Text], options: Options, progress: Reporter | bool) -> None:
+def extend_all(checkpoint: Checkpoint, texts: list[TextSequence], options: Options, progress: Reporter | bool) -> None:
     for batch in batches(checkpoint.model.config, texts, options, progress):
         list(extend_texts(checkpoint, batch, options, pause_every=16 if options.stop else 1024))
 
 
-def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pause_every: int) -> Iterator[None]:
+def extend_texts(
+    checkpoint: Checkpoint, texts: list[TextSequence], options: Options, pause_every: int
+) -> Iterator[None]:
     """Extend one batch of texts until each reaches an end token, a stop text or its limit. Yield at each pause."""
     if all(text.finish for text in texts):
         return
@@ -81,7 +83,7 @@ def extend_texts(checkpoint: Checkpoint, texts: list[Text], options: Options, pa
             yield from decode(fast, texts, config, run, pause_every * tokens_per_step)
 
 
-def check_cache(model: GPT, texts: list[Text], tree: bool = False) -> bool:
+def check_cache(model: GPT, texts: list[TextSequence], tree: bool = False) -> bool:
     # Check at most 384 new tokens, because most texts end long before a high limit.
     length = max(text.length + min(text.max_new_tokens, 384) for text in texts)
     if not (works := works_with_cache(model, length, tree)):

@@ -18,7 +18,7 @@ from minillm.core.penalties import Lengths, Tokens, follows_same_prefix
 from minillm.core.sampling import DecodingConfig, choose_token
 from minillm.experiments.kv_check import select_positions
 from minillm.fast.weight_layout import with_int8_heads
-from minillm.generation.texts import Text
+from minillm.generation.texts import TextSequence
 from minillm.model import GPT
 
 LOOKUP = 3  # if the last LOOKUP tokens have occurred before, the token that followed them is used as the draft
@@ -31,7 +31,7 @@ class DraftState(State):
     passes: Int[Array, "batch"]  # the forward passes since the loop last paused
 
 
-def prepare(model: GPT, texts: list[Text]) -> tuple[GPT, Callable]:
+def prepare(model: GPT, texts: list[TextSequence]) -> tuple[GPT, Callable]:
     """Return the model to decode with, and the replacement for the core's `run_steps`."""
     quick, table = with_int8_heads(model)
 

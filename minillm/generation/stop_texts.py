@@ -13,12 +13,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int
 
 from minillm.errors import require
-from minillm.generation.texts import Text
+from minillm.generation.texts import TextSequence
 
 MAX_STOP_BYTES = 1024
 
 
-def stop_texts(text: Text) -> Partial | None:
+def stop_texts(text: TextSequence) -> Partial | None:
     """Return the `should_stop` hook of `beam_search`, or None if there are no stop texts."""
     return Partial(_has_stopped, _transitions(text.tokenizer.pieces, tuple(text.stops))) if text.stops else None
 

@@ -17,7 +17,7 @@ from minillm.system.progress import Progress, Reporter, log, reporting
 from minillm.tokenization.tokenizer import Tokenizer
 
 MAX_TEXTS = 2**20  # the maximum number of texts in one call
-MOST_ROWS = 512  # the maximum batch size, counting each beam
+MAX_BATCH_SIZE = 512  # the maximum batch size, counting each beam
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Completion:
     tokens_per_pass: float | None = None  # tokens per forward pass, in speculative decoding
 
 
-class Text(decode.Sequence):
+class TextSequence(decode.Sequence):
     """A sequence that also decodes its tokens as they arrive, and ends at a stop text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: str, ids: list[int], stops: Sequence[str], max_new_tokens: int):
@@ -63,7 +63,9 @@ class Text(decode.Sequence):
         return Completion(self.prompt_text, self.text, self.tokens, self.logprob, str(self.finish), rate)
 
 
-def begin_texts(checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1) -> list[Text]:
+def begin_texts(
+    checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1
+) -> list[TextSequence]:
     """Tokenize the prompts, and return one `Text` for each sample of each prompt."""
     require_checkpoint(checkpoint)
     check_range("samples", samples, 1, MAX_TEXTS)
@@ -80,7 +82,7 @@ def begin_texts(checkpoint: Checkpoint, prompts: Sequence[str], options: Options
     return from_tokens(checkpoint, [each for each in encoded for _ in range(samples)], options)
 
 
-def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], options: Options) -> list[Text]:
+def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], options: Options) -> list[TextSequence]:
     """Return one `Text` for each (prompt, token ids) tuple, with its limit on new tokens."""
     config, texts = checkpoint.model.config, []
     require(
@@ -98,7 +100,7 @@ def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], op
             f"Beam search cannot slide past the context of {config.context} tokens, and a prompt has {len(ids)}. "
             "Shorten the prompt, lower --max-new-tokens, or remove --beams.",
         )
-        texts.append(Text(checkpoint.tokenizer, prompt, ids, options.stop, limit))
+        texts.append(TextSequence(checkpoint.tokenizer, prompt, ids, options.stop, limit))
         texts[-1].number = number
     if (longest := max((text.length for text in texts), default=0)) > config.context:
         log.info(f"A prompt has {longest} tokens and the context is {config.context}: the model sees only its end.")
@@ -106,16 +108,16 @@ def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], op
 
 
 def batches(
-    config: ModelConfig, texts: list[Text], options: Options, progress: Reporter | bool
-) -> Iterator[list[Text]]:
+    config: ModelConfig, texts: list[TextSequence], options: Options, progress: Reporter | bool
+) -> Iterator[list[TextSequence]]:
     """Split the texts into as few batches as memory allows. All are padded to one size, to compile only once."""
     if not texts:
         return
     length = min(config.context, 2 * max(text.length + text.max_new_tokens for text in texts))
     floats_per_row = length * (4 * config.layers * config.width + 4 * config.mlp_dim) + 8 * config.vocab_size
-    rows = min(MOST_ROWS, hardware.memory_per_device() // 4 // (4 * floats_per_row)) // (options.beams or 1)
+    rows = min(MAX_BATCH_SIZE, hardware.memory_per_device() // 4 // (4 * floats_per_row)) // (options.beams or 1)
     size = math.ceil(len(texts) / math.ceil(len(texts) / max(1, rows)))
-    padding = Text(texts[0].tokenizer, "", texts[0].prompt, (), max_new_tokens=0)
+    padding = TextSequence(texts[0].tokenizer, "", texts[0].prompt, (), max_new_tokens=0)
     with reporting(progress if len(texts) > size else False) as report:
         for begin in range(0, len(texts), size):
             report(Progress("Generating", begin, len(texts)))
@@ -123,7 +125,7 @@ def batches(
         report(Progress("Generating", len(texts), len(texts)))
 
 
-def report_outcome(texts: list[Text], options: Options) -> None:
+def report_outcome(texts: list[TextSequence], options: Options) -> None:
     if cut := sum(text.finish == "length" and text.tokenizer.examples for text in texts):
         where = "the end of the context" if options.max_new_tokens is None else "the length limit"
         log.warning(f"{cut:,} of {len(texts):,} outputs were truncated at {where}. --max-new-tokens sets the limit.")

@@ -1,1 +1,1 @@
-"""Everything that depends on an older checkpoint format."""
+"""Loading and resuming what earlier releases stored. Their validation splits are in training/older_split.py."""

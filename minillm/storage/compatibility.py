@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from minillm.checkpoint import misfit
+from minillm.checkpoint import describe_shape_mismatch
 from minillm.core.parameters import Params, params_of
 from minillm.errors import UsageError
 from minillm.experiments.model_class import abstract_model, assemble
@@ -24,7 +24,7 @@ def difference(
     If `folder` is None, compare with the reference implementation of the built-in architecture.
     """
     header = runs.read_header(folder) if folder else {}
-    if cause := misfit(params, params_of(abstract_model(config, model_class))):
+    if cause := describe_shape_mismatch(params, params_of(abstract_model(config, model_class))):
         return cause
     model = assemble(config, params, model_class)
     if not matches_outputs(model, tokenizer, header.get("predictions"), header.get("fingerprint")):

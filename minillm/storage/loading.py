@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
+from minillm.checkpoint import Checkpoint, require_checkpoint, require_full_precision
 from minillm.convert import huggingface, llama_cpp
 from minillm.convert.huggingface_tokenizer import Files, read_tokenizer
 from minillm.core.config import DTYPES
@@ -160,7 +160,7 @@ def _files(source: Place) -> Files:
 def save(checkpoint: Checkpoint, path: Place) -> None:
     """Save a checkpoint to a new folder that `load` can read."""
     require_checkpoint(checkpoint)
-    require_unrounded(params_of(checkpoint.model))
+    require_full_precision(params_of(checkpoint.model))
     require_rebuildable(checkpoint.model)
     runs.check_output("The folder", Path(path).expanduser())
     native.write_checkpoint(checkpoint, Path(path).expanduser(), record_outputs(checkpoint.model, checkpoint.tokenizer))

@@ -70,7 +70,7 @@ def _is_rng(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def numbers_of(array: jax.Array) -> jax.Array:
+def unwrap_rng_key(array: jax.Array) -> jax.Array:
     """Return a random key's integer data, which NumPy can represent. Any other array is returned unchanged."""
     return jax.random.key_data(array) if _is_rng(array.dtype) else array
 
@@ -82,7 +82,7 @@ def load_rows(names: np.ndarray, load: Callable[[np.ndarray], np.ndarray]) -> ja
 
 def to_host(array: jax.Array) -> np.ndarray:
     """Gather the full array on the host. All processes must call this together."""
-    array = numbers_of(array)
+    array = unwrap_rng_key(array)
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
@@ -130,7 +130,7 @@ def bytes_per_device(placed: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(placed))
 
 
-def shortfall(needed: float, free: float) -> str:
+def describe_memory_shortage(needed: float, free: float) -> str:
     size = "too much memory" if needed == math.inf else f"{needed / 1e9:,.3g} GB"
     return f"needs {size} on each device, but only {free / 1e9:,.3g} GB is available"
 

@@ -11,7 +11,7 @@ from typing import TextIO
 
 import platformdirs
 
-from minillm.errors import RunError, refuse_a_table, require
+from minillm.errors import RunError, reject_table, require
 
 SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini"}  # a file browser leaves these in folders that look empty
 
@@ -60,7 +60,7 @@ def explained(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise RunError(
-            f"Could not write {path}: {error}. Earlier files are intact; free some space and retry."
+            f"Could not write {path}: {error}. Earlier files are intact; check the space and permissions, and retry."
         ) from None
 
 
@@ -121,5 +121,5 @@ Paths = Place | Iterable[Place]
 
 
 def as_paths(places: Paths) -> tuple[str, ...]:
-    refuse_a_table(places, 'Give paths, or Corpus.from_rows(table.to_dict("records")).')
+    reject_table(places, 'Give paths, or Corpus.from_rows(table.to_dict("records")).')
     return tuple(os.fsdecode(place) for place in ([places] if isinstance(places, str | os.PathLike) else places))

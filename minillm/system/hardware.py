@@ -77,7 +77,7 @@ def describe() -> str:
     return f"{device_count()} × {jax.local_devices()[0].device_kind}"
 
 
-def overlooks_a_gpu() -> bool:
+def has_unused_gpu() -> bool:
     """Return whether JAX has fallen back to the CPU on a machine with an NVIDIA GPU, without being asked to."""
     if platform() != "cpu" or jax.config.values["jax_platforms"] == "cpu" or not shutil.which("nvidia-smi"):
         return False
@@ -146,7 +146,7 @@ def has_flash_attention(dtype: str, head_dim: int, time: int) -> bool:
     return _modern_gpu() and dtype == "bfloat16" and head_dim in range(8, 129, 8) and time > 1
 
 
-def prefers_matrix_on_the_left(rows: int) -> bool:
+def prefers_weights_as_left_operand(rows: int) -> bool:
     """Return whether a matmul of `rows` rows with a large matrix is faster with that matrix as the left operand.
 
     A CPU repacks the right operand into blocks on every call, which takes longer than multiplying a few rows. A GPU's
@@ -155,7 +155,7 @@ def prefers_matrix_on_the_left(rows: int) -> bool:
     return rows <= 64 if platform() == "cpu" else platform() == "gpu" and rows >= 1024
 
 
-def fewest_rows() -> int:
+def min_matmul_rows() -> int:
     """Return the minimum number of rows in a matmul. With one row, a GPU would store every term before summing them."""
     return 8 if platform() == "gpu" else 1
 

@@ -58,7 +58,7 @@ def _compile(source: str) -> jinja2.Template:
     return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source))
 
 
-def encode_apart(tokenizer: Tokenizer, text: str, before: str = "") -> list[int]:
+def encode_rendered(tokenizer: Tokenizer, text: str, before: str = "") -> list[int]:
     """Tokenize a rendered chat. A special token that was typed inside a message is encoded as ordinary text."""
     tokens = []
     for part in text.split(_SPLIT):
@@ -100,7 +100,7 @@ class Template:
 
     def encode_prompt(self, turns: list[Turn]) -> list[int]:
         """Tokenize a chat up to the start of the next assistant turn. Only the template adds a start token."""
-        return encode_apart(self.tokenizer, self.render(self.as_text(turns))) or [self.tokenizer.start]
+        return encode_rendered(self.tokenizer, self.render(self.as_text(turns))) or [self.tokenizer.start]
 
     def encode_chat(self, turns: list[Turn]) -> tuple[list[int], list[bool]]:
         """Return a chat's tokens up to the end of its last answer, and their loss mask.
@@ -119,8 +119,8 @@ class Template:
             prompt = os.path.commonprefix([whole, self.render(chat[:-1])])
             answer, closing, _ = whole.removeprefix(prompt).partition(self.tokenizer.piece(self.end))
             question = prompt.removeprefix(past)
-            asked = encode_apart(self.tokenizer, question, past) or [self.tokenizer.start] * (not tokens)
-            answered = [*encode_apart(self.tokenizer, answer, prompt), self.end]
+            asked = encode_rendered(self.tokenizer, question, past) or [self.tokenizer.start] * (not tokens)
+            answered = [*encode_rendered(self.tokenizer, answer, prompt), self.end]
             tokens += asked + answered
             mask += [False] * len(asked) + [is_learned(chat[-1])] * len(answered)
             written.append(question + answer + closing)

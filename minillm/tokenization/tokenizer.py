@@ -160,9 +160,9 @@ class Tokenizer:
 
         The two are tokenized separately, so that the prompt has the same tokens as it will have in `generate`.
         """
-        return self.encode_prompt(prompt), self.ended(self.encode_array(self.up_to_its_end(completion), prompt))
+        return self.encode_prompt(prompt), self.ended(self.encode_array(self.strip_after_end(completion), prompt))
 
-    def up_to_its_end(self, text: str) -> str:
+    def strip_after_end(self, text: str) -> str:
         """Remove any whitespace after a final end token, such as the line break that a template writes."""
         return text.rstrip() if text.rstrip().endswith(tuple(map(self.piece, self.ends))) else text
 

@@ -179,7 +179,7 @@ class CompiledStep:
         while (needed := devices.memory_needed(self.begin_compiling(length, counts[0]).result)) > free:
             what = f"With --accumulate {given}, a step" if given else "Even with one sequence at a time, a step"
             remedy = "Raise or drop --accumulate, or add" if given else "Lower --context, or add"
-            sizes = devices.shortfall(needed, free)
+            sizes = devices.describe_memory_shortage(needed, free)
             require(counts[1:], f"{what} {sizes}. {remedy} --remat, or on several devices --shard fsdp.")
             # More micro-batches shrink only the activations. Skip the counts that are unlikely to shrink them enough.
             likely = counts[0] * (needed - self.fixed_bytes) / max(1, free - self.fixed_bytes)

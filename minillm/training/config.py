@@ -271,5 +271,9 @@ CORE_DEFAULTS: dict[str, Any] = {each.name: each.default for each in fields(Hype
 # A field with the same name in ModelConfig and TrainConfig is a flag of the model. --init fixes all but these.
 _NOT_FIXED = "context", "dropout", "attention_dropout", "dtype"
 SHAPE = [f.name for f in fields(ModelConfig) if f.name in TrainConfig.__annotations__ and f.name not in _NOT_FIXED]
-OUR_OPTIMIZERS = ("optimizer", "weight_decay", "embedding_rate")  # the settings that a user's own optimizer replaces
+BUILTIN_OPTIMIZER_SETTINGS = (
+    "optimizer",
+    "weight_decay",
+    "embedding_rate",
+)  # the settings that a user's own optimizer replaces
 FUTURE = ("future_layers", "future_input", "lookahead")

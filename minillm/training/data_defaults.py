@@ -63,4 +63,4 @@ def data_defaults(asked: TrainConfig, kind: DataKind, base_context: int | None) 
 def regularization(epochs: float, min_dropout: float = 0.0) -> dict[str, float]:
     """Return dropout and weight decay for short prompt-completion examples. Both grow with the number of epochs."""
     dropout = 0.0 if epochs < 20 else 0.1 if epochs < 100 else 0.15
-    return {"dropout": max(min_dropout, dropout), "weight_decay": round(min(0.5, max(0.1, epochs / 100)), 1)}
+    return {"dropout": max(min_dropout, dropout), "weight_decay": round(min(0.5, max(0.1, epochs**0.5 / 25)), 1)}

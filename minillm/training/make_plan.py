@@ -11,7 +11,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from minillm.checkpoint import Checkpoint, require_checkpoint, require_unrounded
+from minillm.checkpoint import Checkpoint, require_checkpoint, require_full_precision
 from minillm.core.parameters import Params, params_of
 from minillm.data.batches import Batches
 from minillm.data.example_batches import ExampleBatches
@@ -31,7 +31,7 @@ from minillm.system.progress import Reporter, log
 from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training import find_run, minutes
 from minillm.training.compiled_step import CompiledStep, require_memory
-from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags, vocab_size
+from minillm.training.config import BUILTIN_OPTIMIZER_SETTINGS, CORE_DEFAULTS, TrainConfig, as_flags, vocab_size
 from minillm.training.data_defaults import data_defaults
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
 from minillm.training.find_run import Saved, Settings
@@ -192,14 +192,14 @@ def _count_steps(step_fn: CompiledStep, data: Data, deadline: float) -> int:
 def _check_arguments(config: TrainConfig, own: OwnCode) -> None:
     require(isinstance(config, TrainConfig), "train takes its settings as TrainConfig(data=..., ...).")
     require_model_class(own.model)
-    for name in OUR_OPTIMIZERS:
+    for name in BUILTIN_OPTIMIZER_SETTINGS:
         require(not own.optimizer or getattr(config, name) is None, f"optimizer= replaces {flag(name)}. Drop one.")
     if not config.minutes:
         config = with_defaults(config)
         require(config.dropout or not config.attention_dropout, "--attention-dropout needs a rate. Add --dropout.")
     if config.tensorboard:
         tensorboardx()
-    if hardware.overlooks_a_gpu():
+    if hardware.has_unused_gpu():
         log.warning(f"This machine has a GPU, but JAX is using the CPU. {hardware.gpu_remedy()}")
     # Reject a huge model early, from the size of one block. Just tracing a very deep model would take a minute.
     if config.layers and config.width and config.heads and config.tokenizer:
@@ -222,7 +222,7 @@ def _load_base(asked: TrainConfig, own: OwnCode) -> Checkpoint | None:
             log.warning(f"--init cannot be loaded, so {asked.out} resumes from its own checkpoint. ({error})")
             return None
     require_checkpoint(base)
-    require_unrounded(params_of(base.model))
+    require_full_precision(params_of(base.model))
     future = base.model.config.future
     if future and not future.layers and future.drafts_only != asked.drafts_only:
         log.info("--init's look-ahead heads are dropped, because they were trained for a different purpose.")

@@ -22,10 +22,10 @@ from minillm.training.compiled_step import CompiledStep
 from minillm.training.config import TrainConfig, vocab_size
 from minillm.training.data_defaults import DataKind, regularization
 from minillm.training.dataset import LONGEST_SAMPLE, Data
-from minillm.training.presets import DRAFTING, QUICK_EMBEDDING, TUNING_EPOCHS
+from minillm.training.presets import DRAFTING, FAST_EMBEDDING, TUNING_EPOCHS
 
 EFFICIENCY = 0.6  # the work that training does per second, as a fraction of the FLOP/s of a bare matmul
-MOST_EPOCHS = 20  # beyond this, more steps only overfit
+MAX_EPOCHS = 20  # beyond this, more steps only overfit
 # A model may learn the rule behind short prompt-completion examples long after it has memorized them (grokking).
 PAIR_EPOCHS, GROKKING_STEPS = 200, 2000  # train for at most these epochs or these steps, whichever is longer
 # The candidate (layers, width) for such examples, and the number of steps that a shape must get to be chosen.
@@ -35,7 +35,7 @@ SHAPES = [(1, 64), *((max(2, width // 64), width) for width in WIDTHS)]  # layer
 COMMAND_BEGAN: ContextVar[float] = ContextVar("began")
 
 
-def work_of_a_step(layers: int, width: int, vocabulary: int, context: int, batch_size: int) -> float:
+def step_cost(layers: int, width: int, vocabulary: int, context: int, batch_size: int) -> float:
     """Estimate the cost of a step, in FLOPs that are weighted by profiled time.
 
     A FLOP in the blocks takes twice as long as one in the LM head, and the optimizer update costs as much as 700
@@ -56,7 +56,7 @@ def rule(work: float, characters: int, given: TrainConfig, vocabulary: int | Non
     vocabulary = vocabulary or _power_of_two(min(4900 * scale**0.25, 4.5 * characters**0.5), 512, 32768)
     context = given.context or _power_of_two(min(64 * scale**0.25, characters / 1000), 64, 1024)
     batch_size = given.batch_size or _power_of_two(2300 * scale**0.33 / context, 8, 4096)
-    tokens = 4e12 * scale / work_of_a_step(layers, width, vocabulary, context, batch_size) * batch_size * context
+    tokens = 4e12 * scale / step_cost(layers, width, vocabulary, context, batch_size) * batch_size * context
     return {
         "tokenizer": f"bpe:{vocabulary}",
         "layers": layers,
@@ -73,7 +73,7 @@ def _regularization_for_text(epochs: float, given: TrainConfig) -> dict[str, Any
     if epochs > 9:
         return {"weight_decay": 1.0, "dropout": 0.15}
     settings = {"weight_decay": round(min(1.5, max(0.1, epochs / 4)), 1), "dropout": 0.0}
-    return settings | QUICK_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else settings
+    return settings | FAST_EMBEDDING if given.untied is not False and given.positions in (None, "rope") else settings
 
 
 def rule_for_pairs(work: float, kind: DataKind, given: TrainConfig) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def rule_for_pairs(work: float, kind: DataKind, given: TrainConfig) -> dict[str,
 
     def steps(layers: int, width: int) -> float:
         length = round(kind.length) + 2
-        return work / work_of_a_step(given.layers or layers, given.width or width, 400, length, batch_size)
+        return work / step_cost(given.layers or layers, given.width or width, 400, length, batch_size)
 
     layers, width = [PAIR_SHAPES[0], *(shape for shape in PAIR_SHAPES if steps(*shape) >= PAIR_STEPS)][-1]
     epochs = given.epochs or (given.steps or steps(layers, width)) * batch_size / kind.stats.count
@@ -104,7 +104,7 @@ def rule_for_lines(work: float, kind: DataKind, given: TrainConfig) -> dict[str,
     layers, width = _shape(scale, given, SHAPES[1:])
     length = min(kind.length + 1, LONGEST_SAMPLE)
     batch_size = given.batch_size or _power_of_two(1400 * max(1, scale) ** 0.33 / length, 8, 4096)
-    epochs = work / work_of_a_step(layers, width, 257, round(length), batch_size) * batch_size / kind.stats.count
+    epochs = work / step_cost(layers, width, 257, round(length), batch_size) * batch_size / kind.stats.count
     return {
         "layers": layers,
         **_fitting_heads(width, given, size=16),
@@ -245,7 +245,7 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
     fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
     if fitting < 10:
         log.warning(f"--minutes {minutes:g} is too short for this model and text, so the run will take longer.")
-    enough = max(10, (TUNING_EPOCHS if plan.init else MOST_EPOCHS) * data.batches.per_epoch // data.batches.size)
+    enough = max(10, (TUNING_EPOCHS if plan.init else MAX_EPOCHS) * data.batches.per_epoch // data.batches.size)
     if data.by_exact_match and not plan.init:
         enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, GROKKING_STEPS)
     if enough < fitting:

@@ -11,7 +11,7 @@ from itertools import chain, compress, islice
 import numpy as np
 
 from minillm.checkpoint import Checkpoint
-from minillm.data.chunks import BLANK, Units, among, distinct, only, survey
+from minillm.data.chunks import BLANK, Units, among, chunk_corpus, distinct, only
 from minillm.data.corpus import Corpus
 from minillm.data.documents import Document, Documents
 from minillm.data.files import ReadOptions
@@ -34,8 +34,8 @@ class OlderReading(ReadOptions):
 class OlderTexts(Texts):
     reading_class = OlderReading
 
-    def survey(self, text: Corpus) -> dict[str, Units]:
-        return {name: Units(*x[:4], keys=x.prompt_keys) for name, x in survey(text).items()}
+    def chunk_corpus(self, text: Corpus) -> dict[str, Units]:
+        return {name: Units(*x[:4], keys=x.prompt_keys) for name, x in chunk_corpus(text).items()}
 
     def check(self, sources: dict[str, Units], seen: Seen) -> None:
         """Skip the overlap checks, because the run has already started."""
@@ -43,7 +43,7 @@ class OlderTexts(Texts):
     def without_overlap(
         self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
     ) -> dict[str, Documents]:
-        copies = distinct(*(x.digests[x.digests != BLANK] for split in held_out for x in survey(split).values()))
+        copies = distinct(*(x.digests[x.digests != BLANK] for split in held_out for x in chunk_corpus(split).values()))
         removed = {name: among(x.keys, held_keys) | among(x.digests, copies) for name, x in units.items()}
         return {name: only(text.sources[name], x.sizes, x.firsts, ~removed[name]) for name, x in units.items()}
 
@@ -51,7 +51,9 @@ class OlderTexts(Texts):
         """Hold out at most this many characters from the end of the text."""
         text, units = self.usable
         train, val = (text, self.val) if self.val.sources else split_off_the_tail(text, most)
-        return TrainValSplit(train, val, Seen().after(units.values(), keys_of(self.survey(val).values())), tail=most)
+        return TrainValSplit(
+            train, val, Seen().after(units.values(), keys_of(self.chunk_corpus(val).values())), tail=most
+        )
 
     def split_of_base(self, training: dict, most: int | None) -> TrainValSplit:
         """Recreate the split of a base model in formats 1 to 4.

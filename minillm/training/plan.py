@@ -11,7 +11,7 @@ from jaxtyping import Array
 from minillm.core.config import Hyperparameters
 from minillm.model import GPT, ModelConfig
 from minillm.storage import native
-from minillm.training.config import CORE_DEFAULTS, OUR_OPTIMIZERS, TrainConfig, as_flags
+from minillm.training.config import BUILTIN_OPTIMIZER_SETTINGS, CORE_DEFAULTS, TrainConfig, as_flags
 from minillm.training.find_run import Settings
 
 Loss = Callable[[Array, Array], Any]  # maps logits [batch, time, vocab] and targets to a loss for each target
@@ -55,7 +55,7 @@ class Plan:
         """The command-line flags that reproduce the run."""
         left_out = ["out", "minutes", "pause_at", "epochs", "flops"]
         if self.own.optimizer:
-            left_out += OUR_OPTIMIZERS
+            left_out += BUILTIN_OPTIMIZER_SETTINGS
         given = self.config.given() | {"steps": self.steps}
         return as_flags({name: value for name, value in given.items() if name not in left_out})
 

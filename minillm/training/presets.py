@@ -10,7 +10,7 @@ from minillm.training.config import CORE_DEFAULTS, FUTURE, SHAPE, TrainConfig, v
 
 # An embedding that is not tied to the LM head can start larger and learn faster. It needs RoPE, because it would
 # overwhelm positional embeddings that are added to it.
-QUICK_EMBEDDING: dict[str, Any] = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
+FAST_EMBEDDING: dict[str, Any] = {"untied": True, "embedding_std": 0.3, "embedding_rate": 4.0}
 COMMON = TrainConfig(positions="rope", dropout=0.0, untied=False, val_tokens=2**14)
 _SMALL = replace(COMMON, tokenizer="bpe:1024", context=64, batch_size=16)
 _GPT2 = replace(
@@ -27,9 +27,7 @@ PRESETS = {
         val_tokens=2**17,
     ),
     "seq2seq": replace(
-        replace(
-            COMMON, tokenizer="symbols", block="llama", layers=3, heads=4, width=64, context=128, **QUICK_EMBEDDING
-        ),
+        replace(COMMON, tokenizer="symbols", block="llama", layers=3, heads=4, width=64, context=128, **FAST_EMBEDDING),
         steps=3000,
         batch_size=64,
         learning_rate=0.01,
@@ -54,14 +52,17 @@ def fill(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
     names = [name for name in defaults if getattr(config, name, "gone") is None]
     if config.epochs or config.flops:
         names = [name for name in names if name != "steps"]
-    return replace(config, **{name: defaults[name] for name in names})
+    values, multiple = {name: defaults[name] for name in names}, config.accumulate or 1
+    if values.get("batch_size"):
+        values["batch_size"] += -values["batch_size"] % multiple  # round up
+    return replace(config, **values)
 
 
 def with_defaults(config: TrainConfig) -> TrainConfig:
     """Fill in the preset's values, or the fine-tuning defaults. With --minutes, no default is used for the steps."""
     defaults = PRESETS[config.preset or "tiny"]
     has_rope = config.positions in (None, "rope")
-    if config.untied is False or not has_rope:  # QUICK_EMBEDDING needs both, and a Llama block needs RoPE
+    if config.untied is False or not has_rope:  # FAST_EMBEDDING needs both, and a Llama block needs RoPE
         defaults = replace(defaults, untied=False, embedding_std=None, embedding_rate=None)
         defaults = defaults if has_rope else replace(defaults, block=None)
     if config.init:

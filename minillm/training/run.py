@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from minillm.checkpoint import Checkpoint, misfit
+from minillm.checkpoint import Checkpoint, describe_shape_mismatch
 from minillm.core.parameters import Params, named_leaves
 from minillm.core.train import Batch, TrainState
 from minillm.errors import RunError, require
@@ -151,8 +151,8 @@ class Run:
         """
         plan, step_fn, before = self.plan, self.step_fn, saved.training["program"]
         self.earlier_code = before["earlier"]
-        wanted = jax.eval_shape(lambda x: jax.tree.map(devices.numbers_of, x), by_name(step_fn.shapes))
-        if cause := misfit(params | opt_state, wanted):
+        wanted = jax.eval_shape(lambda x: jax.tree.map(devices.unwrap_rng_key, x), by_name(step_fn.shapes))
+        if cause := describe_shape_mismatch(params | opt_state, wanted):
             return compatibility.explained(cause, saved.folder)
         now = self.code | {"schedule": hash_schedule(plan, saved.settings["steps"])}
         if saved.header["format"] == 5 and saved.settings["dtype"] != "float32":  # it traced the step in its own dtype
@@ -179,7 +179,7 @@ class Run:
         path = self.folder.path
         log.info(f"{path} has already finished.")
         if unrecorded := self.step_fn.objective.own_metrics.difference(*runs.read_metrics(path)[-1:]):
-            log.warning(f"It did not record {', '.join(sorted(unrecorded))}. To train again, choose another out.")
+            log.warning(f"It did not record {', '.join(sorted(unrecorded))}. To train again, change out (--out).")
         if self.plan.tensorboard:
             self.folder.write_events()
         stored["validation"] = Evaluation.from_json(stored["validation"])

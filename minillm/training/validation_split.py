@@ -10,13 +10,13 @@ import numpy as np
 
 from minillm.checkpoint import Checkpoint
 from minillm.data import hold_out
-from minillm.data.chunks import Units, among, only, survey
+from minillm.data.chunks import Units, among, chunk_corpus, only
 from minillm.data.corpus import Corpus, joined, require_options_apply
 from minillm.data.documents import Documents, file_documents
 from minillm.data.files import ReadOptions
 from minillm.data.hold_out import HOLD_OUT
 from minillm.data.overlap import HeldOutIndex
-from minillm.data.seen import BY_CHANCE, NO_KEYS, Seen, file_keys
+from minillm.data.seen import CHANCE_OVERLAP, NO_KEYS, Seen, file_keys
 from minillm.data.splits import find_scored, find_splits, labels_of
 from minillm.errors import UsageError, require
 from minillm.storage import native
@@ -65,16 +65,16 @@ class Texts:
     @functools.cached_property
     def usable(self) -> tuple[Corpus, dict[str, Units]]:
         """The text without anything that also occurs in the data's held-out splits, and the chunks of that text."""
-        text, units = self.text, self.survey(self.text)
+        text, units = self.text, self.chunk_corpus(self.text)
         if self.held_out_splits:
             sources = self.without_overlap(text, units, self.held_out_splits, NO_KEYS)
             if sources != text.sources:
                 text = Corpus(text.name, sources, text.files)
-                units = self.survey(text)
+                units = self.chunk_corpus(text)
         return text, units
 
-    def survey(self, text: Corpus) -> dict[str, Units]:
-        return survey(text)
+    def chunk_corpus(self, text: Corpus) -> dict[str, Units]:
+        return chunk_corpus(text)
 
     def with_weight(self, text: Corpus) -> Corpus:
         """Return the text without the sources that have a weight of 0. Those are used only for validation."""
@@ -127,8 +127,8 @@ class Texts:
                 is_known = seen.was_trained_on(own) | among(own.keys, seen.held_out)
                 require(is_known.mean() > 0.5, f"--init's model was trained on {file}, {cause}")
         for name, own in sources.items():
-            unexplained = seen.fraction_in_another_form(text.sources[name]) - seen.fraction_trained([own])
-            require(unexplained <= BY_CHANCE, f"--init's model was trained on text of {name}, {cause}")
+            unexplained = seen.fraction_in_another_form(text.sources[name], [own])
+            require(unexplained <= CHANCE_OVERLAP, f"--init's model was trained on text of {name}, {cause}")
 
     def _index(self, held_out: list[Corpus]) -> HeldOutIndex:
         return HeldOutIndex(held_out, whole_examples=self.text.stats.has_loss_mask or self.kind.has_whole_lines)
@@ -156,7 +156,9 @@ class Texts:
 
     def _split_by_keys(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
         text, units = self.usable
-        seen = seen.after((units[name] for name in self.with_weight(text).sources), held, text.files)
+        names = self.with_weight(text).sources
+        files = [x for x in text.files if any(x.is_relative_to(Path(name).expanduser()) for name in names)]
+        seen = seen.after(map(units.__getitem__, names), held, files)
         has_many_answers = any(x.has_many_answers for x in units.values())
         if not len(held):
             return TrainValSplit(text, self.val, seen, has_many_answers)

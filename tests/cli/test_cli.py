@@ -71,7 +71,7 @@ def test_generate_json_and_text(cli, trained):
         ("eval RUN --data RUN --show --json", "--show"),
         ("params RUN --width 8", "--width"),
         ("params --vocab-size 0", "--vocab-size"),
-        ("tokenize a --tokenizer bpe:300", "learned in training"),
+        ("tokenize a --tokenizer bpe:300", "learned during training"),
         ("plot positions --out a.gif", ".png or .svg"),
         ("train --processes 2", "--coordinator"),
     ],
@@ -152,10 +152,11 @@ def test_runs_with_different_tokenizers_are_drawn_in_bits_per_byte_and_flops_on_
     command = "train", *flags(data=prose, out=tmp_path / "bpe", **SMALL | dict(tokenizer="bpe:280", steps=4))
     cli(*command, "--pause-at", 2)
     assert (
-        "Plot each alone" in cli("plot", "runs", trained, tmp_path / "bpe", "--out", tmp_path / "a.png", status=2).err
+        "Plot each separately"
+        in cli("plot", "runs", trained, tmp_path / "bpe", "--out", tmp_path / "a.png", status=2).err
     )
     validation = cli(*command, "--json").json["validation"]
-    plots.runs(figure := Figure(), [str(trained), str(tmp_path / "bpe")], "flops")
+    plots.runs(figure := Figure(), [str(trained), str(tmp_path / "bpe")], "flops", False)
     assert figure.axes[1].lines[1].get_ydata()[-1] == pytest.approx(validation["bits_per_byte"])
     assert figure.axes[0].get_xscale() == "log"
     cli("plot", "runs", trained, "--x", "flops", "--out", tmp_path / "a.svg")

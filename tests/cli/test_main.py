@@ -22,7 +22,7 @@ def test_a_compiled_program_that_was_cut_short_is_replaced_without_a_word(tmp_pa
 import jax, pathlib, sys
 from minillm.cli import runtime
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-with runtime.mending_the_cache():
+with runtime.remove_broken_cache_entries():
     for cut in True, False:
         jax.clear_caches()
         jax.jit(jax.numpy.tanh)(1.0)

@@ -77,7 +77,7 @@ class InLogits(GPT):
 
 @pytest.mark.parametrize("model_class", [with_attention(score_mod=in_scores), InLogits])
 def test_it_is_the_same_where_attention_and_logits_would_come_in_parts(monkeypatch, model_class):
-    monkeypatch.setattr(attention, "SPAN", 2)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 2)
     monkeypatch.setattr(hardware, "logits_at_once", lambda: 3000)
     fast, plain = (first_step(random_model(model_class=model_class, layers=1, plain=x), ROWS)[0] for x in (False, True))
     assert fast == pytest.approx(plain, rel=1e-5) and fast["sown"] > 0

@@ -189,19 +189,22 @@ def test_patching_one_position_holds_in_scoring_and_decoding(caplog):
     assert completion.tokens == tokens[2:] and completion.logprob == pytest.approx(logprob, abs=1e-4)
     expected = [next_logprobs(patched.model, list(text))[ord("s")] for text in (b"tree", b"lake")]
     close([x.logprob for x in score(patched, [("tree", "s"), ("lake", "s")])], expected)
-    assert "with a KV cache" in caplog.text and "share a row" in caplog.text
+    assert "with a KV cache" in caplog.text and "sequence packing" in caplog.text
 
 
 def test_mistakes_with_an_intervention_are_refused(tmp_path):
     checkpoint = random_checkpoint()
-    for function, message in (lambda x: x[..., :1], r"keep the shape \(.*16\), but gave \(.*1\)"), (print, "NoneType"):
+    for function, message in (
+        (lambda x: x[..., :1], r"keep the shape \(.*16\), but returned \(.*1\)"),
+        (print, "NoneType"),
+    ):
         with pytest.raises(UsageError, match=f"h.1.mlp .*{message}"):
             score(intervene(checkpoint, {"h.1.mlp": function}), [("a", "b")])
-    for changes, message in ({"h.0": 0}, "needs a function"), (silence, "each site with its function"):
+    for changes, message in ({"h.0": 0}, "needs a function"), (silence, "each site to a function"):
         with pytest.raises(UsageError, match=message):
             intervene(checkpoint, changes)
     for write, name in (save, "a"), (export, "a"), (export, "a.gguf"):
-        with pytest.raises(UsageError, match="hold an intervention"):
+        with pytest.raises(UsageError, match="Interventions cannot be saved"):
             write(intervene(checkpoint, {"h.0.heads": silence}), tmp_path / name)
     assert not list(tmp_path.iterdir())
 
@@ -215,10 +218,10 @@ def test_the_pictures_keep_tokens_as_text_and_state_their_limits(cli, tmp_path):
     assert {"head 1.0", "head 1.1", "'$'", "'<'"} <= set(texts("attention", "--layer", 1))
     likeliest = [next_logprobs(checkpoint.model, list(b"$<a$"[:n])).argmax() for n in range(1, 5)]
     cells = texts("lens")
-    last_layer = cells.index("The likeliest next token after each token and layer") - 4
+    last_layer = cells.index("Logit lens: the most likely next token at each position and layer") - 4
     assert cells[last_layer:][:4] == [quoted(BYTES.piece(token)) for token in likeliest]
     for arguments, message in [
-        (["lens", "--prompt", "a" * 65], "room for 32 tokens"),
+        (["lens", "--prompt", "a" * 65], "at most 32 tokens"),
         (["attention", "--prompt", "a", "--layer", 2], "--layer must be a whole number from 0 to 1"),
     ]:
         assert message in cli("plot", *arguments, tmp_path / "model", "--out", tmp_path / "b.png", status=2).err
@@ -253,7 +256,7 @@ def test_weights_the_lens_and_a_silenced_head_equal_transformers(name):
 
 
 def test_a_head_past_the_last_is_refused():
-    with pytest.raises(UsageError, match="past the last, which is 1"):
+    with pytest.raises(UsageError, match="past the last head, which is 1"):
         intervene(random_checkpoint(), {"h.0.heads": lambda x: x.at[:, :, 2].set(0)})
     assert intervene(random_checkpoint(), {"h.0.heads": lambda x: x.at[:, 99, 1].set(0)})
 

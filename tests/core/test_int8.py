@@ -71,5 +71,5 @@ def test_a_model_that_reads_a_weight_itself_is_refused():
             super().__init__(config, key=key)
             self.h[0].mlp = Tied(config, nnx.Rngs(key))
 
-    with pytest.raises(UsageError, match="cannot take --dtype int8"):
+    with pytest.raises(UsageError, match="cannot use --dtype int8"):
         on_device(Checkpoint(random_model(model_class=Model, layers=1), BYTES), "int8")

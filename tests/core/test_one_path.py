@@ -66,7 +66,7 @@ def as_written(model):
 @pytest.mark.parametrize("part", [x if x == "attention" else pytest.param(x, marks=pytest.mark.slow) for x in EDITS])
 def test_an_edit_reaches_training_scoring_tasks_and_every_decoder(monkeypatch, caplog, part):
     """The model is wide enough, and the limits low enough, for every faster branch to be taken."""
-    monkeypatch.setattr(attention, "SPAN", 16)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 16)
     monkeypatch.setattr(hardware, "logits_at_once", lambda: 5000)
     future = minillm.FutureConfig(layers=0, lookahead=2, drafts_only=True)
     shape = dict(width=256, layers=1, scale=0.05, positions="learned", mlp_width=8 + list(EDITS).index(part))
@@ -99,7 +99,7 @@ def test_an_edit_that_a_cache_would_get_wrong_runs_without_one(monkeypatch, capl
     model = random_model(mlp_width=5)
     [result] = generate(Checkpoint(model, BYTES), "the", strategy=Greedy(), max_new_tokens=20)
     assert result.logprob == pytest.approx(as_written(model)([*b"the", *result.tokens])[2:].sum(), rel=1e-5)
-    assert "each step reads the whole window" in caplog.text
+    assert "each step recomputes the whole window" in caplog.text
 
 
 def test_an_edit_between_two_runs_in_one_process_is_not_missed(monkeypatch):
@@ -138,7 +138,7 @@ def test_matmul_in_each_arrangement(dtype, rows):
 
 @pytest.mark.parametrize("time", [19, 37], ids=["unrolled", "in a loop"])
 def test_attention_in_spans(monkeypatch, time):
-    monkeypatch.setattr(attention, "SPAN", 4)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 4)
     spans, whole = (random_model(**LLAMA, plain=plain).h[0].attn for plain in (False, True))
     arrays = normal(2, 4, time, 8), normal(2, 2, time, 8), normal(2, 2, time, 8)[::-1]
     assert_same_values_and_gradients(
@@ -185,21 +185,21 @@ def test_remat_changes_no_gradient():
 
 
 def test_a_formula_that_spans_would_get_wrong_runs_whole(monkeypatch, caplog):
-    monkeypatch.setattr(attention, "SPAN", 8)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 8)
     attention._warn_once.cache_clear()
     window = "jnp.arange(time)[:, None] - jnp.arange(k.shape[2]) < 9"
     edit(monkeypatch, Attention, "formula", "jnp.where(mask[:, None],", f"jnp.where(mask[:, None] & ({window}),")
     model, text = random_model(layers=1, mlp_width=7), "the cat sat on the mat, and then"
     result = perplexity(Checkpoint(model, BYTES), text, start_token=False)
     assert result.loss == pytest.approx(-as_written(model)([*text.encode()]).mean(), rel=1e-5)
-    assert "runs as written" in caplog.text
+    assert "runs unoptimized" in caplog.text
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=20), st.integers(1, 19)), min_size=1))
 def test_every_packed_target_sees_exactly_its_own_tokens(cases):
     spans = [packing.Span(np.array(tokens), min(targets, len(tokens) - 1)) for tokens, targets in cases]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "ROW", 16)
+        patch.setattr(packing, "PACKED_LENGTH", 16)
         rows = packing.pack(spans)
     assert sorted(number for row in rows for number in row.spans) == list(range(len(spans)))
     for row in rows:

@@ -133,7 +133,7 @@ def test_a_part_that_looks_back_by_itself_decodes_without_a_cache(caplog):
 
     with caplog.at_level("INFO", "minillm"):
         assert_decodes_and_scores_as_it_computes(Checkpoint(random_model(model_class=ShiftGPT, layers=1), BYTES))
-    assert "each step reads the whole window" in caplog.text
+    assert "each step recomputes the whole window" in caplog.text
 
 
 def test_what_would_be_lost_or_never_called_is_refused(prose, tmp_path):
@@ -176,7 +176,7 @@ def by_hand(self, q, k, v, mask, rng):
 
 @pytest.mark.slow
 def test_a_score_mod_is_right_in_scoring_tasks_and_every_decoder_with_the_cache(monkeypatch, caplog):
-    monkeypatch.setattr(attention, "SPAN", 16)
+    monkeypatch.setattr(attention, "QUERY_CHUNK", 16)
     modified = with_attention(score_mod=lambda self, scores, queries, keys: all_three(scores, queries - keys))
     model, reference = (
         random_model(model_class=x, layers=1, future=FUTURE) for x in (modified, with_attention(attend=by_hand))
@@ -206,4 +206,4 @@ def test_a_window_by_arange_is_caught_at_the_length_that_is_decoded(caplog):
     [result] = generate(Checkpoint(model, BYTES), "the", strategy=Greedy(), max_new_tokens=28)
     ids = [*b"the", *result.tokens]
     assert result.tokens == [next_logprobs(model, ids[:n]).argmax() for n in range(3, 31)]
-    assert "each step reads the whole window" in caplog.text
+    assert "each step recomputes the whole window" in caplog.text

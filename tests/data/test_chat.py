@@ -130,9 +130,9 @@ def test_pairs_become_chats_only_if_one_of_them_needs_it():
     ("row", "message"),
     [
         ({"text": "a", "messages": SAID}, "--text-field text or --text-field messages"),
-        ({"messages": SAID, "tools": [{"name": "a"}], "system": ""}, "'tools' is not read"),
+        ({"messages": SAID, "tools": [{"name": "a"}], "system": ""}, "'tools' is not supported"),
         ({"messages": [x | {"weight": 0.5} for x in SAID]}, "'weight' must be 0 or 1"),
-        ({"messages": [x | {"weight": 0} for x in SAID]}, "no turn of the assistant that counts"),
+        ({"messages": [x | {"weight": 0} for x in SAID]}, "no assistant turn to train on"),
         ({"messages": [x | {"content": [{"type": "image", "url": "a.png"}]} for x in SAID]}, "no field 'text'"),
     ],
 )

@@ -100,7 +100,7 @@ def test_a_tokenizer_that_is_not_one_or_that_appends_a_token_is_refused(folder):
 def test_a_character_that_the_vocabulary_lacks_is_refused_and_not_dropped():
     definition = json.loads(library().to_str())
     definition["model"]["vocab"]["zz"] = definition["model"]["vocab"].pop("~")
-    with pytest.raises(UsageError, match="cannot spell U.007E"):
+    with pytest.raises(UsageError, match="cannot encode U.007E"):
         ForeignTokenizer(definition, START, [END], False).encode("a ~ b")
 
 

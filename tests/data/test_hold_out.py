@@ -22,10 +22,8 @@ from minillm.training.validation_split import Texts
 def book(name, lines):
     """No two lines are alike, and each has its number."""
     rng = random.Random(name)
-    return "".join(
-        f"{name} {n} {''.join(f'w{rng.randrange(100, 1000)} ' for _ in range(rng.randrange(14)))}end\n"
-        for n in range(lines)
-    )
+    words = ("".join(f"w{rng.randrange(100, 1000)} " for _ in range(rng.randrange(14))) for _ in range(lines))
+    return "".join(f"{name} {n} {middle}end\n" for n, middle in enumerate(words))
 
 
 def write(folder, **texts):
@@ -94,10 +92,10 @@ def test_repeats_between_markers_fall_on_one_side(tmp_path):
     "text", [book("a", 900), book("a", 900).replace("\n", " "), book("a", 900).replace("\n", ". ")]
 )
 def test_units_do_not_depend_on_the_blocks_that_are_read(tmp_path, monkeypatch, text):
-    [whole] = chunks.survey(Corpus.from_texts(text)).values()
+    [whole] = chunks.chunk_corpus(Corpus.from_texts(text)).values()
     for module in "files", "chunks":
         monkeypatch.setattr(f"minillm.data.{module}.BLOCK", 5000)
-    [in_blocks] = chunks.survey(Corpus.from_files(files := write(tmp_path, a=text))).values()
+    [in_blocks] = chunks.chunk_corpus(Corpus.from_files(files := write(tmp_path, a=text))).values()
     assert list(whole.digests) == list(in_blocks.digests) and in_blocks.sizes.sum() == len(text)
     [trained], [held] = split(files)
     assert Counter(trained + held) == Counter(text) and len(held) == pytest.approx(len(text) / 10, rel=0.1)
@@ -167,7 +165,7 @@ def test_training_and_scoring_give_a_row_for_each_source(cli, tmp_path):
     big, small = result["source_epochs"].values()
     assert small / big == pytest.approx(3, rel=0.15)
     report = cli(*command, 6, 2).out
-    assert f"It read {small:.0%} of {files[1]}" in report and "Total" in report
+    assert f"{small:.2g} epochs of {files[1]}" in report and "Total" in report
     assert "--weights was" in cli(*command, 1, 1, status=2).err and "one for each" in cli(*command, 1, status=2).err
 
     rows = cli("eval", tmp_path / "run", "--data", *files, "--json").json["sources"]

@@ -94,7 +94,7 @@ def test_a_table_is_known_by_its_shape(tmp_path, content, expected):
 
 def test_a_quote_that_only_another_delimiter_would_leave_open_does_not_swallow_a_large_sheet(tmp_path):
     text = "word " * 2000
-    (tmp_path / "a.csv").write_text('id,text\n1;"a,b\n' + f"2,{text}\n" * (tables.LONGEST_RUN // len(text) + 9))
+    (tmp_path / "a.csv").write_text('id,text\n1;"a,b\n' + f"2,{text}\n" * (tables.MAX_ROW_SIZE // len(text) + 9))
     assert documents(Corpus.from_files(tmp_path / "a.csv"))[:2] == ["b", text.rstrip()]
 
 
@@ -108,7 +108,7 @@ def test_every_format_reads_alike_in_any_archive_and_a_cut_one_is_refused(tmp_pa
     if ending:
         (cut := tmp_path / f"a.jsonl{ending}").write_bytes(cut.read_bytes()[:-5])
         for source in cut, tmp_path:
-            with pytest.raises(UsageError, match=f"a.jsonl{ending} is cut short"):
+            with pytest.raises(UsageError, match=f"a.jsonl{ending} is truncated"):
                 documents(Corpus.from_files(source))
 
 
@@ -125,7 +125,7 @@ def test_a_file_without_the_field_is_refused_alone_and_skipped_among_text(tmp_pa
     (tmp_path / "b.txt").write_text("words")
     with caplog.at_level("INFO", "minillm"):
         assert documents(Corpus.from_files(tmp_path)) == ["words"]
-    assert "Skipped 1 files of rows" in caplog.text
+    assert "Skipped 1 data or config files" in caplog.text
     with pytest.raises(UsageError, match=f"{name}.*no field 'words'.*'body'"):
         Corpus.from_files(tmp_path, text_field="words")
 
@@ -192,16 +192,16 @@ def office_file():
     [
         ("a.pdf", b"%PDF-1.4\nall ASCII", "is a PDF document. Save its text"),
         pytest.param("a.docx", office_file(), "is an office document", id="docx"),
-        pytest.param("a.txt", gzip.compress(b"a"), "End its name in .gz", id="gzip"),
+        pytest.param("a.txt", gzip.compress(b"a"), "Rename it to end in .gz", id="gzip"),
         ("a.csv", b'id,text\n1,a\n2,"never closed\n3,b', "line 3: a quote is not closed"),
         ("a.csv", b"id,text\n1,a\n2,one, two", "line 3: 3 cells in a table of 2 columns"),
         ("a.csv", b"Text,TEXT\na,b", "several columns"),
         ("a.json", b'[{"text": "a"},\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", b'[{"text": "a"}, {"body": "b"}]', "row 2: no field 'text'"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: no field 'content'"),
-        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no turn of the assistant"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
         ("a.jsonl", b'{"messages": [{"role": "bot", "content": "a"}]}', "role 'bot' is unknown"),
-        ("a.jsonl", b'{"messages": ["a", "b"]}', "must list turns"),
+        ("a.jsonl", b'{"messages": ["a", "b"]}', "must be a list of turns"),
         ("a.jsonl", b'{"text": "a"}\n{"prompt": "a", "completion": "b"}', "2 is a pair"),
     ],
 )
@@ -212,7 +212,7 @@ def test_what_cannot_be_read_rightly_is_refused_as_what_it_is(tmp_path, name, co
 
 
 def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LONGEST_RUN", 100)
+    monkeypatch.setattr(files, "MAX_ROW_SIZE", 100)
     monkeypatch.setattr(rows, "LONGEST_ARRAY", 100)
     for name, value in (
         ("fits.jsonl", {"text": "🙂" * 100}),
@@ -221,7 +221,10 @@ def test_limits_apply_after_decompressing_and_unescaping(tmp_path, monkeypatch):
     ):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(json.dumps(value).encode()))
     assert documents(Corpus.from_files(tmp_path / "fits.jsonl.gz")) == ["🙂" * 100]
-    for name, message in ("long.jsonl.gz", "a row may hold 100"), ("b.json.gz", "held whole.*one row a line"):
+    for name, message in (
+        ("long.jsonl.gz", "a row is longer than the limit of 100"),
+        ("b.json.gz", "loaded into memory.*one row per line"),
+    ):
         with pytest.raises(UsageError, match=message):
             documents(Corpus.from_files(tmp_path / name))
 

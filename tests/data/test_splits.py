@@ -18,7 +18,7 @@ def write(folder, *names):
 
 def sides(data, val_data=None):
     texts = Texts(TrainConfig(data=data, val_data=val_data))
-    return [documents(corpus) if corpus.sources else [] for corpus in (texts.text, texts.val)]
+    return [documents(corpus) if corpus.sources else [] for corpus in (texts.usable[0], texts.val)]
 
 
 @pytest.mark.parametrize("words", ["train validation test", "training dev testing", "Train Val eval"])
@@ -81,7 +81,7 @@ def test_source_code_is_read_without_its_settings_and_fixtures(tmp_path):
 def test_token_ids_are_refused(tmp_path):
     write(tmp_path, "input.txt", "prepare.py", "train.bin", "val.bin")
     for source in tmp_path, tmp_path / "train.bin":
-        with pytest.raises(UsageError, match="train.bin holds token ids.*input.txt"):
+        with pytest.raises(UsageError, match="train.bin contains token ids.*input.txt"):
             sides([source])
 
 

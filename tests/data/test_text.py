@@ -92,10 +92,15 @@ def test_folders_skip_and_count_what_is_not_text(tmp_path, caplog):
         ("a.jsonl", b'{"body": "a"}', "line 1.*'body'.*--text-field"),
         ("a.jsonl", b'{"text": 7}', "line 1.*not a string"),
         ("a.jsonl", b'["a"]', "line 1.*not an object"),
-        ("a.jsonl", b'{"text": "\\ud800"}', "line 1.*half a character"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1.*unpaired surrogate"),
         ("a.jsonl", b'{"text": ""}', "is empty"),
-        ("a.parquet", b"text", "not a whole Parquet file"),
-        pytest.param("a.jsonl", b'{"text": "%s"}' % (b"x" * (2**24 + 1)), "line 1: a row may hold", id="long row"),
+        ("a.parquet", b"text", "not a valid Parquet file"),
+        pytest.param(
+            "a.jsonl",
+            b'{"text": "%s"}' % (b"x" * (2**24 + 1)),
+            "line 1: a row is longer than the limit of",
+            id="long row",
+        ),
         pytest.param("a.txt", b"x" * (2**24 + 1), "without a word break", id="long word"),
     ],
 )

@@ -135,9 +135,8 @@ def test_mmlus_shots_are_of_the_questions_own_subject(tmp_path, asked):
     for data, shots_from in (rows(9), rows(0, 1)), (rows(0, 1, 9), None), (tmp_path, tmp_path / "dev"):
         asked.clear()
         evaluate_task(random_checkpoint(), data, shots=2, shots_from=shots_from)
-        assert [re.findall(r"\w+ \d", x) for x in dict.fromkeys(asked)] == [
-            [f"{x} {n}" for n in (0, 1, 9)] for x in SUBJECTS
-        ]
+        found = [re.findall(r"\w+ \d", x) for x in dict.fromkeys(asked)]
+        assert found == [[f"{x} {n}" for n in (0, 1, 9)] for x in SUBJECTS]
     with pytest.raises(UsageError, match="only 0 rows under .*anatomy"):
         evaluate_task(random_checkpoint(), rows(9), shots=2, shots_from=rows(0, 1)[:2])
 
@@ -186,9 +185,9 @@ def changed(name, **changes):
         (changed("winogrande", answer="0"), "from 1 to 2"),
         (changed("winogrande", sentence="No blank."), "has no _"),
         (changed("piqa", sol2=2), "not a string"),
-        (changed("piqa", sol3="c"), "'sol3' would go unread"),
-        (dict(context="a", question="b", choices=["c", "d"], answer=0), "'question' would go unread"),
-        (changed("mmlu_college_biology", Passage="a"), "'passage' would go unread"),
+        (changed("piqa", sol3="c"), "'sol3' would be ignored"),
+        (dict(context="a", question="b", choices=["c", "d"], answer=0), "'question' would be ignored"),
+        (changed("mmlu_college_biology", Passage="a"), "'passage' would be ignored"),
         (dict(question="1 + 1?", choices=list("1234"), answer="2"), "could be choice 2"),
     ],
 )

@@ -66,7 +66,7 @@ def test_compare_pairs_across_tokenizers_and_reads_a_string_as_a_path(trained, p
     best, other = (result := compare([tmp_path / "bpe", trained], str(prose))).models
     assert best.result.bytes == len(PROSE.encode()) and best.difference is None
     assert other.difference.value == pytest.approx(other.result.bits_per_byte - best.result.bits_per_byte)
-    assert 0 < other.difference.low < other.difference.value and "the text's noise, not the seeds'" in result.reason
+    assert 0 < other.difference.low < other.difference.value and "data variance only" in result.reason
     assert "within the noise" not in result.reason
 
 
@@ -87,8 +87,8 @@ def test_compare_groups_seeds_and_follows_a_run_through_its_checkpoints(cli, pro
     behind = result["groups"][1]["difference"]
     assert behind["high"] - behind["value"] == pytest.approx(12.706 * np.ptp(gains) / 2, rel=1e-3)
     assert ("within" if behind["low"] < 0 else "larger than") + " the noise" in result["reason"]
-    assert "the seeds' noise, not the text's" in result["reason"]
-    assert "both the text's noise and the seeds'" in cli("compare", *folders, "--data", prose).out
+    assert "seed variance only" in result["reason"]
+    assert "both data and seed variance" in cli("compare", *folders, "--data", prose).out
     assert re.search(r"1\.01-1 .* 20 +\d\.\d{4}", cli("compare", *folders, folders[0]).out)  # five get a row each
     curve = cli("compare", folders[0], "--checkpoints", "--data", prose, "--json").json["models"]
     assert [entry["step"] for entry in curve] == runs.saved_steps(folders[0]) == [20, 16]

@@ -131,7 +131,7 @@ def test_every_row_of_a_task_comes_back_and_a_shot_is_never_scored(cli, model, t
 @pytest.mark.slow
 @pytest.mark.parametrize("job", ["eval", "task"])
 def test_memory_does_not_grow_with_the_rows(cli, model, tmp_path, monkeypatch, job):
-    monkeypatch.setattr(spans, "TOKENS_IN_HAND", 64 * 32)
+    monkeypatch.setattr(spans, "TOKENS_PER_GROUP", 64 * 32)
     for module in files, store:
         monkeypatch.setattr(module, "BLOCK", 2**14)
 

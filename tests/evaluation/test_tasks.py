@@ -54,9 +54,9 @@ def test_a_tasks_figures_follow_from_its_examples(cli, trained, tmp_path):
     logprobs = [s.logprob for s in score(load(trained), [("the cat sat on the", word) for word in (" mat", " park")])]
     expected = dict(examples=4, accuracy=0.5, accuracy_stderr=math.sqrt(0.25 / 3), accuracy_normalized=0.5)
     assert result.pop("files") == {}
+    assert result.pop("edit_distance") is result.pop("token_error_rate") is None
     assert result == pytest.approx(
-        expected
-        | dict(perplexity=math.exp(-np.mean(logprobs)), chance=0.25, edit_distance=None, token_error_rate=None),
+        expected | dict(perplexity=math.exp(-np.mean(logprobs)), chance=0.25),
         rel=1e-4,
     )
     first = evaluate_task(load(trained), iter(ROWS), limit=1)
@@ -140,7 +140,7 @@ def test_shots_are_solved_rows_that_are_not_scored(tmp_path):
     assert len(examples(checkpoint, rows, shots=1, shots_from=rows[:1])) == 2
     assert [x.source for x in examples(checkpoint, file, shots=1, limit=1)] == [f"{file}:2"]
     for options, message in [
-        (dict(shots=3), "no rows beyond its shots"),
+        (dict(shots=3), "no rows besides its few-shot examples"),
         (dict(shots=2, shots_from=other), "only 1 rows for --shots 2"),
         (dict(shots_from=other), "needs --shots N"),
         (dict(shots=-1), "--shots must be"),

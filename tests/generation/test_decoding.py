@@ -13,7 +13,7 @@ from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, gene
 from minillm.core import sampling
 from minillm.core.decode import fill_caches
 from minillm.generation import stop_texts
-from minillm.generation.texts import Text
+from minillm.generation.texts import TextSequence
 from minillm.tokenization.tokenizer import Tokenizer
 
 PROMPTS = ["", "a", "the cat sat"]
@@ -99,11 +99,11 @@ def test_a_stop_text_ends_a_hypothesis_and_not_only_the_winner(seed):
 def test_a_seed_gives_the_same_samples_at_any_batch_size(monkeypatch):
     heard, options = [], dict(samples=7, seed=0, max_new_tokens=6)
     whole = generate(toy(1), ["a", "cb"], **options)
-    monkeypatch.setattr("minillm.generation.texts.MOST_ROWS", 4)
+    monkeypatch.setattr("minillm.generation.texts.MAX_BATCH_SIZE", 4)
     assert tokens_of(generate(toy(1), ["a", "cb"], **options, progress=heard.append)) == tokens_of(whole)
     assert [result.prompt for result in whole] == ["a"] * 7 + ["cb"] * 7 and len({x.text for x in whole[:7]}) > 2
     assert [now.done for now in heard] == [0, 4, 8, 12, 14]
-    with pytest.raises(UsageError, match="Drop --samples"):
+    with pytest.raises(UsageError, match="Remove --samples"):
         generate(toy(1), "a", samples=2, strategy=Greedy())
 
 
@@ -189,7 +189,7 @@ def test_the_gpus_loop_gives_the_same_tokens(monkeypatch, strategy):
 def test_stop_texts_and_characters_may_straddle_tokens(text, stops):
     tokenizer = Tokenizer.from_merged([b"ab", b"aba", b"\xa9a", b"b\xc3"])
     tokens, shown = tokenizer.encode(text), []
-    transcript = Text(tokenizer, "", [0], stops, len(tokens))
+    transcript = TextSequence(tokenizer, "", [0], stops, len(tokens))
     for token in tokens:
         if not transcript.finish:
             transcript.append(token, -1.0, False)

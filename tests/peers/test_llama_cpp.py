@@ -1,15 +1,18 @@
 """Our GGUF files, run by llama.cpp itself."""
 
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
-from helpers import LLAMA, PROSE, foreign, random_model
+from helpers import BYTES, LLAMA, PROSE, foreign, random_model
 
-from minillm import Checkpoint, Greedy, export, generate, load
+from minillm import Checkpoint, Greedy, TrainConfig, export, generate, load, train
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
 
 pytestmark = [pytest.mark.compare, pytest.mark.skipif(not shutil.which("llama-completion"), reason="no llama.cpp")]
+MANUAL = Path(__file__).parents[2] / "docs/fine-tuning.md"
 PROMPT = "In 1492, 你好, the cat's naïve café was"
 EXACTLY = "--temp 0 -ctk f32 -ctv f32 --flash-attn off -no-cnv --no-display-prompt --no-warmup -c 256 -t 1"
 
@@ -47,3 +50,18 @@ def test_so_do_gpt2_and_smollm2(tmp_path, name):
     assert_same_tokens(checkpoint := load(name), tmp_path / "a.gguf")
     assert_same_tokens(checkpoint, tmp_path / "b.gguf", "1, 2, 3, 4, 5, 6,", "q8_0")  # a text that leaves no doubt
     assert (tmp_path / "b.gguf").stat().st_size < 0.3 * (tmp_path / "a.gguf").stat().st_size
+
+
+def test_a_short_position_table_does_not_abort_llama_cpp_past_the_context(tmp_path):
+    export(Checkpoint(random_model(positions="learned", width=32, context=64), BYTES), tmp_path / "a.gguf")
+    command = ["llama-completion", "-m", tmp_path / "a.gguf", "-p", "a", "-n", "300", "--ignore-eos", "-no-cnv"]
+    assert len(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout) > 64
+
+
+def test_the_documented_command_samples_from_a_model_of_lines(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(names := [a + b + "la" for a in "bdkms" for b in "aeiou"]))
+    config = TrainConfig(data=tmp_path / "a.txt", lines=True, preset="micro", steps=60, out=tmp_path / "run")
+    export(load(train(config).run), tmp_path / "names.gguf")
+    [line] = re.findall(r"^llama-completion -m names.gguf.*", MANUAL.read_text("utf-8"), re.MULTILINE)
+    done = subprocess.run(f"{line} -s 1", shell=True, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.stdout.decode().split()[0] in names

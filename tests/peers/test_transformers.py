@@ -15,6 +15,7 @@ from minillm import (
     Attention,
     Beam,
     Checkpoint,
+    Corpus,
     Greedy,
     Sample,
     UsageError,
@@ -30,6 +31,7 @@ from minillm.core.sampling import apply_filters
 from minillm.generation.generate import decoding_config
 from minillm.generation.options import Options
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
+from minillm.training.dataset import make_tokenizer
 
 pytestmark = pytest.mark.compare
 KNOWN = json.loads((Path(__file__).parents[1] / "fixtures" / "gpt2-completions.json").read_text())
@@ -219,7 +221,7 @@ def test_an_edit_that_changes_nothing_opens_a_real_model_and_a_faint_one_does_no
     monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores)
     assert load(name)
     monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + 1e-4 * (kv_idx - q_idx))
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         load(name)
 
 
@@ -244,3 +246,18 @@ def test_gpt2s_word_surprisals_are_those_of_transformers():
             inside = [word.start() < end <= word.end() for _, end in encoded.offset_mapping]
             expected.append((word[0].strip(), pytest.approx(np.dot(nats, inside) / np.log(2), abs=2e-3)))
     assert [(word.word, word.surprisal) for word in words] == expected
+
+
+def test_a_symbols_model_gets_its_separator_and_generates_from_the_tokenizers_output(tmp_path):
+    import transformers
+
+    corpus = Corpus.from_rows([{"prompt": x, "completion": "aː t ə"} for x in ("één", "twee", "drie")])
+    tokenizer = make_tokenizer("symbols", corpus, None, None)
+    checkpoint = Checkpoint(random_model(vocab_size=tokenizer.vocab_size), tokenizer)
+    export(checkpoint, tmp_path / "hf")
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")("e\u0301e\u0301n", return_tensors="pt")
+    assert inputs["input_ids"][0].tolist() == tokenizer.encode_prompt("één") and "token_type_ids" not in inputs
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    theirs = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, 4:].tolist()
+    [ours] = generate(checkpoint, "één", strategy=Greedy(), max_new_tokens=5)
+    assert ours.tokens and ours.tokens == theirs[: len(ours.tokens)]

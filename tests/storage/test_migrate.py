@@ -132,7 +132,7 @@ def test_an_older_run_does_not_resume_under_an_edited_model(enter, monkeypatch, 
     enter(fixture)
     expected = expected_of(fixture)[name]
     monkeypatch.setattr(jax.nn, "gelu", lambda x, approximate: jax.nn.relu(x))
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         train(TrainConfig(**expected["settings"], out=expected["run"]))
 
 
@@ -147,3 +147,9 @@ def test_an_older_run_whose_files_now_read_otherwise_is_refused_with_a_way_on(en
         monkeypatch.setattr("minillm.data.store.TokenStore.mask", lambda _, begins, n: np.ones((len(begins), n), bool))
     with pytest.raises(UsageError, match="earlier release.*--init checkpoints.pairs-42300c"):
         train(TrainConfig(**expected["settings"], out=expected["run"] if out else None))
+
+
+def test_a_model_without_a_record_of_its_text_needs_val_data_for_other_files(cli, enter, prose):
+    enter("format-4")
+    command = "train", "--init", expected_of("format-4")["its own tail"]["run"], "--data", prose, "--steps", 1
+    assert "Give --val-data" in cli(*command, status=2).err

@@ -45,7 +45,7 @@ def test_a_patch_is_judged_by_what_it_computes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Attention, "score_mod", lambda self, scores, q_idx, kv_idx: scores + 0.1 * kv_idx)
     for name in "ours", "outside":
-        with pytest.raises(UsageError, match="other code.*git diff.*--allow-changed-code"):
+        with pytest.raises(UsageError, match="different code.*git diff.*--allow-changed-code"):
             load(tmp_path / name)
     save(changed := load(tmp_path / "ours", allow_changed_code=True), tmp_path / "changed")
     with pytest.raises(UsageError, match="cannot be exported"):
@@ -53,7 +53,7 @@ def test_a_patch_is_judged_by_what_it_computes(tmp_path, monkeypatch):
     assert load(tmp_path / "changed") and not list(tmp_path.glob("*wrong*"))
 
     monkeypatch.undo()
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         load(tmp_path / "changed")
 
 
@@ -67,12 +67,12 @@ def test_an_edit_that_acts_only_at_the_end_token_is_seen(tmp_path, monkeypatch, 
     save(checkpoint, tmp_path / "stock")
     with monkeypatch.context() as patch:
         patch.setattr(GPT, "forward", restarting)
-        with pytest.raises(UsageError, match="other code"):
+        with pytest.raises(UsageError, match="different code"):
             load(tmp_path / "stock")
         with pytest.raises(UsageError, match="cannot be exported"):
             export(checkpoint, tmp_path / "outside")
         save(checkpoint, tmp_path / "edited")
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         load(tmp_path / "edited")
 
 
@@ -91,7 +91,7 @@ def test_a_result_is_not_reused_for_other_weights(tmp_path, monkeypatch):
         export(random_checkpoint(layers=1, scale=scale), tmp_path / name)
     monkeypatch.setattr(Attention, "score_mod", lambda self, scores, *_: scores.clip(-1, 1))
     assert load(tmp_path / "small")  # its scores never reach the cap
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         load(tmp_path / "large")
 
 

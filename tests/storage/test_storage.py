@@ -52,7 +52,7 @@ def test_damage_and_later_formats_are_refused(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="rounded"):
         save(load(tmp_path / "b", dtype="bfloat16"), tmp_path / "c")
     monkeypatch.setattr(runs, "FORMAT", 0)
-    with pytest.raises(UsageError, match="later minillm"):
+    with pytest.raises(UsageError, match="newer minillm"):
         load(tmp_path / "a")
 
 

@@ -181,11 +181,18 @@ def test_cudnn_stands_in_only_for_the_formula_that_it_computes(platform, name, c
     attention._warn_once.cache_clear()
     model = random_model(model_class=variant, dtype="bfloat16", layers=1)
     text = lowered(platform, final_hidden_states, model, np.zeros((2, 32), np.int32))
-    assert ("__cudnn$" in text) == ("runs as written" not in caplog.text) == (name == "the same")
+    assert ("__cudnn$" in text) == ("runs unoptimized" not in caplog.text) == (name == "the same")
 
 
 @pytest.mark.parametrize(
-    "options", [dict(strategy=Greedy()), dict(strategy=Sample(top_k=5)), dict(strategy=Beam()), dict(speculative=True)]
+    "options",
+    [
+        dict(strategy=Greedy()),
+        dict(strategy=Sample(top_k=5)),
+        dict(strategy=Beam()),
+        dict(strategy=Beam(), stop="."),
+        dict(speculative=True),
+    ],
 )
 def test_each_decoding_loop_lowers_without_calling_the_host(platform, monkeypatch, options):
     class Lowered(Exception):
@@ -262,3 +269,15 @@ def test_tuning_splits_the_cpu_for_a_narrow_model_only(cli, tmp_path, monkeypatc
     monkeypatch.setattr(runtime, "split_cpu", lambda rows, _: asked.append(rows))
     cli("train", "--init", tmp_path / "base", "--data", tmp_path / "absent", status=2)
     assert asked == [4] * split
+
+
+@pytest.mark.slow
+def test_a_paused_run_resumes_on_as_many_devices_as_divide_its_batch(cli, prose, tmp_path):
+    def command(name):
+        return "train", *flags(data=prose, out=tmp_path / name, **SMALL)
+
+    whole = cli(*command("whole"), "--json").json
+    cli(*command("moved"), "--pause-at", 5)
+    out, err = finish(on_devices(6, *command("moved")))
+    assert "uses 4 of the 6 devices" in err and json.loads(out)["devices"] == 4
+    assert json.loads(out)["validation"]["loss"] == pytest.approx(whole["validation"]["loss"], rel=1e-4)

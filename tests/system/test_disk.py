@@ -43,7 +43,7 @@ def test_no_output_lands_on_an_input_or_on_a_runs_files(cli, copy, tmp_path):
         inside = "--data", tmp_path / "texts", flag, tmp_path / "texts/new/rows.jsonl"
         assert "part of the data" in cli(command, copy, *inside, status=2).err
     for command in ("plot", "positions"), ("export", tmp_path / "saved"), ("train",):
-        assert "land on the files" in cli(*command, "--out", last / "new.png", status=2).err
+        assert "is among the files" in cli(*command, "--out", last / "new.png", status=2).err
     assert snapshot(tmp_path) == before
 
 

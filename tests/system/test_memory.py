@@ -37,7 +37,7 @@ def test_a_batch_is_split_to_fit_and_resumes_in_its_folder_where_it_need_not_be(
     with pytest.raises(UsageError, match="With --accumulate 1, a step needs"):
         train(replace(config, accumulate=1))
     spare(monkeypatch, 0.00013)
-    with pytest.raises(UsageError, match="one row at a time.*--remat.*fsdp"):
+    with pytest.raises(UsageError, match="one sequence at a time.*--remat.*fsdp"):
         train(replace(config, out="refused"))
     assert not Path("refused").exists()
     monkeypatch.delenv("MINILLM_MEMORY")

@@ -80,7 +80,7 @@ def test_a_run_with_no_checkpoint_before_its_decay_goes_on_from_its_last(config,
     shutil.rmtree(runs.step_folder(config.out, 8, runs.BEFORE_DECAY))
     with caplog.at_level("INFO", "minillm"):
         assert train(replace(config, steps=30)).resumed_from == 20
-    assert "had already decayed" in caplog.text
+    assert "after its learning rate decay" in caplog.text
 
 
 def test_kept_checkpoints_drop_their_optimizer_and_events_hold_each_step_once(cli, prose, tmp_path):
@@ -115,9 +115,9 @@ def test_the_best_checkpoint_that_survives_takes_a_lost_ones_place(cli, tmp_path
     best = cli(*command, "--pause-at", 16).json["best_step"]
     assert best < 16
     shutil.rmtree(runs.step_folder(run, best))
-    assert "The best that survives is step" in cli("generate", run, "--max-new-tokens", 1).err
+    assert "The best intact checkpoint is step" in cli("generate", run, "--max-new-tokens", 1).err
     result = cli(*command)
-    assert "The best that survives" in result.err and load(run).step == result.json["best_step"] != best
+    assert "The best intact checkpoint" in result.err and load(run).step == result.json["best_step"] != best
 
 
 def test_strays_in_a_run_are_passed_over_and_left_alone(cli, prose, tmp_path):

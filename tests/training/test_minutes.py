@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from minillm import TrainConfig
 from minillm.data.corpus import CorpusStats
+from minillm.errors import require
 from minillm.training import minutes
 from minillm.training.compiled_step import CompiledStep
 from minillm.training.data_defaults import DataKind
@@ -50,7 +51,7 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
     assert cli(*command(prose, tmp_path / "b", 1)).json["resumed_from"] == 7
     cli("train", *whole.json["flags"], "--out", tmp_path / "c")
     assert all(stored_arrays(tmp_path / name, steps) == stored_arrays(tmp_path / "a", steps) for name in "bc")
-    assert "had --minutes 1" in cli(*command(prose, tmp_path / "a", 2), status=2).err
+    assert "started with --minutes 1" in cli(*command(prose, tmp_path / "a", 2), status=2).err
     longer = cli("train", *whole.json["flags"], "--steps", steps + 10, "--out", tmp_path / "a", "--json").json
     assert longer["resumed_from"] > 0 and longer["step"] == steps + 10
 
@@ -58,7 +59,7 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
 @pytest.mark.slow
 def test_little_text_ends_early_and_says_why(cli, clock, prose, tmp_path):
     result = cli(*command(prose, tmp_path / "a", 600))
-    assert "ends early" in result.err and result.json["epochs"] <= minutes.MOST_EPOCHS
+    assert "ends early" in result.err and result.json["epochs"] <= minutes.MAX_EPOCHS
     tuned = cli("train", *flags(data=prose, out=tmp_path / "b", init=tmp_path / "a", minutes=600), "--json")
     assert "ends early" in tuned.err and 2 < tuned.json["epochs"] <= TUNING_EPOCHS
 
@@ -116,3 +117,14 @@ def test_time_is_kept_for_validating(cli, clock, prose, tmp_path, monkeypatch):
     monkeypatch.setattr(Objective, "validate", slow)
     cli(*command(prose, tmp_path / "a", 3))
     assert 150 <= clock.now <= 180 - 8  # the final report takes as long again, and this clock does not see it
+
+
+@pytest.mark.parametrize(("given", "dtype"), [([], "bfloat16"), (["--dtype", "float32", "--no-untied"], "float32")])
+def test_it_times_the_given_dtype_and_unties_only_if_allowed(cli, prose, tmp_path, monkeypatch, given, dtype):
+    timed, plans = [], []
+    monkeypatch.setattr("minillm.system.hardware.fastest_dtype", lambda width: "bfloat16")
+    monkeypatch.setattr(minutes, "_work_per_second", lambda dtype: timed.append(dtype) or 1e8)
+    monkeypatch.setattr(minutes, "steps_that_fit", lambda step_fn, *_: plans.append(step_fn.plan) or 1)
+    monkeypatch.setattr("minillm.training.run.Run.open", lambda *_: require(False, "The plan is made."))
+    cli("train", *flags(data=prose, out=tmp_path / "a", minutes=1), *given, status=2)
+    assert timed == [dtype] and plans[0].model.untied == (not given)

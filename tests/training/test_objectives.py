@@ -51,7 +51,7 @@ def test_heads_learn_the_models_predictions_and_not_the_texts(cli, prose, tmp_pa
     command = "train", *settings, "--drafts-only", "--out"
     assert cli(*command, tmp_path / "a", "--json").json["drafts"]["accuracy"][0] > 0.3
     cli(*command, tmp_path / "b", "--pause-at", 70)
-    assert "tokens a pass" in cli(*command, tmp_path / "b").out
+    assert "tokens per forward pass" in cli(*command, tmp_path / "b").out
     assert stored_arrays(tmp_path / "a", 150) == stored_arrays(tmp_path / "b", 150)
 
 
@@ -73,8 +73,8 @@ def test_ordinary_tuning_leaves_stale_heads_behind_and_a_predicting_encoder_is_r
 @pytest.mark.slow
 def test_heads_on_an_ordinary_trunk_draft_and_leave_a_model_that_exports(cli, prose, tmp_path):
     settings = SMALL | dict(width=32, steps=200, dropout=0.0, learning_rate=0.01, lookahead=3)
-    assert "Guessed right" in cli("train", *flags(data=prose, out=tmp_path / "run", **settings)).out
-    assert "tokens a pass" in cli("generate", tmp_path / "run", "--speculative").err
+    assert "Draft accuracy" in cli("train", *flags(data=prose, out=tmp_path / "run", **settings)).out
+    assert "tokens per forward pass" in cli("generate", tmp_path / "run", "--speculative").err
     checkpoint = load(tmp_path / "run")
     export(checkpoint, tmp_path / "hf")
     tokens = np.array([checkpoint.tokenizer.encode(PROSE)[:32]])

@@ -28,7 +28,7 @@ def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli
     result = cli("train", *flags(**settings), "--json")
     merged = load(tmp_path / "run").tokenizer.pieces[256:-1]
     assert b" cab" in merged and not any(b"z" in piece for piece in merged)
-    assert "too few different words for bpe:300" in result.err and "turned upward" in result.err
+    assert "too few distinct words for bpe:300" in result.err and "has risen from" in result.err
     assert result.json["best_step"] < 20
 
 
@@ -73,7 +73,7 @@ def test_validation_uses_the_text_and_the_sample_size_that_were_given(cli, prose
     assert (whole["bytes"], whole["loss"]) == (len(text.encode()), pytest.approx(perplexity(last, text).loss))
     assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(perplexity(last, text[:32]).loss)
     share = 20 * 8 / ((len(PROSE.encode()) + 1) // 32 - 1)
-    assert result.json["epochs"] == share and f"read {share:.0%} of the text" in result.err
+    assert result.json["epochs"] == share and f"20 steps = {share:.2g} epochs of" in result.err
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_a_long_llama_is_tuned_at_a_context_that_fits_its_pairs(cli, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": x * 100, "completion": "b" * 50} for x in "acde"])
     result = cli("train", *flags(data=data, init=tmp_path / "base", steps=1, out=tmp_path / "run"), "--json")
     assert "The context is 152" in result.err and "exceed" not in result.err
-    assert result.json["validation"]["window"] == 152 and "where `eval` would use 8,192" in result.err
+    assert result.json["validation"]["window"] == 152 and "whereas `eval` would use 8,192" in result.err
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tm
     assert runs.read_metrics(tmp_path / "a")[0]["tokens"] == 16 * 71
     write_rows(data, [{"prompt": "q", "completion": "a" * 5000}, {"prompt": "r", "completion": "b"}])
     assert "5,001 tokens, and at most 4,096 fit" in cli(*command, tmp_path / "b", status=2).err
-    assert "1 of 1 pairs exceed the context of 96" in cli(*command, tmp_path / "b", "--context", 96).err
+    assert "1 of 1 examples exceed the context of 96" in cli(*command, tmp_path / "b", "--context", 96).err
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(33, 24), (400, 200)])

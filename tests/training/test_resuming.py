@@ -144,3 +144,10 @@ def test_without_out_a_run_is_found_by_its_settings_whatever_its_folder_is_calle
     others = [dict(seed=1), dict(steps=21), dict(weight_decay=0), dict(data="other.txt")]
     results = [train(replace(config, pause_at=1, **change)) for change in others]
     assert len({result.run for result in results}) == 4 and not any(result.resumed_from for result in results)
+
+
+def test_a_run_resumes_in_another_dtype_and_then_keeps_it(cli, command):
+    cli(*command(pause_at=7))
+    assert "bfloat16 on" in cli(*command(dtype="bfloat16", pause_at=9)).err
+    result = cli(*command())
+    assert "bfloat16 on" in result.err and result.json["resumed_from"] == 9

@@ -51,7 +51,7 @@ def test_other_arguments_get_another_folder_and_own_metrics_reach_every_log(conf
     first, second, again = (train(config, loss=x, progress=heard.append) for x in (*losses, losses[1]))
     assert (second.run, again.run, again.resumed_from) == (first.run + "-2", second.run, 20)
     assert first.validation.loss != second.validation.loss == again.validation.loss
-    with pytest.raises(UsageError, match="other code.*traced training step is different.*another out"):
+    with pytest.raises(UsageError, match="different code.*traced training step is different.*another out"):
         train(replace(config, out=first.run), loss=losses[1])
 
     rows = runs.read_metrics(tmp_path / first.run)
@@ -72,9 +72,9 @@ def test_an_edited_class_neither_reports_nor_resumes_the_old_run(config, dtype, 
     train(config, model=model)
     assert load(config.out, model=model) and not caplog.text
     slope[0] = 0.1
-    with pytest.raises(UsageError, match="other code"):
+    with pytest.raises(UsageError, match="different code"):
         train(replace(config, pause_at=None), model=model)
-    with pytest.raises(UsageError, match="other code: the current Variant gives different logits"):
+    with pytest.raises(UsageError, match="different code: the current Variant gives different logits"):
         load(config.out, model=model)
     assert load(config.out, model=model, allow_changed_code=True)
     slope[0] = 0.0
@@ -96,9 +96,9 @@ def test_any_optimizer_resumes_bit_for_bit_and_another_is_refused(config, tmp_pa
 
     train(replace(config, out=tmp_path / "whole"), optimizer=odd)
     train(replace(config, pause_at=7), optimizer=odd)
-    with pytest.raises(UsageError, match="other code.*--allow-changed-code"):
+    with pytest.raises(UsageError, match="different code.*--allow-changed-code"):
         train(config, optimizer=functools.partial(odd, b1=0.8))
-    with pytest.raises(UsageError, match=r"other code: its 0.count is \(\), and would now be absent|its .* is absent"):
+    with pytest.raises(UsageError, match=r"different code: its .* is absent"):
         train(config, optimizer=functools.wraps(odd)(lambda rate: optax.adam(rate)))
     assert "--optimizer" not in train(config, optimizer=odd).flags
     assert stored_arrays(config.out, 20) == stored_arrays(tmp_path / "whole", 20)
@@ -134,7 +134,7 @@ def test_another_schedule_order_or_built_in_optimizer_is_another_run(config, mon
         (training, "dropout_rng", lambda *x, real=training.dropout_rng: real(*x)[::-1], "traced training step"),
         (training, "training_loop", lambda *x, real=training.training_loop: real(*x), "training loop"),
     ]:
-        with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"other code: its {what}"):
+        with monkeypatch.context() as patch, pytest.raises(UsageError, match=f"different code: its {what}"):
             patch.setattr(owner, name, edit)
             train(config)
     assert train(config).resumed_from == 2
@@ -208,7 +208,7 @@ def test_changed_code_resumes_only_on_purpose_and_is_then_no_seed_of_either(conf
     first, second = (functools.partial(optax.adam, eps=eps) for eps in (1e-8, 1e-6))
     train(replace(config, pause_at=2), optimizer=first)
     assert train(replace(config, allow_changed_code=True), optimizer=second).resumed_from == 2
-    with pytest.raises(UsageError, match="other code"):  # a finished run never answers for other code
+    with pytest.raises(UsageError, match="different code"):  # a finished run never answers for different code
         train(replace(config, allow_changed_code=True), optimizer=first)
     for seed, optimizer in (1, first), (2, second), (3, second):
         train(replace(config, seed=seed, out=tmp_path / str(seed)), optimizer=optimizer)
@@ -233,7 +233,7 @@ def test_after_an_upgrade_a_users_class_resumes_with_a_note_unless_it_was_edited
     train(replace(config, pause_at=1), model=model)
     upgrade()
     slope[0] = 0.5
-    with pytest.raises(UsageError, match="other code.*different logits.*--allow-changed-code"):
+    with pytest.raises(UsageError, match="different code.*different logits.*--allow-changed-code"):
         train(config, model=model)
     slope[0] = 0.1
     assert train(replace(config, pause_at=2), model=model).resumed_from == 1

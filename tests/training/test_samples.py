@@ -68,7 +68,8 @@ def test_a_samples_end_is_scored_so_a_broken_one_loses(cli, names):
     each = cli("eval", names / "run", "--data", names / "names.txt", "--lines", "--json").json
     assert each["tokens"] == sum(len(name) + 1 for name in NAMES)
     assert (
-        "hold rows already" in cli("eval", "x", "--data", write_rows(names / "a.jsonl", PAIRS), "--lines", status=2).err
+        "not to files of rows"
+        in cli("eval", "x", "--data", write_rows(names / "a.jsonl", PAIRS), "--lines", status=2).err
     )
 
 
@@ -112,8 +113,10 @@ def test_pairs_log_their_exact_answers_and_a_task_takes_them(cli, tmp_path):
     assert evaluate_task(kept[-1], [{"prompt": "11x=", "completion": "X"}]).accuracy == 0  # it does not end there
 
     report = cli("train", *flags(data=data, out=config.out, steps=60, **TOY)).out
-    assert "100.0% of the held-out answers" in report and "Word perplexity" not in report
-    assert re.search(r"answer: '(XX|YY)'\nThe right answer:   '\1'\n\nNext: .* --prompt \d\d[xy]= --greedy\n$", report)
+    assert "Exact match with greedy decoding: 100.0%" in report and "Word perplexity" not in report
+    assert re.search(
+        r"answer:  '(XX|YY)'\nThe correct answer:  '\1'\n\nNext: .* --prompt \d\d[xy]= --greedy\n$", report
+    )
     assert result.example["prompt"] not in (config.out / runs.RESULT).read_text()
     cli("plot", "runs", config.out, "--out", tmp_path / "a.svg")
     assert "val_exact" in (tmp_path / "a.svg").read_text()
@@ -160,5 +163,5 @@ def test_marks_count_as_letters_where_a_text_has_them(tmp_path):
     checkpoint = Checkpoint(random_model(vocab_size=tokenizer.vocab_size, layers=1), tokenizer)
     export(checkpoint, tmp_path / "hf")
     assert load_tokenizer(tmp_path / "hf").encode(text) == tokenizer.encode(text)
-    with pytest.raises(UsageError, match="llama.cpp cuts words only as"):
+    with pytest.raises(UsageError, match="GGUF export supports only tokenizers like"):
         export(checkpoint, tmp_path / "a.gguf")

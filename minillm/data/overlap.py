@@ -76,10 +76,11 @@ class Lines(NamedTuple):
         return np.bincount(line, length, len(longest)) / np.diff(self.bounds).clip(1), longest
 
     def overlapping(self, matches: np.ndarray, templates: np.ndarray, is_row: np.ndarray) -> np.ndarray:
-        fraction, longest = self.coverage(self.covered_by(matches) & ~self.covered_by(templates))
+        begins, lengths = self.bounds[:-1], np.diff(self.bounds)
+        whole_windows = matches[~among(matches, begins[(lengths >= SHORTEST_LINE) & (lengths < WINDOW)])]
+        fraction, longest = self.coverage(self.covered_by(whole_windows) & ~self.covered_by(templates))
         result = (fraction > 0.5) | (longest >= np.where(is_row, LONG_SPAN_IN_EXAMPLE, LONG_SPAN))
         # A line is a copy if every window inside it matches. For a short line, the window at its start must match.
-        begins, lengths = self.bounds[:-1], np.diff(self.bounds)
         windows = (lengths - WINDOW + 1).clip(1)
         is_copy = (matches.searchsorted(begins + windows) - matches.searchsorted(begins) == windows) & (lengths > 0)
         return np.where(is_row, result & (self.sizes > SHORT), result | is_copy)

@@ -135,7 +135,7 @@ def main() -> None:
         for name, results in runs.items():
             *accuracies, tokens = np.array([result[text] for result in results]).T.tolist()
             rows.append([text, name, *(spread(x, 1) for x in accuracies), spread(tokens)])
-    table(["Scored on", "Heads read", *(f"t + {n + 2}, %" for n in range(HEADS)), "Tokens a pass"], rows)
+    table(["Scored on", "Heads read", *(f"t + {n + 2}, %" for n in range(HEADS)), "Tokens per forward pass"], rows)
     draw(np.array([result["weights"] for result in runs["All layers"]]), study.folder / "layers.png")
     print(f"\nDrew {study.folder / 'layers.png'}.")
 

@@ -69,7 +69,13 @@ def main() -> None:
 
     checkpoint, count = minillm.load(run["run"]), 2 if args.quick else 9
     tune, test = (prompts_from(checkpoint, sorted(texts[name].iterdir()), count) for name in ("tune", "test"))
-    header = ["Tokens a pass", "Plain tokens/s", "Speculative", "Ratio (range over prompts)", "llama.cpp, q8_0"]
+    header = [
+        "Tokens per forward pass",
+        "Plain tokens/s",
+        "Speculative",
+        "Ratio (range over prompts)",
+        "llama.cpp, q8_0",
+    ]
     fewer = [with_heads(checkpoint, heads) for heads in range(1, checkpoint.model.config.lookahead)]
     rows = study.once("heads", race, fewer, tune[::2], GREEDY)
     table(["Drafts, on other passages", *header[:-1]], ([heads, *row[:-1]] for heads, row in enumerate(rows, 1)))

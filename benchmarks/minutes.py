@@ -1,8 +1,6 @@
-"""`--minutes 2` with a cold cache, in turns with another checkout, and beside the compressor PPMd."""
+"""Bits per byte after `--minutes 2` with an empty compilation cache, compared with the compressor PPMd."""
 
 import argparse
-import contextlib
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -21,36 +19,32 @@ def ppmd(training: Path, scored: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path, help="a clone at the commit to compare with")
     parser.add_argument("--novels", type=Path, required=True, help="a folder of .txt files; see benchmarks/novels.py")
     parser.add_argument("--texts", nargs="+", default=["all", "1MB"], choices=["all", "1MB", "100KB"])
     parser.add_argument("--seeds", type=int, default=3)
     study = Study("minutes", parser)
     folder = study.folder.resolve()
-    texts, checkouts = novels.prepare(study.args.novels, folder), {"ours": Path.cwd(), "theirs": study.args.checkout}
+    texts = novels.prepare(study.args.novels, folder)
 
-    def train(name: str, checkout: Path, text: str, seed: int) -> dict:
-        """The figure is the best checkpoint's, which is the one that users get."""
-        with tempfile.TemporaryDirectory() as cache, contextlib.chdir(checkout):
-            paths = "--data", texts[text], "--val-data", texts["tune"], "--out", folder / name
+    def train(text: str, seed: int) -> dict:
+        """Return the run's result, with the bits per byte of its best checkpoint on the test text."""
+        with tempfile.TemporaryDirectory() as cache:
+            paths = "--data", texts[text], "--val-data", texts["tune"], "--out", folder / f"{text}-{seed}"
             flags = "--minutes", 0.1 if study.args.quick else 2, "--seed", seed, "--json"
             run = command("train", *paths, *flags, MINILLM_CACHE=cache)
             return run | {"bits": command("eval", run["run"], "--data", texts["test"], "--json")["bits_per_byte"]}
 
-    runs: dict[tuple[str, str], list[dict]] = {}
-    for seed in range(study.args.seeds):
-        for text in study.args.texts:
-            for side, checkout in checkouts.items():
-                name = f"{text}-{side}-{seed}"
-                runs.setdefault((text, side), []).append(study.once(name, train, name, checkout, text, seed))
-
     def row(text: str) -> list[str]:
-        bits, seconds = ([[run[x] for run in runs[text, side]] for side in checkouts] for x in ("bits", "seconds"))
-        change = f"{statistics.mean(bits[0]) / statistics.mean(bits[1]) - 1:+.1%}"
-        times = [f"{min(x):.0f} to {max(x):.0f}" for x in seconds]
-        return [text, *map(spread, bits), change, f"{ppmd(texts[text], texts['test']):.3f}", *times]
+        runs = [study.once(f"{text}-{seed}", train, text, seed) for seed in range(study.args.seeds)]
+        bits, seconds = ([run[name] for run in runs] for name in ("bits", "seconds"))
+        return [
+            text,
+            spread(bits),
+            f"{ppmd(texts[text], texts['test']):.3f}",
+            f"{min(seconds):.0f} to {max(seconds):.0f}",
+        ]
 
-    table(["Text", "Bits per byte", "Theirs", "Change", "PPMd", "Seconds", "Theirs"], map(row, study.args.texts))
+    table(["Text", "Bits per byte", "PPMd", "Seconds"], list(map(row, study.args.texts)))
 
 
 if __name__ == "__main__":

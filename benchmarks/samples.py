@@ -1,4 +1,4 @@
-"""`--minutes 2` and nothing else on short samples: sums, sorting letters, and a list of names."""
+"""`--minutes 2` with no other flag on short examples: sums, sorting letters, and a list of names."""
 
 import argparse
 import json

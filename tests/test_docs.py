@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import read_rows
+from helpers import PROSE, read_rows
 
 import minillm
 from minillm.cli.parser import parse
+from minillm.training.presets import PRESETS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "checkpoints/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +31,7 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
         path, _, anchor = target.partition("#")
         file = page.parent / (path or page.name)
         assert file.exists(), target
-        assert not anchor or f"# {anchor}\n" in re.sub(r"(?<=\w),? ", "-", file.read_text("utf-8").lower()), target
+        assert not anchor or f"# {anchor}\n" in re.sub(r"(?<=\w)[,:]? ", "-", file.read_text("utf-8").lower()), target
         if file.suffix == ".py" and (name := re.fullmatch(r"`(\w+)`", label)):
             assert re.search(rf"(def|class) {name[1]}\b", file.read_text("utf-8")), label
     for words in commands(page):
@@ -40,7 +41,9 @@ def test_links_lead_to_what_they_name_and_commands_parse(page):
 
 @pytest.mark.parametrize("name", minillm.__all__)
 def test_every_public_name_has_a_line_with_its_options_or_fields(name):
-    lines = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("python.md", "experiments.md")).splitlines()
+    lines = "".join(
+        (ROOT / "docs" / page).read_text("utf-8") for page in ("reference.md", "experiments.md")
+    ).splitlines()
     code_in = [set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", line)))) for line in lines]
     thing, parts = getattr(minillm, name), set()
     if inspect.isfunction(thing) and name not in ("stream", "chat"):  # those two have generate's
@@ -52,7 +55,8 @@ def test_every_public_name_has_a_line_with_its_options_or_fields(name):
 
 def test_every_flag_in_the_manual_exists(capsys):
     known = set()
-    commands = ["train", "eval", "task", "generate", "chat", "predict", "params", "compare", "export", "plot attention"]
+    commands = ["train", "eval", "task", "generate", "chat", "predict", "params", "compare", "export"]
+    commands += ["plot attention", "plot runs"]
     for command in commands:
         with pytest.raises(SystemExit):
             parse([*command.split(), "--help"])
@@ -71,27 +75,64 @@ def test_the_guide_and_the_python_example_run(cli, tmp_path, monkeypatch):
             Path(words[2]).write_text(words[0])
         else:
             assert cli(*words).out
-    [example], names = blocks(ROOT / "docs/python.md", "python"), {}
+    [example], names = blocks(ROOT / "docs/reference.md", "python"), {}
     exec(example, names)
     assert names["logits"].shape[-1] == 1024 and names["completion"].text
     exec(blocks(ROOT / "docs/experiments.md", "python")[0], {})
     assert any('"z":' in file.read_text() for file in Path("checkpoints").glob("*/metrics.jsonl"))
 
 
-@pytest.mark.slow
-def test_the_page_on_samples_runs(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs/samples.md"
-    for program, *words in commands(page):
+def run_commands(cli, lines):
+    """Run a page's commands in the current folder, with shorter runs. Return each command's output."""
+    outputs = []
+    for program, *words in lines:
         words, target = (words[:-2], words[-1]) if ">" in words else (words, None)
-        if program == "python":
-            out = subprocess.check_output([sys.executable, *words], text=True)
+        if program == "minillm":
+            is_long = "--minutes" in words or "addition.csv" in words
+            outputs.append(cli(*words, *(["--steps", 30] if is_long else [])).out)
         else:
-            out = cli(*words, *(["--steps", 20] if "--minutes" in words else [])).out
-        assert out
+            program = sys.executable if program == "python" else program
+            outputs.append(subprocess.check_output([program, *words], encoding="utf-8"))
+        assert outputs[-1]
         if target:
-            Path(target).write_text(out, "utf-8")
+            Path(target).write_text(outputs[-1], "utf-8")
+    return outputs
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/seq2seq.md"
+    assert "cecoli\tt͡ʃ e k o l i\n" in run_commands(cli, commands(page))
+    assert Path("errors.csv").read_text("utf-8").count("TRUE") > 90
     assert len(Path("new-names.txt").read_text("utf-8").splitlines()) >= 1000
     exec(blocks(page, "python")[0], {})
     [metrics] = Path("checkpoints").glob("names-*/metrics.jsonl")
     assert read_rows(metrics)[-1]["known"] > 0.5
+
+
+@pytest.mark.slow
+def test_the_quick_start_runs_in_order_with_local_files_for_its_downloads(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [words for words in commands(ROOT / "README.md") if words[0] not in ("make", "source")]
+    for *_, target in (words for words in lines if words[0] == "curl"):
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        for number, split in enumerate(["train", "dev", "test"]):
+            words = [f"w{n}" for n in range(number, 600, 3)]
+            table = "".join(f"{word}\t{' '.join(word)}\n" for word in words)
+            Path(target.replace("#1", split)).write_text(table if "#1" in target else PROSE, "utf-8")
+    local = [[str(trained) if "HuggingFaceTB/" in x else x for x in words] for words in lines if words[0] != "curl"]
+    assert len(run_commands(cli, local)) == 6
+
+
+def test_the_table_of_presets_has_their_values():
+    rows = [line.strip("| ").split(" | ") for line in (ROOT / "docs/training.md").read_text("utf-8").splitlines()]
+    [header] = [row for row in rows if row[0] == "`--preset`"]
+    for name, preset in PRESETS.items():
+        assert [f"`{name}`", *(str(getattr(preset, x.strip("`-").replace("-", "_"))) for x in header[1:])] in rows
+
+
+def test_the_readme_lists_each_core_file_with_about_its_length():
+    listed = dict(re.findall(r"(\w+\.py) +(\d+) ", (ROOT / "README.md").read_text("utf-8")))
+    for file in (ROOT / "minillm/core").glob("[a-z]*.py"):
+        assert int(listed[file.name]) == pytest.approx(len(file.read_text("utf-8").splitlines()), rel=0.2)

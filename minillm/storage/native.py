@@ -1,4 +1,4 @@
-"""The minillm checkpoint format: a folder of safetensors and JSON files with checksums. See docs/checkpoints.md."""
+"""The minillm checkpoint format: a folder of safetensors and JSON files with checksums. See docs/reference.md."""
 
 import json
 from dataclasses import fields

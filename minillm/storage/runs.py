@@ -1,4 +1,4 @@
-"""The layout of a run folder: its file names, and functions to read and verify the files. See docs/checkpoints.md."""
+"""The layout of a run folder: its file names, and functions to read and verify the files. See docs/reference.md."""
 
 import contextlib
 import json

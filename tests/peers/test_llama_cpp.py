@@ -62,6 +62,6 @@ def test_the_documented_command_samples_from_a_model_of_lines(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(names := [a + b + "la" for a in "bdkms" for b in "aeiou"]))
     config = TrainConfig(data=tmp_path / "a.txt", lines=True, preset="micro", steps=60, out=tmp_path / "run")
     export(load(train(config).run), tmp_path / "names.gguf")
-    [line] = re.findall(r"^llama-completion -m names.gguf.*", MANUAL.read_text("utf-8"), re.MULTILINE)
+    [line] = re.findall(r"^llama-batched -m names.gguf.*", MANUAL.read_text("utf-8"), re.MULTILINE)
     done = subprocess.run(f"{line} -s 1", shell=True, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
-    assert done.stdout.decode().split()[0] in names
+    assert sum(word in names for word in done.stdout.decode().split()) >= 3

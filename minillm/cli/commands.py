@@ -66,7 +66,7 @@ def _sample(result: "minillm.TrainResult", header: dict) -> "list[minillm.Comple
     checkpoint, context = minillm.load(result.run), header["model"]["context"]
     if result.example:
         return minillm.generate(checkpoint, result.example["prompt"], strategy=minillm.Greedy())
-    if header["samples"]:
+    if header["examples"]:
         return minillm.generate(checkpoint, "", samples=5, seed=0)
     return minillm.generate(checkpoint, "", max_new_tokens=min(60, context - 1) or 1, seed=0)
 

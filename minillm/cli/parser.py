@@ -310,7 +310,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     task = command(
         "task",
-        "measure accuracy on multiple-choice and completion tasks",
+        "measure accuracy on benchmarks, multiple-choice questions or prompt-completion examples",
         """echo '{"context": "Ice is", "choices": ["hot", "cold"], "answer": 1}' > task.jsonl\n"""
         "  minillm task openai-community/gpt2 --data task.jsonl",
         "model",
@@ -325,7 +325,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         action="extend",
         required=True,
         metavar="FILE",
-        help="the task files: a benchmark such as HellaSwag, or your own examples (required)",
+        help="the task files or folders: a benchmark such as HellaSwag, or your own examples (required)",
     )
     add_task_options(task)
     add("--beams", type=int, metavar="N", help="answer prompts by beam search with N beams (default: greedy decoding)")

@@ -103,7 +103,7 @@ def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm
 
     run, steps, model = printable(shlex.quote(result.run)), result.steps, header["model"]
     print(f"{'Finished' if result.step == steps else 'Paused'} at step {result.step:,} of {steps:,} in {run}.")
-    print(f"{result.parameters:,} parameters, {result.tokens:,} tokens, {result.flops:.3g} FLOPs.")
+    print(f"{result.parameters:,} parameters, {result.tokens:,} target tokens, {result.flops:.3g} FLOPs.")
     print(f"Trained for {coverage(result.epochs)}, at a throughput of {result.tokens_per_second:,.0f} tokens/s.")
     if len(result.source_epochs) > 1:
         for source, epochs in result.source_epochs.items():
@@ -132,14 +132,16 @@ def training(result: "minillm.TrainResult", header: dict, samples: "list[minillm
             print(f"\nA validation prompt: {quoted(prompt[-200:])}")
             print(
                 f"The model's answer:  {quoted(answer.text)}\n"
-                f"The correct answer:  {quoted(result.example['completion'])}"
+                f"A correct answer:    {quoted(result.example['completion'])}"
             )
     elif samples:
         print("\nSamples:" if samples[1:] else "\nA sample:", *(printable(x.text) for x in samples), sep="\n")
-        if header["samples"]:
+        if header["examples"]:
             command = f"generate {run} --samples 20"
         else:  # suggest the sample's first word as the prompt, since the model can generate it
-            command = f"generate {run} --prompt {_shell_quote([*samples[0].text.split(), ''][0][:20])}"
+            command = (
+                f"generate {run} --prompt {_shell_quote(next(filter(str.isalpha, samples[0].text.split()), '')[:20])}"
+            )
     if drafts and "--samples" not in command:
         command += " --speculative" if result.example else " --greedy --speculative"
     print(f"\nNext: minillm {command}")

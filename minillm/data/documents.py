@@ -196,7 +196,7 @@ def row_documents(rows: Callable[[], Iterable[Record]], reading: ReadOptions) ->
             else:
                 yield document_of(row, form, reading, pairs_are_chats)
         if skipped:
-            log_once(f"Skipped {skipped:,} rows of {row.path} that are empty, totals or repeated headers.")
+            log_once(f"Rows of {row.path} without data (empty, a final total or a repeated header): {skipped:,}.")
 
     return documents
 

@@ -31,7 +31,7 @@ class Lines(NamedTuple):
     unit: np.ndarray  # the index of each line's chunk
     sizes: np.ndarray  # in characters
     bounds: np.ndarray  # the start of each line after whitespace is removed, followed by the end of the last line
-    hashes: np.ndarray  # the hash of the window that begins at each position
+    hashes: np.ndarray  # the hash of the window that begins at each position, or 0 if it does not fit
 
     @classmethod
     def of(cls, text: str, units: Units, begin: int, end: int) -> "Lines":
@@ -49,9 +49,9 @@ class Lines(NamedTuple):
             np.ndarray(len(data) + WINDOW, "<u8", data.tobytes() + bytes(WINDOW + 8), strides=(1,)) * _MULTIPLIERS[0]
         )
         words ^= words >> 29
-        hashes = np.zeros(len(data), np.uint64)
+        hashes, count = np.zeros(len(data), np.uint64), max(0, len(data) - WINDOW + 1)
         for offset, multiplier in zip(_OFFSETS, _MULTIPLIERS, strict=True):
-            hashes += words[offset : offset + len(hashes)] * multiplier
+            hashes[:count] += words[offset : offset + count] * multiplier
         # The window at the start of a somewhat shorter line is cut at the line's end, so a copy of the line matches.
         sizes, bounds = np.diff(bounds), np.append(0, widths.cumsum(dtype=np.int32))[bounds]
         short = np.flatnonzero((np.diff(bounds) >= SHORTEST_LINE) & (np.diff(bounds) < WINDOW))
@@ -122,7 +122,7 @@ class HeldOutIndex:
         texts = [(x, units) for x, units, corpus in self.sources if not (whole_examples or corpus.stats.has_loss_mask)]
         # To limit memory use, keep only some of the windows of a large text. They still cover nearly all of it.
         one_in = min(8, 1 + sum(int(units.sizes.sum()) for _, units in texts) // 2**22)
-        hashes = [x.hashes[x.hashes % 997 % one_in == 0] for text in texts for x in _lines(*text)]
+        hashes = [x.hashes[(x.hashes % 997 % one_in == 0) & (x.hashes != 0)] for text in texts for x in _lines(*text)]
         self.windows, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]), return_counts=True)
         self.is_template = counts >= max(4, sum(len(units.sizes) for _, units in texts) / 100)
         self.may_match = np.zeros(2**24, bool)  # a fast prefilter, indexed by the top 24 bits of a hash

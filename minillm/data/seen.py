@@ -34,16 +34,15 @@ class Seen(NamedTuple):
         keys = *units.recorded_keys, units.prompt_keys
         return np.any([among(x, self.trained) for x in keys], axis=0) & (units.digests != BLANK)
 
-    def fraction_trained(self, sources: Iterable[Units], are_rows: bool | None = None) -> float:
-        """Return the fraction of the characters that were trained on. `are_rows` counts only rows, or only chunks."""
+    def fraction_trained(self, sources: Iterable[Units], except_keys: np.ndarray = NO_KEYS) -> float:
         trained = total = 0
         for x in sources:
-            counts = self.was_trained_on(x) & ((x.is_row == are_rows) | (are_rows is None))
+            counts = self.was_trained_on(x) & ~among(x.keys, except_keys)
             trained, total = trained + int(x.sizes[counts].sum()), total + int(x.sizes.sum())
         return trained / max(1, total)
 
     def fraction_in_another_form(self, documents: Documents, own: list[Units]) -> float:
-        """Return how much more of the text was trained on as separate lines, or as one text, than `own` shows."""
+        """Return the fraction that was trained on as separate lines or as one text, and not as the chunks in `own`."""
 
         def as_lines() -> Iterator[Document]:
             return (Document([line], fields={}) for x in documents() for line in lines_of(x.blocks, Path(x.source)))
@@ -52,8 +51,8 @@ class Seen(NamedTuple):
             for x in documents():
                 yield from chain([] if x.prompt is None else [x.prompt, "\t"], x.blocks, "\n")
 
-        forms = (as_lines, True), (lambda: [Document(joined())], False)
-        return max(self.fraction_trained([Units.of(x)], rows) - self.fraction_trained(own, rows) for x, rows in forms)
+        own_keys = distinct(*(x.keys for x in own))
+        return max(self.fraction_trained([Units.of(x)], own_keys) for x in (as_lines, lambda: [Document(joined())]))
 
     def warn_if_trained_on(self, text: Corpus, model: str = "The model") -> None:
         if len(self.trained):

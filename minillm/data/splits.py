@@ -213,4 +213,5 @@ def find_splits(data: Sequence[str], reading: ReadOptions) -> tuple[Found, Found
     training = _only(found, files - held_out)
     require(training or not data, "--data contains only held-out splits. Add the training data to it.")
     validation = {file for file in held_out if splits[file].split == "validation"}
+    _log_files("The validation split", validation)
     return training, _only(found, validation), _only(found, held_out - validation)

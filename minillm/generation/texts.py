@@ -128,6 +128,7 @@ def batches(
 def report_outcome(texts: list[TextSequence], options: Options) -> None:
     if cut := sum(text.finish == "length" and text.tokenizer.examples for text in texts):
         where = "the end of the context" if options.max_new_tokens is None else "the length limit"
-        log.warning(f"{cut:,} of {len(texts):,} outputs were truncated at {where}. --max-new-tokens sets the limit.")
+        remedy = "For longer outputs, generate with a higher --max-new-tokens."
+        log.warning(f"{cut:,} of {len(texts):,} outputs were truncated at {where}. {remedy}")
     if rates := list(filter(None, (text.completion().tokens_per_pass for text in texts))):
         log.info(f"Speculative decoding generated {np.mean(rates):.2f} tokens per forward pass.")

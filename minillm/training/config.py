@@ -37,7 +37,7 @@ class TrainConfig:
     """
 
     data: "Paths | Corpus | None" = unset(
-        "the training data: text, JSON, CSV or Parquet files, or folders (default: Python's help topics)"
+        "the training data: text, JSON, CSV, FASTA or Parquet files, or folders (default: Python's help topics)"
     )
     weights: Sequence[float] | None = unset("the sampling weight of each --data (default: proportional to size)")
     val_data: "Paths | Corpus | None" = unset("the validation data (default: a tenth of each --data is held out)")
@@ -86,7 +86,9 @@ class TrainConfig:
     context: int | None = unset(
         "the context length in tokens (block_size; default: the preset's, or enough for the longest example)"
     )
-    dropout: float | None = unset("the dropout rate (default: the preset's)")
+    dropout: float | None = unset(
+        "the dropout rate (default: the preset's; for short prompts and answers, by the epochs)"
+    )
     attention_dropout: bool | None = unset("also apply dropout to the attention weights; slow on a GPU (default: off)")
     untied: bool | None = unset(
         "turn off weight tying, so that the LM head has its own matrix "
@@ -138,7 +140,10 @@ class TrainConfig:
     )
     warm_up: float | None = unset("learning rate warmup, as a fraction of the steps", _FRACTION)
     decay: float | None = unset("learning rate decay at the end of the run, as a fraction of the steps", _FRACTION)
-    weight_decay: float | None = unset("the weight decay of matrices and embeddings", _FACTOR)
+    weight_decay: float | None = unset(
+        "the weight decay of matrices and embeddings (default: 0.1; for short prompts and answers, by the epochs)",
+        _FACTOR,
+    )
     clip: float | None = unset("gradient clipping: the maximum gradient norm (grad_clip); 0 turns it off", (0.0, 1e38))
     optimizer: str | None = unset(
         "the optimizer; muon uses Muon for the blocks' matrices and AdamW for the rest "

@@ -145,7 +145,7 @@ def test_empty_cells_totals_repeated_headers_and_nulls_are_skipped_and_counted(t
     write_rows(tmp_path / "b.jsonl", [{"Prompt": "f", "COMPLETION": None}, {"Prompt": "g", "COMPLETION": "h"}])
     with caplog.at_level("INFO", "minillm"):
         assert documents(Corpus.from_files(tmp_path)) == ["5", "e", "7", "h"]
-    assert caplog.text.count("Skipped 4 rows") == caplog.text.count("Skipped 1 rows") == 1
+    assert caplog.text.count("header): 4.") == caplog.text.count("header): 1.") == 1
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -181,7 +181,7 @@ def test_a_table_is_not_read_as_its_column_names(wrong):
     calls = [lambda x, call=call: call(random_checkpoint(), x) for call in with_a_model]
     calls += [Corpus.from_texts, Corpus.from_rows, Corpus.from_files, lambda x: minillm.TrainConfig(data=x)]
     for call in calls:
-        with pytest.raises(UsageError, match="names of its columns. Give|Give strings"):
+        with pytest.raises(UsageError, match="names of its columns|(Give|Pass) strings"):
             call(wrong)
 
 
@@ -206,5 +206,5 @@ def test_pandas_gives_lists_as_arrays_at_any_depth(tmp_path):
 def test_an_exported_channel_is_told_its_text_field(cli, model, tmp_path):
     messages = [{"id": "1", "content": "hello", "author": {"name": "a"}, "mentions": []}] * 2
     (data := tmp_path / "channel.json").write_text(json.dumps({"channel": {}, "messages": messages}, indent=1))
-    assert "--text-field content," in cli("eval", model, "--data", data, status=2).err
+    assert "--text-field content)" in cli("eval", model, "--data", data, status=2).err
     assert cli("eval", model, "--data", data, "--text-field", "content", "--json").json["tokens"] == 10

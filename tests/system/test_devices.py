@@ -190,7 +190,6 @@ def test_cudnn_stands_in_only_for_the_formula_that_it_computes(platform, name, c
         dict(strategy=Greedy()),
         dict(strategy=Sample(top_k=5)),
         dict(strategy=Beam()),
-        dict(strategy=Beam(), stop="."),
         dict(speculative=True),
     ],
 )

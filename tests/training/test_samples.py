@@ -115,7 +115,7 @@ def test_pairs_log_their_exact_answers_and_a_task_takes_them(cli, tmp_path):
     report = cli("train", *flags(data=data, out=config.out, steps=60, **TOY)).out
     assert "Exact match with greedy decoding: 100.0%" in report and "Word perplexity" not in report
     assert re.search(
-        r"answer:  '(XX|YY)'\nThe correct answer:  '\1'\n\nNext: .* --prompt \d\d[xy]= --greedy\n$", report
+        r"answer:  '(XX|YY)'\nA correct answer:    '\1'\n\nNext: .* --prompt \d\d[xy]= --greedy\n$", report
     )
     assert result.example["prompt"] not in (config.out / runs.RESULT).read_text()
     cli("plot", "runs", config.out, "--out", tmp_path / "a.svg")

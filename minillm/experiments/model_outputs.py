@@ -102,7 +102,8 @@ def _logprobs(
     config, params = replace(model.config, dtype="float32"), params_of(model)
     positions, inputs = np.linspace(0, len(text) - 2, 16, dtype=int), (text if inputs is None else inputs)[:-1]
     if use_reference:
-        logits = stock.logits(config, params, inputs, positions)
+        on_host = {name: devices.to_host(x) if isinstance(x, jax.Array) else x for name, x in params.items()}
+        logits = stock.logits(config, on_host, inputs, positions)
     else:
         if device := hardware.exact_device():
             params = jax.device_put({name: devices.to_host(x) for name, x in params.items()}, device)

@@ -126,7 +126,7 @@ def test_a_new_model_fits_its_longest_pair_unless_told_or_past_the_limit(cli, tm
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": "q" * n, "completion": "a" * 70} for n in (3, 9, 12, 20)])
     command = "train", *flags(data=data, preset="micro", tokenizer="bytes", steps=1), "--json", "--out"
     assert cli(*command, tmp_path / "a").json["validation"]["window"] == 96 == load(tmp_path / "a").model.config.context
-    assert runs.read_metrics(tmp_path / "a")[0]["tokens"] == 16 * 71
+    assert runs.read_metrics(tmp_path / "a")[0]["tokens"] == 3 * 71  # each training example once
     write_rows(data, [{"prompt": "q", "completion": "a" * 5000}, {"prompt": "r", "completion": "b"}])
     assert "5,001 tokens, and at most 4,096 fit" in cli(*command, tmp_path / "b", status=2).err
     assert "1 of 1 examples exceed the context of 96" in cli(*command, tmp_path / "b", "--context", 96).err

@@ -130,7 +130,7 @@ def test_a_frozen_trunk_is_unchanged_and_has_no_optimizer_state(tmp_path, prose,
         train(replace(config, init=tmp_path / "other"))
     shutil.rmtree(tmp_path / "base")  # a run holds all that it needs
     result, tuned = train(config), params_of(load(tmp_path / "run").model)
-    assert "--init does not open" in caplog.text
+    assert "--init cannot be loaded" in caplog.text
     for name, before in params_of(base.model).items():
         np.testing.assert_array_equal(tuned[name], before)
     assert all(".future." in name for name in native.read_opt_state(runs.step_folder(tmp_path / "run", 30)))

@@ -195,3 +195,12 @@ def family(name):
 def foreign(name):
     start, end = map(family(name).token_to_id, ("<s>", "</s>"))
     return ForeignTokenizer(json.loads(family(name).to_str()), start, [end], name not in ("digits", "prefix"))
+
+
+def llama_cpp(*command, ending=b"\n\n"):
+    """llama.cpp prints from a thread that it does not wait for, so on a busy machine its output can be cut short."""
+    for _ in range(10):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120)
+        if done.stdout.endswith(ending):
+            break
+    return done.stdout

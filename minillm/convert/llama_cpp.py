@@ -1,5 +1,6 @@
 """Exporting a model as a GGUF file, for llama.cpp and the programs built on it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, quantize: str | None) ->
     if (table := weights.get("position_embd.weight")) is not None:
         # llama.cpp rounds the context up to a multiple of 256, and aborts at a position that has no embedding.
         weights["position_embd.weight"] = np.pad(table, [(0, -len(table) % 256), (0, 0)], "edge")
+        config = replace(config, context=len(weights["position_embd.weight"]))  # the two must agree
     with disk.new_file(out) as aside:
         writer = gguf.GGUFWriter(aside, kind)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)

@@ -41,7 +41,7 @@ class Batches:
     def texts(self) -> list[Source]:
         store, counts = self.store, list(self.store.sources.values())
         documents = np.cumsum([0, *counts]) if self.weights else np.array([0, sum(counts)])
-        tokens = np.append(self.extents[:, 0], len(store))[documents]
+        tokens = np.append(self.extents[:, 0], [len(store)])[documents]
         names = store.sources if self.weights else [self.name]
         return [
             Source(name, range(*a), range(*b))

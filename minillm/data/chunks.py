@@ -179,7 +179,7 @@ def only(documents: Documents, sizes: np.ndarray, firsts: np.ndarray, kept: np.n
     `sizes` holds the length of each part, and `firsts` holds the index of each document's first part.
     """
     has_any, has_all = (join.reduceat(kept, firsts) for join in (np.logical_or, np.logical_and))
-    bounds = np.append(firsts, len(kept))
+    bounds = np.append(firsts, [len(kept)])
 
     def remaining() -> Iterator[Document]:
         for number, document in zip(range(len(has_any)), documents(), strict=False):
@@ -194,7 +194,7 @@ def only(documents: Documents, sizes: np.ndarray, firsts: np.ndarray, kept: np.n
 
 def _kept_text(blocks: Iterable[str], sizes: np.ndarray, kept: np.ndarray) -> Iterator[str]:
     changes = np.diff(kept, prepend=False, append=False)
-    spans = np.append(0, sizes.cumsum(dtype=int))[changes].reshape(-1, 2)  # the start and end of each kept span
+    spans = np.append([0], sizes.cumsum(dtype=int))[changes].reshape(-1, 2)  # the start and end of each kept span
     for block in blocks:
         inside = spans[(spans[:, 0] < len(block)) & (spans[:, 1] > 0)].clip(0)
         yield "".join(block[begin:end] for begin, end in inside)

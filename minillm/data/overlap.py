@@ -39,7 +39,7 @@ class Lines(NamedTuple):
         ends, breaks = units.sizes[begin:end].cumsum(dtype=int), np.flatnonzero(codes == ord("\n")) + 1
         owners = ends.searchsorted(breaks)
         is_inner = ~units.is_row[begin + owners] & (breaks < ends[owners])
-        bounds = np.append(0, np.insert(ends, owners[is_inner], breaks[is_inner]))
+        bounds = np.append([0], np.insert(ends, owners[is_inner], breaks[is_inner]))
         unit = begin + np.insert(np.arange(end - begin), owners[is_inner], owners[is_inner])
 
         widths = _WIDTHS.take(codes, mode="clip")
@@ -53,7 +53,7 @@ class Lines(NamedTuple):
         for offset, multiplier in zip(_OFFSETS, _MULTIPLIERS, strict=True):
             hashes[:count] += words[offset : offset + count] * multiplier
         # The window at the start of a somewhat shorter line is cut at the line's end, so a copy of the line matches.
-        sizes, bounds = np.diff(bounds), np.append(0, widths.cumsum(dtype=np.int32))[bounds]
+        sizes, bounds = np.diff(bounds), np.append([0], widths.cumsum(dtype=np.int32))[bounds]
         short = np.flatnonzero((np.diff(bounds) >= SHORTEST_LINE) & (np.diff(bounds) < WINDOW))
         hashes[bounds[short]] = (
             words[np.minimum(bounds[short, None] + _OFFSETS, bounds[short + 1, None] - 8)] @ _MULTIPLIERS

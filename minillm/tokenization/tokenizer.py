@@ -167,7 +167,7 @@ class Tokenizer:
         return text.rstrip() if text.rstrip().endswith(tuple(map(self.piece, self.ends))) else text
 
     def ended(self, tokens: np.ndarray) -> np.ndarray:
-        return tokens if len(tokens) and tokens[-1] in self.ends else np.append(tokens, self.end_of_text)
+        return tokens if len(tokens) and tokens[-1] in self.ends else np.append(tokens, [self.end_of_text])
 
     def measure(self, text: str) -> tuple[int, int]:
         """Return the number of bytes and words in a text. A special token counts as no bytes, and separates words."""

@@ -4,12 +4,21 @@ import copy
 import io
 import json
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
 import pytest
-from helpers import BYTES, SMALL, edit_json, foreign, next_logprobs, random_checkpoint, random_model, write_rows
+from helpers import (
+    BYTES,
+    SMALL,
+    edit_json,
+    foreign,
+    llama_cpp,
+    next_logprobs,
+    random_checkpoint,
+    random_model,
+    write_rows,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -312,5 +321,4 @@ def test_a_marker_that_is_typed_stays_text_under_the_harness():
 def test_llama_cpp_chats_with_an_export(talker, tmp_path, how):
     export(load(talker), tmp_path / "a.gguf")
     command = ["llama-completion", "-m", tmp_path / "a.gguf", how, "--temp", "0", "-st", "-p", "dog?", "-t", "1"]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
-    assert b"woof woof [end of text]" in done.stdout
+    assert b"woof woof [end of text]" in llama_cpp(*command)

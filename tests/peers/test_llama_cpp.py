@@ -1,12 +1,12 @@
 """Our GGUF files, run by llama.cpp itself."""
 
 import re
+import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import BYTES, LLAMA, PROSE, foreign, random_model
+from helpers import BYTES, LLAMA, PROSE, foreign, llama_cpp, random_model
 
 from minillm import Checkpoint, Greedy, TrainConfig, export, generate, load, train
 from minillm.tokenization.tokenizer import Tokenizer, train_bpe
@@ -22,7 +22,7 @@ def assert_same_tokens(checkpoint, file, prompt=PROMPT, quantize=None, penalty=1
     [ours] = generate(checkpoint, prompt, strategy=Greedy(), max_new_tokens=16, repetition_penalty=penalty)
     command = ["llama-completion", "-m", file, "-p", prompt, "-n", str(len(ours.tokens)), *EXACTLY.split()]
     command += ["--repeat-penalty", str(penalty)]
-    theirs = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=120).stdout
+    theirs = llama_cpp(*command)
     expected = b"".join(checkpoint.tokenizer.pieces[token].partition(b"\0")[0] for token in ours.tokens)
     assert theirs == expected + b"\n\n" and len(set(ours.tokens)) > 3
 
@@ -55,13 +55,13 @@ def test_so_do_gpt2_and_smollm2(tmp_path, name):
 def test_a_short_position_table_does_not_abort_llama_cpp_past_the_context(tmp_path):
     export(Checkpoint(random_model(positions="learned", width=32, context=64), BYTES), tmp_path / "a.gguf")
     command = ["llama-completion", "-m", tmp_path / "a.gguf", "-p", "a", "-n", "300", "--ignore-eos", "-no-cnv"]
-    assert len(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout) > 64
+    assert len(llama_cpp(*command)) > 64
 
 
-def test_the_documented_command_samples_from_a_model_of_lines(tmp_path):
-    (tmp_path / "a.txt").write_text("\n".join(names := [a + b + "la" for a in "bdkms" for b in "aeiou"]))
-    config = TrainConfig(data=tmp_path / "a.txt", lines=True, preset="micro", steps=60, out=tmp_path / "run")
+def test_the_documented_command_samples_from_a_model_of_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("\n".join(a + b + "la" for a in "bdkms" for b in "aeiou"))
+    config = TrainConfig(data="a.txt", val_data="a.txt", lines=True, preset="micro", steps=60, out=tmp_path / "run")
     export(load(train(config).run), tmp_path / "names.gguf")
     [line] = re.findall(r"^llama-batched -m names.gguf.*", MANUAL.read_text("utf-8"), re.MULTILINE)
-    done = subprocess.run(f"{line} -s 1", shell=True, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True)
-    assert sum(word in names for word in done.stdout.decode().split()) >= 3
+    assert re.search(rb"sequence \d:\n\n[bdkms][aeiou]la\n", llama_cpp(*shlex.split(line)))

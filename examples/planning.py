@@ -1,4 +1,4 @@
-"""Multi-token prediction teaches a model to plan: python examples/planning.py [OUT_FOLDER [STEPS]]
+"""Does multi-token prediction help a model to plan? python examples/planning.py [OUT_FOLDER [STEPS]]
 
 A path-star graph (Bachmann and Nagarajan, 2024) has arms of equal length that start from one center. Each node is a
 letter. The prompt lists the edges in random order, then the center, and then a goal at the end of one arm. The answer

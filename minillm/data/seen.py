@@ -1,6 +1,5 @@
 """A checkpoint's record of the text that it was trained on, so that this text is never mistaken for held-out text."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -12,6 +11,7 @@ from minillm.data.chunks import BLANK, Units, among, chunk_corpus, distinct
 from minillm.data.corpus import Corpus
 from minillm.data.documents import Document, Documents
 from minillm.data.files import lines_of
+from minillm.system import disk
 from minillm.system.progress import log
 
 NO_KEYS = np.zeros(0, np.uint32)
@@ -64,8 +64,4 @@ class Seen(NamedTuple):
 
 
 def file_keys(files: Iterable[Path]) -> np.ndarray:
-    keys = []
-    for path in files:
-        with path.open("rb") as file:
-            keys.append(int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:4]))
-    return np.array(keys, np.uint32)
+    return np.array([int(disk.sha256(path)[:8], 16) for path in files], np.uint32)

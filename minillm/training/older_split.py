@@ -75,8 +75,9 @@ class OlderTexts(Texts):
 
 def training_without_a_record(base: Checkpoint | None) -> dict | None:
     """Return the `training` entry of a model that was trained before checkpoints recorded their text."""
-    is_stored = base and base.folder and base.folder.is_dir() and not len(base._seen.trained)
-    return runs.read_header(base.folder)["training"] if is_stored and base and base.folder else None
+    if base and base.folder and base.folder.is_dir() and not len(base._seen.trained):
+        return runs.read_header(base.folder)["training"]
+    return None
 
 
 def split_off_the_tail(text: Corpus, most: int) -> tuple[Corpus, Corpus]:

@@ -1,1 +1,4 @@
-"""Each module is one measurement. Run it from the checkout: `python -m benchmarks.NAME --help`."""
+"""Benchmark scripts and their helper modules.
+
+Run a benchmark from the repository root: `python -m benchmarks.NAME --help`.
+"""

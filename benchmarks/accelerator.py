@@ -1,4 +1,7 @@
-"""Check training, scoring and every decoder on this machine's GPU or TPU against its CPU. It needs no network."""
+"""Check that training, evaluation and every decoding strategy give the same results on a GPU or TPU as on the CPU.
+
+The checks need no network access.
+"""
 
 import argparse
 import math
@@ -13,7 +16,7 @@ from benchmarks.common import command, table
 from minillm.storage import runs
 
 TEXT = " ".join(f"{n} and {n % 7} make {n + n % 7}." for n in range(1500))
-# Heads of 32 let cuDNN fuse attention, and a batch of 16 divides among up to 16 devices.
+# A head dimension of 32 allows cuDNN's fused attention. The batch size of 16 can be split across up to 16 devices.
 SHAPE = "--tokenizer bytes --layers 2 --heads 4 --kv-heads 2 --width 128 --future-layers 1 --lookahead 3 --steps 30"
 DECODERS = {
     "greedy": "--greedy",
@@ -30,14 +33,17 @@ def checks(folder: Path, platform: str) -> Iterator[Check]:
     (text := folder / "text.txt").write_text(TEXT, "utf-8")
 
     def run(cpu: bool, *arguments: object, flags: str) -> dict[str, Any]:
-        """The accelerator runs without a CPU backend, so that a hidden callback to the host would fail."""
+        """Run a minillm command on the CPU or on the accelerator, and return its JSON output.
+
+        Accelerator runs have no CPU backend, so an unintended callback to the host raises an error.
+        """
         return command(*arguments, *flags.split(), "--json", JAX_PLATFORMS="cpu" if cpu else platform)
 
     def close(name: str, ours: float, expected: float, tolerance: float) -> Check:
         return name, f"{ours:.5f}", f"{expected:.5f}", math.isclose(ours, expected, rel_tol=tolerance)
 
     def trained(name: str, flags: str, cpu: bool = False) -> float:
-        """The mean loss of the first ten steps, after which rounding has had time to grow."""
+        """Train a model and return its mean loss over the first ten steps, before rounding errors grow large."""
         run(cpu, "train", "--data", text, "--out", folder / name, flags=f"{SHAPE} {flags}")
         return sum(row["loss"] for row in runs.read_metrics(folder / name)[:10]) / 10
 
@@ -64,20 +70,23 @@ def checks(folder: Path, platform: str) -> Iterator[Check]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--cpu", action="store_true", help="with no accelerator, check the CPU's faster branches instead"
+        "--cpu", action="store_true", help="if there is no accelerator, check the optimized CPU code paths instead"
     )
     args = parser.parse_args()
-    # In a process of its own, since a TPU serves only one at a time.
+    # Query the hardware in a subprocess, because only one process at a time can use a TPU.
     ask = "import jax, minillm.system.hardware as h; print(h.platform(), f'jax {jax.__version__} on {h.describe()}')"
     platform, machine = subprocess.check_output([sys.executable, "-c", ask], encoding="utf-8").split(maxsplit=1)
     if platform == "cpu" and not args.cpu:
-        sys.exit("JAX sees no GPU or TPU. Run `.venv/bin/pip install -e '.[cuda]'`, or '.[tpu]', and try again.")
+        sys.exit("JAX found no GPU or TPU. Run `.venv/bin/pip install -e '.[cuda]'`, or '.[tpu]', and try again.")
     with tempfile.TemporaryDirectory() as folder:
         results = list(checks(Path(folder), platform.replace("gpu", "cuda")))
     print(machine.strip())
-    table(["Check", "Here", "CPU, --plain", ""], [[*cells, "ok" if ok else "DIFFERS"] for *cells, ok in results])
+    table(
+        ["Check", "This device", "CPU with --plain", ""],
+        [[*cells, "ok" if ok else "DIFFERS"] for *cells, ok in results],
+    )
     if not all(ok for *_, ok in results):
-        sys.exit("Some results differ. --plain avoids the faster branches.")
+        sys.exit("Some results differ from the CPU reference. Use --plain to disable the optimized code paths.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""This checkout beside another, such as the last release: the same work on the same cores, in turns."""
+"""Compare the speed, memory use and results of this checkout with another checkout, such as the last release.
+
+The two checkouts take turns running the same workloads on the same cores.
+"""
 
 import argparse
 import json
@@ -10,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.common import table
 
-# Each checkout answers in a process of its own, through its own benchmarks/engines.py.
+# Each checkout runs in a separate worker process, which imports that checkout's benchmarks/engines.py.
 WORKER = """
 import json, sys
 from benchmarks import engines
@@ -23,12 +26,12 @@ for line in sys.stdin:
 SMALL = dict(vocab_size=4096, context=64, layers=2, heads=2, width=96)
 NANO = dict(vocab_size=257, context=64, layers=4, heads=4, width=128, batch=12)
 TEXT = dict(model="openai-community/gpt2", dtype="float32", batch=1, prompt=32, new=64, beams=1, top_p=None)
-# Of each part: its label, cores, work and settings.
+# Each workload is a tuple: (label, number of cores, name of a function in engines.py, settings).
 PARTS = {
     "steps": [
-        ("2 × 96, batch 32, one core", 1, "train", SMALL | {"batch": 32}),
-        ("2 × 96, batch 64, two cores", 2, "train", SMALL | {"batch": 64}),
-        ("nanoGPT's shape", 2, "train", NANO),
+        ("2 layers, width 96, batch 32, one core", 1, "train", SMALL | {"batch": 32}),
+        ("2 layers, width 96, batch 64, two cores", 2, "train", SMALL | {"batch": 64}),
+        ("nanoGPT's CPU configuration", 2, "train", NANO),
     ],
     "decoding": [
         ("Greedy", 2, "decode", TEXT),
@@ -36,7 +39,7 @@ PARTS = {
         ("5 beams", 2, "decode", TEXT | {"beams": 5}),
         ("Batch of 4", 2, "decode", TEXT | {"batch": 4}),
         ("Batch of 16", 2, "decode", TEXT | {"batch": 16}),
-        ("Prompt of 512", 2, "decode", TEXT | {"prompt": 512}),
+        ("512-token prompt", 2, "decode", TEXT | {"prompt": 512}),
         ("256 new tokens", 2, "decode", TEXT | {"new": 256}),
         ("bfloat16", 2, "decode", TEXT | {"dtype": "bfloat16"}),
         ("int8", 2, "decode", TEXT | {"dtype": "int8"}),
@@ -65,7 +68,7 @@ def ask(worker: subprocess.Popen, work: str, settings: dict) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path, help="a clone at the commit to compare with")
+    parser.add_argument("checkout", type=Path, help="path to a clone that is checked out at the baseline commit")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -73,7 +76,8 @@ def main() -> None:
     def rows():
         workers, kind = [], None
         for label, cores, work, settings in (row for part in args.only for row in PARTS[part]):
-            if (cores, work, work == "train" and label) != kind:  # a step's memory is measured in a new process
+            # Each training workload gets new processes, so that its peak memory is measured separately.
+            if (cores, work, work == "train" and label) != kind:
                 for worker in workers:
                     worker.communicate()
                 workers = [start(checkout, cores, work) for checkout in (Path.cwd(), args.checkout)]
@@ -86,7 +90,7 @@ def main() -> None:
         for worker in workers:
             worker.communicate()
 
-    table(["Work", "Our speed over theirs (range)", "Peak MB: ours, theirs", "Loss or checksum: ours, theirs"], rows())
+    table(["Workload", "Speedup (range)", "Peak MB: this, baseline", "Loss or checksum: this, baseline"], rows())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: flags, results that survive an interruption, and tables."""
+"""Shared benchmark utilities: common flags, cached results for resuming, and Markdown tables."""
 
 import argparse
 import hashlib
@@ -15,11 +15,16 @@ from typing import Any
 
 
 class Study:
-    """Keeps runs and measurements in a folder named after the flags, so the same command carries on."""
+    """Stores a benchmark's runs and measurements on disk.
+
+    The folder's name includes a hash of the flags, so repeating a command resumes the benchmark.
+    """
 
     def __init__(self, name: str, parser: argparse.ArgumentParser):
-        parser.add_argument("--quick", action="store_true", help="a small trial whose figures mean nothing")
-        parser.add_argument("--results", type=Path, default=Path("benchmarks/results"), help="where to keep runs")
+        parser.add_argument(
+            "--quick", action="store_true", help="run a short smoke test; the results are not meaningful"
+        )
+        parser.add_argument("--results", type=Path, default=Path("benchmarks/results"), help="output folder")
         self.args = parser.parse_args()
         self.folder = self.args.results / f"{name}-{hashlib.sha256(repr(self.args).encode()).hexdigest()[:6]}"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -34,7 +39,11 @@ class Study:
 
 
 def command(*arguments: object, module: str = "minillm", **environment: str) -> dict[str, Any]:
-    """Run a command to its end. Returns its JSON with the whole process's `seconds` and `peak_mb` added."""
+    """Run a command in a subprocess, and wait for it to finish.
+
+    Return its JSON output, if `--json` was passed, plus the process's wall-clock time (`seconds`) and peak memory
+    (`peak_mb`).
+    """
     began = time.perf_counter()
     line = [sys.executable, "-m", module, *map(str, arguments)]
     process = subprocess.Popen(line, stdout=subprocess.PIPE, env=os.environ | environment)
@@ -48,7 +57,7 @@ def command(*arguments: object, module: str = "minillm", **environment: str) -> 
 
 
 def spread(values: Sequence[float], digits: int = 3) -> str:
-    """The mean and the sample standard deviation."""
+    """Format the values as mean ± sample standard deviation."""
     deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.{digits}f}{deviation}"
 

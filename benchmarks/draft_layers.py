@@ -1,6 +1,8 @@
-"""What drafting heads should read: all layers or the last, and novels or text that the model wrote itself.
+"""Compare inputs and training data for the draft heads that speculative decoding uses.
 
-The frozen model's states are computed once, and every head trains on them with the objective of `--drafts-only`.
+The heads read either all layers or only the last layer. They train either on novels or on text that the model
+generated. The frozen model's hidden states are computed once, and every head trains on them with the `--drafts-only`
+objective.
 """
 
 import argparse
@@ -27,19 +29,22 @@ from minillm.experiments.model_class import assemble
 from minillm.training.objectives import Distillation, guesses
 from minillm.training.presets import DRAFT_LOOKAHEAD, DRAFTING
 
-ROWS, CONTEXT, PROMPT = 2, 128, 32  # of a batch
+ROWS, CONTEXT, PROMPT = 2, 128, 32  # sequences per batch, tokens per sequence, and tokens per prompt
 HEADS, SEEDS = DRAFT_LOOKAHEAD - 1, (1, 2, 3)
 
 
 def passages(checkpoint: minillm.Checkpoint, folder: Path, count: int) -> np.ndarray:
-    """Evenly spread, and shuffled."""
+    """Return `count` evenly spaced passages of the text, tokenized and in random order."""
     text = "".join(file.read_text("utf-8") for file in sorted(folder.iterdir()))
     starts = np.random.default_rng(0).permutation(count) * (len(text) // count)
     return np.array([checkpoint.tokenizer.encode(text[at : at + 1500])[: CONTEXT + 1] for at in starts])
 
 
 def continued(checkpoint: minillm.Checkpoint, rows: np.ndarray) -> list[list[int]]:
-    """Each row's beginning, and the model's own sample after it. A sample that ends early is filled from the row."""
+    """Keep the first PROMPT tokens of each sequence, and replace the rest with a continuation sampled from the model.
+
+    If a continuation ends early, it is padded with tokens from the original sequence.
+    """
     options = dict(strategy=minillm.Sample(temperature=0.7), max_new_tokens=CONTEXT + 1 - PROMPT)
     written = []
     for seed, batch in enumerate(np.array_split(rows, -(-len(rows) // 32))):
@@ -58,7 +63,7 @@ def read(model: minillm.GPT, tokens: np.ndarray, judged: bool) -> tuple:
 
 @jax.jit
 def judge(model: minillm.GPT, trunk: minillm.Activations, targets: jax.Array, chosen: jax.Array) -> tuple:
-    """Which guesses are the model's own choice, and each head's mean weight on each layer."""
+    """Return which draft tokens match the model's greedy prediction, and each head's mean weight on each layer."""
     best, times = guesses(model, trunk, targets)[1], slice(PROMPT, CONTEXT - HEADS)
     right = [best[head, :, times] == chosen[:, 1 + head :][:, times] for head in range(HEADS)]
     return right, [head.mix(trunk.hidden_states)[1].mean((0, 1)) for head in model.future.heads]
@@ -92,13 +97,13 @@ def trained(base: minillm.GPT, reads: str, seed: int, batches: list[tuple]) -> m
 
 
 def draw(weights: np.ndarray, out: Path) -> None:
-    """`weights` is [seeds, heads, layers + 1]."""
+    """Plot each head's mean weight on each layer. `weights` has the shape [seeds, heads, layers + 1]."""
     figure = Figure(figsize=(8, 3.5), layout="constrained")
     axes, depths = figure.subplots(), range(weights.shape[2])
     for offset, head in enumerate(weights.swapaxes(0, 1), 2):
         axes.plot(depths, head.mean(0), "o-", label=f"token t + {offset}")
         axes.fill_between(depths, head.min(0), head.max(0), alpha=0.2)
-    axes.set(xticks=depths, xlabel="layer (0 is the embedding)", ylabel="mean weight", title="What each head reads")
+    axes.set(xticks=depths, xlabel="layer (0 is the embedding)", ylabel="mean weight", title="Layer weights by head")
     axes.legend()
     figure.savefig(out, dpi=110)
 
@@ -135,9 +140,9 @@ def main() -> None:
         for name, results in runs.items():
             *accuracies, tokens = np.array([result[text] for result in results]).T.tolist()
             rows.append([text, name, *(spread(x, 1) for x in accuracies), spread(tokens)])
-    table(["Scored on", "Heads read", *(f"t + {n + 2}, %" for n in range(HEADS)), "Tokens per forward pass"], rows)
+    table(["Test text", "Head input", *(f"t + {n + 2}, %" for n in range(HEADS)), "Tokens per forward pass"], rows)
     draw(np.array([result["weights"] for result in runs["All layers"]]), study.folder / "layers.png")
-    print(f"\nDrew {study.folder / 'layers.png'}.")
+    print(f"\nSaved the plot to {study.folder / 'layers.png'}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Train drafting heads for GPT-2 on novels, and race speculative decoding against plain decoding and llama.cpp."""
+"""Train draft heads for GPT-2 on novels, and compare speculative decoding with ordinary decoding and llama.cpp."""
 
 import argparse
 import shutil
@@ -14,12 +14,12 @@ from benchmarks.common import Study, command, table
 from minillm.core.parameters import params_of
 from minillm.experiments.model_class import assemble
 
-PROMPT, NEW = 32, 64  # tokens
+PROMPT, NEW = 32, 64  # the numbers of prompt tokens and generated tokens
 GREEDY = {"strategy": minillm.Greedy()}
 
 
 def prompts_from(checkpoint: minillm.Checkpoint, files: list[Path], count: int) -> list[str]:
-    """Evenly spread, each from the start of a word."""
+    """Return `count` evenly spaced prompts from the files. Each prompt starts at a word boundary."""
     text = "".join(file.read_text("utf-8") for file in files)
     starts = (text.index(" ", len(text) * (2 * number + 1) // (2 * count)) + 1 for number in range(count))
     return [checkpoint.tokenizer.decode(checkpoint.tokenizer.encode(text[at : at + 400])[:PROMPT]) for at in starts]
@@ -32,7 +32,10 @@ def with_heads(checkpoint: minillm.Checkpoint, heads: int) -> minillm.Checkpoint
 
 
 def race(entrants: list[minillm.Checkpoint], prompts: list[str], options: dict, peer: Any = None) -> list[list[str]]:
-    """Plain decoding and each entrant take turns at every prompt. The first round compiles."""
+    """Time ordinary decoding, and speculative decoding with each checkpoint in `entrants`.
+
+    The decoders take turns on every prompt. The first round is a warm-up that includes compilation, and is not counted.
+    """
     rounds = []
     for seed, prompt in enumerate([prompts[0], *prompts]):
         timed = []
@@ -65,20 +68,22 @@ def main() -> None:
     args, texts = study.args, novels.prepare(study.args.novels, study.folder)
     line = "train", "--init", args.model, "--drafts-only", "--data", texts["all"], "--out", study.folder / "run"
     run = study.once("run", command, *line, "--json", *["--steps", 2] * args.quick)
-    print(f"Training took {run['seconds'] / 60:.1f} minutes. On its validation text: {run['drafts']}")
+    print(f"Training took {run['seconds'] / 60:.1f} minutes. Draft metrics on the validation text: {run['drafts']}")
 
     checkpoint, count = minillm.load(run["run"]), 2 if args.quick else 9
     tune, test = (prompts_from(checkpoint, sorted(texts[name].iterdir()), count) for name in ("tune", "test"))
     header = [
         "Tokens per forward pass",
-        "Plain tokens/s",
-        "Speculative",
-        "Ratio (range over prompts)",
-        "llama.cpp, q8_0",
+        "Ordinary tokens/s",
+        "Speculative tokens/s",
+        "Speedup (range over prompts)",
+        "llama.cpp q8_0 tokens/s",
     ]
     fewer = [with_heads(checkpoint, heads) for heads in range(1, checkpoint.model.config.lookahead)]
     rows = study.once("heads", race, fewer, tune[::2], GREEDY)
-    table(["Drafts, on other passages", *header[:-1]], ([heads, *row[:-1]] for heads, row in enumerate(rows, 1)))
+    table(
+        ["Draft heads (validation passages)", *header[:-1]], ([heads, *row[:-1]] for heads, row in enumerate(rows, 1))
+    )
     peer = engines.llama_cpp(args.model, "q8_0", PROMPT, NEW) if shutil.which("llama-bench") else None
     cases = {
         "Greedy": (test, GREEDY, peer),

@@ -1,4 +1,4 @@
-"""Dropout with and without attention's weights, on little text and over three seeds."""
+"""Compare dropout with and without attention dropout, on small datasets and over three seeds."""
 
 import argparse
 from pathlib import Path
@@ -16,7 +16,7 @@ VARIANTS = {"100KB": [(0.1, True), (0.1, False), (0.15, False)], "1MB": [(0.1, T
 
 
 def measure(study: Study, texts: dict[str, Path], name: str, rate: float, attention: bool, seed: int) -> list[float]:
-    """Bits per byte on the passages that choose a rate, and on those that report it."""
+    """Train a model, and return its bits per byte on the validation passages and on the test passages."""
     settings = TEXTS[name] | ({"epochs": 0.05} if study.args.quick else {})
     settings |= dict(dropout=rate, attention_dropout=attention, seed=seed, batch_size=32, eval_every=10**6)
     out = study.folder / f"{name}-{rate}-{attention}-{seed}"
@@ -37,7 +37,7 @@ def main() -> None:
             cases = [(name, rate, attention, seed) for seed in range(3)]
             runs = [study.once("-".join(map(str, case)), measure, study, texts, *case) for case in cases]
             rows.append([name, rate, "yes" if attention else "no", *(spread(x, 3) for x in zip(*runs, strict=True))])
-    table(["Text", "Rate", "On attention too", "Validation", "Test"], rows)
+    table(["Text", "Dropout rate", "Attention dropout", "Validation bits per byte", "Test bits per byte"], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The same work for minillm and for each peer. Each function prepares, and returns the call to be timed.
+"""Equivalent workloads for minillm and for each baseline engine.
 
-A call returns a figure to check the engines against each other: a checksum of the tokens, or a loss. Every engine
-runs in a process of its own, so that memory is measured apart and thread pools do not mix.
+Each workload function does its setup, and returns a callable to be timed. The callable returns a check value for
+comparing the engines' outputs: a checksum of the tokens, or a loss. Every engine runs in a separate process, so that
+its memory is measured separately and its thread pools do not interfere with another engine's.
 """
 
 import functools
@@ -18,8 +19,9 @@ from typing import Any
 
 import numpy as np
 
-Call = Callable[[], float | tuple[float, float, float]]  # an outside program gives all that `timed` returns
-STEPS = 20  # in one timed call of training
+# A callable returns its check value. If it runs an external program, it returns the same tuple as `timed` instead.
+Call = Callable[[], float | tuple[float, float, float]]
+STEPS = 20  # training steps per timed call
 
 
 def text() -> str:
@@ -60,10 +62,13 @@ def _converted(model: str) -> Any:
 
 
 def llama_cpp(model: str, dtype: str, prompt: int, new: int) -> Call:
-    """Its own benchmark program, which leaves out loading and feeds random tokens instead of choosing any."""
+    """Time llama.cpp with its benchmark program, llama-bench.
+
+    llama-bench excludes the time to load the model, and feeds in random tokens instead of sampling.
+    """
     import minillm
 
-    folder = tempfile.TemporaryDirectory()  # it lasts as long as the call that holds it
+    folder = tempfile.TemporaryDirectory()  # `call` holds a reference, which keeps the folder from being deleted
     minillm.export(minillm.load(model), f"{folder.name}/a.gguf", quantize=dtype if dtype == "q8_0" else None)
     flags = f"-p 0 -n 0 -pg {prompt},{new} -r 1 -t {len(os.sched_getaffinity(0))} -o json".split()
 
@@ -81,7 +86,7 @@ def decode(
         return llama_cpp(model, dtype, prompt, new)
 
     def checksum(rows: list[list[int]]) -> float:
-        assert [len(row) for row in rows] == [new] * batch, "a text ended early, so the work was not equal"
+        assert [len(row) for row in rows] == [new] * batch, "a sequence ended early, so the workloads are not equal"
         return float(np.sum(np.array(rows) * np.arange(1, new + 1)))
 
     if engine == "minillm":
@@ -135,7 +140,10 @@ def score(engine: str, device: str, model: str, dtype: str, window: int, tokens:
 
 
 def task(engine: str, device: str, model: str, dtype: str, pairs: list[tuple[str, str]]) -> Call:
-    """The figure is the mean loss of a continuation. The harness gets the fastest of three batch sizes."""
+    """Score (context, continuation) pairs. The check value is the mean loss per continuation.
+
+    lm-evaluation-harness runs with the fastest of three batch sizes.
+    """
     if engine == "minillm":
         import minillm
 
@@ -191,7 +199,10 @@ def train(engine: str, device: str, batch: int, **shape: Any) -> Call:
 
 
 def limit(engine: str, device: str, rows: int, size: int, columns: int, dtype: str) -> Call:
-    """[rows, size] times [size, columns]: bound by memory with one row or column, and by arithmetic with many."""
+    """Multiply a [rows, size] matrix by a [size, columns] matrix, to measure the hardware's peak performance.
+
+    The matmul is memory-bound with one row or one column, and compute-bound with many of both.
+    """
     a, b = (np.random.default_rng(0).random((count, size), np.float32) for count in (rows, columns))
     if engine == "minillm":
         import jax
@@ -209,11 +220,14 @@ _prepared: dict[str, Call] = {}
 
 
 def timed(work: str, engine: str, device: str, settings: dict[str, Any]) -> tuple[float, float, float]:
-    """Seconds, the call's figure, and the peak resident megabytes during it. Needs Linux."""
+    """Run a workload once, and return the seconds taken, the check value and the peak resident memory in MB.
+
+    This function requires Linux.
+    """
     if (key := repr((work, settings))) not in _prepared:
         _prepared.clear()
         _prepared[key] = globals()[work](engine, device, **settings)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # reset the peak resident memory (VmHWM)
     began = time.perf_counter()
     figure = _prepared[key]()
     seconds = time.perf_counter() - began
@@ -223,7 +237,7 @@ def timed(work: str, engine: str, device: str, settings: dict[str, Any]) -> tupl
 
 
 def split_cpu(rows: int) -> None:
-    """As `minillm train` and `minillm eval` do."""
+    """Configure the CPU devices and the memory allocator as `minillm train` and `minillm eval` do."""
     from minillm.cli import runtime
 
     runtime.split_cpu(rows)
@@ -231,7 +245,10 @@ def split_cpu(rows: int) -> None:
 
 
 def write_random_gpt2(folder: str) -> None:
-    """GPT-2's shape without a download, with byte pairs for a vocabulary."""
+    """Export a randomly initialized model with GPT-2's architecture, so that no download is needed.
+
+    Its vocabulary is filled with two-byte tokens.
+    """
     import jax
 
     import minillm

@@ -1,4 +1,4 @@
-"""Attach a future encoder to frozen GPT-2, choose its settings on held-out text, and score the test text once."""
+"""Train a future encoder on frozen GPT-2, tune its learning rate on held-out text, and evaluate on test text once."""
 
 import argparse
 from pathlib import Path
@@ -11,10 +11,12 @@ PROTOCOL = ["--window", 1024, "--stride", 1024, "--no-start-token", "--json"]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", type=Path, required=True, help="WikiText-2's validation split, as a text file")
-    parser.add_argument("--test", type=Path, required=True, help="its test split")
-    parser.add_argument("--novel", type=Path, required=True, help="other prose, of which the start is scored")
+    parser.add_argument("--test", type=Path, required=True, help="WikiText-2's test split, as a text file")
+    parser.add_argument("--novel", type=Path, required=True, help="out-of-domain text; only its beginning is scored")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4], help="the held-out text chooses among these")
+    parser.add_argument(
+        "--rates", type=float, nargs="+", default=[3e-4], help="learning rates to try; held-out loss selects the best"
+    )
     study = Study("future-gpt2", parser)
     args, folder = study.args, study.folder
     text, most = args.train.read_text("utf-8"), 3000 if args.quick else None
@@ -34,7 +36,7 @@ def main() -> None:
             runs.append(study.once(f"{reads}-{rate}", command, *line))
             rows.append([reads, rate, f"{runs[-1]['validation']['perplexity']:.2f}"])
         chosen[reads] = min(runs, key=lambda run: run["validation"]["loss"])["run"]
-    table(["Encoder reads", "Learning rate", "Held-out perplexity"], rows)
+    table(["Encoder input", "Learning rate", "Held-out perplexity"], rows)
 
     def perplexity(label: str, model: str, text: str) -> str:
         line = "eval", model, "--data", folder / f"{text}.txt", *PROTOCOL

@@ -1,4 +1,7 @@
-"""The future encoder against its controls: small models trained from scratch on equal tokens, with several seeds."""
+"""Compare the future encoder with baselines, using small models that are trained from scratch.
+
+Every model trains on the same number of tokens, with several seeds.
+"""
 
 import argparse
 from typing import Any
@@ -31,7 +34,7 @@ def measure(study: Study, name: str, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", required=True)
-    parser.add_argument("--val-data", required=True, help="text to score, on which nothing was tuned")
+    parser.add_argument("--val-data", required=True, help="evaluation text that was not used for tuning")
     study = Study("future-scratch", parser)
     runtime.cache_compilations()
     runtime.split_cpu(16)
@@ -43,7 +46,7 @@ def main() -> None:
         losses, seconds = ([runs[name, seed][field] for seed in seeds] for field in ("loss", "seconds"))
         each = ", ".join(f"{loss:.3f}" for loss in losses)
         rows.append([name, f"{runs[name, seeds[0]]['parameters']:,}", spread(losses), each, spread(seconds, 0)])
-    table(["Model", "Parameters", "Loss", "By seed", "Seconds of steps"], rows)
+    table(["Model", "Parameters", "Loss", "By seed", "Seconds in training steps"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compile minillm's own programs with XLA's CUDA compiler, for a GPU that need not be here. Nothing is run or timed."""
+"""Compile minillm's programs with XLA's CUDA compiler, without needing a GPU. The programs are not run or timed."""
 
 import contextlib
 import json
@@ -30,7 +30,8 @@ from minillm.system import devices, hardware
 from minillm.training.compiled_step import CompiledStep
 
 STEP_FLAGS = ("accumulate", "optimizer", "shard", "remat", "weight_decay", "clip")
-# Compute capability, multiprocessors, GHz, memory, bytes a second, L2 cache, and each one's shared memory and threads.
+# For each GPU: compute capability, number of streaming multiprocessors (SMs), clock rate in GHz, memory in bytes,
+# memory bandwidth in bytes per second, L2 cache in bytes, shared memory per SM in bytes, and threads per SM.
 CARDS = {
     "h100": ((9, 0), 132, 1.98, 80 * 2**30, 3.352e12, 50 * 2**20, 228 * 2**10, 2048),
     "t4": ((7, 5), 40, 1.59, 15 * 2**30, 3.2e11, 4 * 2**20, 64 * 2**10, 1024),
@@ -39,7 +40,7 @@ CARDS = {
 
 @contextlib.contextmanager
 def absent_gpus(card: str, count: int) -> Iterator[None]:
-    """minillm then takes these for its devices."""
+    """Patch JAX so that minillm sees `count` compile-only GPUs of the given type as its devices."""
     (major, minor), cores, clock, memory, bandwidth, cache, shared, threads = CARDS[card]
     description = f"""
         platform_name: "CUDA" device_description_str: "{card}" dnn_version_info {{ major: 9 minor: 12 }}
@@ -57,7 +58,7 @@ def absent_gpus(card: str, count: int) -> Iterator[None]:
     xla_bridge._discover_and_register_pjrt_plugins()
     topology = xla_bridge._topology_factories["cuda"]("", target_config=description, topology=f"1x1x{count}")
     gpus = topology._make_compile_only_devices()
-    stats = {"bytes_limit": memory * 3 // 4}  # what JAX takes unless told otherwise
+    stats = {"bytes_limit": memory * 3 // 4}  # by default, JAX preallocates 75% of GPU memory
     local = SimpleNamespace(compute_capability=f"{major}.{minor}", device_kind=card, memory_stats=lambda: stats)
     answers = dict(devices=gpus, device_count=count, local_devices=[local] * count, default_backend="gpu")
     with (
@@ -95,7 +96,7 @@ def scoring(config: ModelConfig, rows: int) -> list[jax.stages.Compiled]:
 
 
 def decoding(config: ModelConfig, rows: int, top_p: float) -> tuple[jax.stages.Compiled, int]:
-    """The loop with a full KV cache, and the bytes of that and of the weights."""
+    """Compile the decoding loop with a full KV cache. Also return the total bytes of the weights and the cache."""
     model, tokens, each = as_loaded(config), np.zeros((rows, config.context), np.int32), np.zeros(rows, np.int32)
     caches = decode.fill_caches.eval_shape(model, tokens[:, :32], config.context)
     state = decode.State(tokens, np.float32(tokens), each, each, each, caches)
@@ -110,12 +111,12 @@ def measure(args: Any) -> tuple[dict[str, Any], str]:
     model, turns = plan.model, 1
     if args.work == "train":
         step_fn = CompiledStep(plan)
-        step_fn.can_microbatch = plan.shard == "data" and not model.plain  # the real check needs a device to run on
+        step_fn.can_microbatch = plan.shard == "data" and not model.plain  # the real check needs a real device
         programs = [step_fn.compile(model.context)]
         more = {"state_bytes": step_fn.state_bytes, "accumulate": step_fn.accumulate}
     else:
         for name in given(args, STEP_FLAGS):
-            require(False, f"{flag(name)} applies to training. Drop it or --work.")
+            require(False, f"{flag(name)} applies only to training. Remove it, or use --work train.")
         if args.work == "score":
             rows = asked.batch_size or args.devices * max(1, hardware.tokens_at_once(model.width) // model.context)
             programs, more = scoring(model, rows), {"rows": rows}
@@ -126,7 +127,7 @@ def measure(args: Any) -> tuple[dict[str, Any], str]:
     found = sorted((kernel for text in texts for kernel in kernels(text)), reverse=True)
     if not args.json:
         table(
-            ["MB", "Kernel", "Result", "From"],
+            ["MB", "Kernel", "Output shape", "Source operation"],
             ([x.bytes // turns // 10**6, x.name, x.shape[:50], x.source[-60:]] for x in found[:10]),
         )
     scratch = max(program.memory_analysis().temp_size_in_bytes for program in programs)
@@ -141,10 +142,15 @@ def main() -> None:
     parser = Parser(prog="make gpu-compile", description=__doc__)
     add_settings(parser, [*MODEL_FLAGS, *STEP_FLAGS, "batch_size", "dtype", "plain"])
     add = parser.add_argument
-    add("--work", choices=["train", "score", "greedy", "sample"], default="train", help="a step, a batch or a token")
+    add(
+        "--work",
+        choices=["train", "score", "greedy", "sample"],
+        default="train",
+        help="what to compile: a training step, scoring one batch, or decoding one token (greedy or sample)",
+    )
     add("--gpu", choices=CARDS, default="h100")
-    add("--devices", type=int, default=1, metavar="N", help="figures are for each of them")
-    add("--program", type=Path, metavar="FILE", help="write the compiled text")
+    add("--devices", type=int, default=1, metavar="N", help="number of GPUs; results are per device")
+    add("--program", type=Path, metavar="FILE", help="write the compiled program's HLO text to FILE")
     add("--json", action="store_true", help="print the result as one JSON object")
     args = parser.parse_args()
     check_range("devices", args.devices, 1, 64)

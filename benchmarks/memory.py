@@ -1,4 +1,4 @@
-"""Memory: of the training state under each sharding, of rematerialisation, and of growing corpora."""
+"""Measure how memory use depends on the sharding strategy, on rematerialization and on the size of the corpus."""
 
 import argparse
 import gzip
@@ -17,7 +17,7 @@ from minillm.training.compiled_step import CompiledStep
 
 
 def step(**settings: object) -> tuple[str, str]:
-    """Bytes of state for each parameter, and the megabytes that XLA reserves for a step, on one device."""
+    """Return the training state's bytes per parameter, and the scratch MB that XLA reserves for a step, per device."""
     step_fn = CompiledStep(plan := plan_for(**settings))
     scratch = step_fn.compile(plan.context).memory_analysis().temp_size_in_bytes / 2**20
     return f"{step_fn.state_bytes / count_parameters(plan.model).total:.2f}", f"{scratch:,.0f}"
@@ -56,7 +56,7 @@ def corpora(source: Path, scratch: Path) -> None:
         with (scratch / "rows.jsonl").open() as rows, (scratch / "task.jsonl").open("w") as task:
             for line in islice(rows, count):
                 task.write(json.dumps({"context": json.loads(line)["text"], "continuation": " and"}) + "\n")
-        results[f"task, {count:,} rows"] = command("task", scratch / "the novels", "--data", scratch / "task.jsonl")
+        results[f"task, {count:,} examples"] = command("task", scratch / "the novels", "--data", scratch / "task.jsonl")
     table(
         ["Command", "Seconds", "Peak MB"],
         [[k, f"{v['seconds']:.0f}", f"{v['peak_mb']:.0f}"] for k, v in results.items()],
@@ -65,7 +65,11 @@ def corpora(source: Path, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, help="a folder of .txt files: measure corpora instead of the state")
+    parser.add_argument(
+        "--corpus",
+        type=Path,
+        help="a folder of .txt files; measure memory against corpus size instead of measuring the training state",
+    )
     args = parser.parse_args()
     if corpus := args.corpus:
         with tempfile.TemporaryDirectory() as scratch:

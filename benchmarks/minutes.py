@@ -1,4 +1,4 @@
-"""Bits per byte after `--minutes 2` with an empty compilation cache, compared with the compressor PPMd."""
+"""Measure bits per byte after `--minutes 2` with an empty compilation cache, and compare with the PPMd compressor."""
 
 import argparse
 import tempfile
@@ -11,7 +11,10 @@ from benchmarks.common import Study, command, spread, table
 
 
 def ppmd(training: Path, scored: Path) -> float:
-    """The bits per byte that `scored` adds to `training`. PPMd goes on learning from the text that it codes."""
+    """Return PPMd's bits per byte on `scored`, after it has compressed `training`.
+
+    PPMd is adaptive, so it continues to learn from `scored` while compressing it.
+    """
     before, text = (b"".join(map(Path.read_bytes, sorted(folder.iterdir()))) for folder in (training, scored))
     alone, both = (len(pyppmd.compress(x, max_order=6, mem_size=2**30)) for x in (before, before + text))
     return 8 * (both - alone) / len(text)

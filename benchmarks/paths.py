@@ -1,4 +1,7 @@
-"""Which way of looking ahead finds paths of five nodes? The trunk is that of examples/planning.py."""
+"""Compare look-ahead objectives on path-star graphs with paths of five nodes.
+
+The base model is the same as in examples/planning.py.
+"""
 
 import argparse
 import random
@@ -18,7 +21,7 @@ ANSWER, BATCH = 4, 48
 
 
 class HeadsAlone(minillm.GPT):
-    """Without the loss on the tokens' order."""
+    """A GPT with look-ahead heads, but without the token order loss."""
 
     def __init__(self, config, *, key):
         super().__init__(config, key=key)
@@ -32,7 +35,11 @@ class UntoldHead(Head):
 
 
 class Untold(HeadsAlone):
-    """Heads that do not hear the token before theirs, so they cannot follow an edge from it."""
+    """Look-ahead heads without teacher forcing.
+
+    A head does not receive the token before its target, so it cannot predict the target by following an edge from that
+    token.
+    """
 
     def __init__(self, config, *, key):
         super().__init__(config, key=key)
@@ -41,7 +48,10 @@ class Untold(HeadsAlone):
 
 
 class TokenOrder(minillm.GPT):
-    """A second LM head ranks the answer's remaining tokens by how soon they come (arXiv 2508.19228)."""
+    """Token order prediction (arXiv 2508.19228).
+
+    A second LM head ranks the remaining tokens of the answer by how soon they appear.
+    """
 
     def __init__(self, config, *, key):
         super().__init__(config, key=key)
@@ -49,7 +59,7 @@ class TokenOrder(minillm.GPT):
 
     def forward(self, tokens, positions=None, caches=None, rng=None):
         activations, caches = super().forward(tokens, positions, caches, rng)
-        if rng is not None:  # in training, where the answer ends each row
+        if rng is not None:  # only in training, where every sequence ends with the answer
             logprobs = jax.nn.log_softmax(activations.features[:, -ANSWER - 1 : -1] @ self.ranker.weight[...].T)
             of_answer = jnp.take_along_axis(logprobs, tokens[:, None, -ANSWER:], axis=2)  # [batch, from, to]
             wanted = jax.nn.softmax(-jnp.arange(ANSWER, dtype=float) + jnp.log(jnp.tri(ANSWER).T))
@@ -80,7 +90,7 @@ def graphs(count: int, arms: int) -> list[dict[str, str]]:
 
 
 def cost_on_text(study: Study, seeds: list[int]) -> None:
-    """The default preset, for the next token's loss on validation text."""
+    """Train the default preset on text with three of the objectives, and print the next-token validation losses."""
 
     def loss(name: str, seed: int) -> str:
         model, settings = OBJECTIVES[name]
@@ -96,7 +106,7 @@ def main() -> None:
     parser.add_argument("--arms", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--text", help="instead, measure what looking ahead costs on this text")
+    parser.add_argument("--text", help="skip the graphs, and measure how look-ahead affects the loss on this text")
     study = Study("paths", parser)
     args = study.args
     steps, seeds = (4, [0]) if args.quick else (args.steps, args.seeds)

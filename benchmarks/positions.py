@@ -1,4 +1,7 @@
-"""Train the three position types alike, and score them inside their context and beyond it."""
+"""Train a model with each of the three positional encodings, and evaluate it within and beyond its context length.
+
+All other hyperparameters are the same for every model.
+"""
 
 import argparse
 
@@ -43,7 +46,7 @@ def main() -> None:
         seeds = range(1 if study.args.quick else 3)
         runs = [study.once(f"{positions}-{seed}", measure, study, positions, seed) for seed in seeds]
         cells = [spread(values) for values in zip(*(run["bits"] for run in runs), strict=True)]
-        rows.append([positions, *cells, *["refused"] * (len(WINDOWS) - len(cells))])
+        rows.append([positions, *cells, *["not possible"] * (len(WINDOWS) - len(cells))])
         curves = np.array([run["by_place"] for run in runs])
         places = np.arange(curves.shape[1]) * 8 + 4
         axes.plot(places, curves.mean(0), label=positions)
@@ -53,7 +56,7 @@ def main() -> None:
     axes.legend()
     figure.savefig(study.folder / "positions.png", dpi=110)
     table(["Bits per byte", *(f"Window {window}" for window in WINDOWS)], rows)
-    print(f"\nThe picture is {study.folder / 'positions.png'}.")
+    print(f"\nSaved the plot to {study.folder / 'positions.png'}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What a GPU's bfloat16 costs in validation loss: the same roundings, made on the CPU, beside float32."""
+"""Measure how bfloat16 affects the validation loss, by simulating a GPU's rounding on the CPU.
+
+The baseline is float32.
+"""
 
 import argparse
 import os
@@ -22,16 +25,15 @@ def main() -> None:
     for name in "--data", "--val-data":
         parser.add_argument(name, required=True)
     study, seeds = Study("rounding", parser), range(3)
-    os.environ["XLA_FLAGS"] = (
-        "--xla_allow_excess_precision=false"  # or XLA would skip roundings that save a CPU nothing
-    )
+    # Without this flag, XLA skips conversions to bfloat16 that give no speedup on a CPU.
+    os.environ["XLA_FLAGS"] = "--xla_allow_excess_precision=false"
     runtime.split_cpu(16)
     runtime.reuse_memory()
     rows = []
     for dtype in "float32", "bfloat16":
         losses = [study.once(f"{dtype}-{seed}", measure, study, dtype, seed) for seed in seeds]
         rows.append([dtype, spread(losses, 4), ", ".join(f"{loss:.4f}" for loss in losses)])
-    table(["Arithmetic", "Validation loss", "By seed"], rows)
+    table(["Dtype", "Validation loss", "By seed"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`--minutes 2` with no other flag on short examples: sums, sorting letters, and a list of names."""
+"""Train with `--minutes 2` and no tuning flags on short examples: addition, sorting letters, and a list of names."""
 
 import argparse
 import json
@@ -21,13 +21,13 @@ def sorting(rng: random.Random) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--names", type=Path, help="a text file with a name on each line")
-    parser.add_argument("--seeds", type=int, default=3, help="for sums; the other jobs get one")
+    parser.add_argument("--names", type=Path, help="a text file with one name per line")
+    parser.add_argument("--seeds", type=int, default=3, help="number of seeds for addition; the other tasks use one")
     study = Study("samples", parser)
     budget = "--minutes", 0.1 if study.args.quick else 2
 
     def pairs(make, seed: int) -> list[object]:
-        """20,000 to train on, and 1,000 others to answer."""
+        """Train on 20,000 prompt-completion examples, and measure exact match on 1,000 held-out examples."""
         rng, rows, run = random.Random(0), {}, study.folder / f"{make.__name__}-{seed}"
         while len(rows) < 21_000:
             rows.update([make(rng)])
@@ -36,7 +36,7 @@ def main() -> None:
         (new := study.folder / "new.jsonl").write_text("".join(lines[20_000:]))
         result = command("train", "--data", known, *budget, "--seed", seed, "--out", run, "--json")
         right = command("task", run, "--data", new, "--json")["accuracy"]
-        return [make.__name__, seed, result["steps"], f"{result['seconds']:.0f}", f"{right:.1%} right"]
+        return [make.__name__, seed, result["steps"], f"{result['seconds']:.0f}", f"{right:.1%} exact match"]
 
     def names() -> list[object]:
         run = study.folder / "names"
@@ -44,13 +44,13 @@ def main() -> None:
         known = set(study.args.names.read_text("utf-8").split())
         samples = command("generate", run, "--prompt", "", "--samples", 1000, "--seed", 0, "--json")["completions"]
         listed = sum(sample["text"] in known for sample in samples) / 1000
-        outcome = f"{result['validation']['loss']:.3f} nats a letter; {listed:.1%} of samples are in the list"
+        outcome = f"{result['validation']['loss']:.3f} nats per letter; {listed:.1%} of samples are in the list"
         return ["names", 0, result["steps"], f"{result['seconds']:.0f}", outcome]
 
     jobs = [*((sums, seed) for seed in range(study.args.seeds)), (sorting, 0)]
     rows = [study.once(f"{make.__name__}-{seed}", pairs, make, seed) for make, seed in jobs]
     rows += [study.once("names", names)] if study.args.names else []
-    table(["Job", "Seed", "Steps", "Seconds", "Result"], rows)
+    table(["Task", "Seed", "Steps", "Seconds", "Result"], rows)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Pronunciation, inflection and SCAN: train with `--minutes` on the published files, and score the predictions.
+"""Train on pronunciation (grapheme-to-phoneme), inflection and SCAN with `--minutes`, and measure exact match.
 
     python -m benchmarks.seq2seq --data FOLDER [--minutes 2] [--split validation] [--tasks dut german]
 
-FOLDER holds g2p/LANGUAGE/ (SIGMORPHON 2021, task 1), inflection/ (CoNLL-SIGMORPHON 2017, task 1) and scan/ (the simple
-split). Every run compiles from scratch. Tune only with --split validation.
+FOLDER contains the published files in g2p/LANGUAGE/ (SIGMORPHON 2021, task 1), inflection/ (CoNLL-SIGMORPHON 2017, task
+1) and scan/ (the simple split). Every run starts with an empty compilation cache. Use --split validation when tuning
+hyperparameters.
 """
 
 import argparse

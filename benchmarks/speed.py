@@ -1,4 +1,7 @@
-"""minillm beside its peers: the same work on the same cores, in turns, so that a noisy machine treats all alike."""
+"""Compare the throughput and memory use of minillm with baseline engines.
+
+The engines take turns running the same workloads on the same cores, so background load affects them equally.
+"""
 
 import argparse
 import contextlib
@@ -18,10 +21,19 @@ from typing import Any
 from benchmarks import engines
 from benchmarks.common import command, table
 
-HEADER = ["Work", "Engine", "Tokens/s (range)", "minillm's ratio", "Peak MB", "Compile s", "Share of limit", "Check"]
+HEADER = [
+    "Workload",
+    "Engine",
+    "Tokens/s (range)",
+    "minillm's speedup",
+    "Peak MB",
+    "Compile s",
+    "% of hardware peak",
+    "Loss or checksum",
+]
 QUICK_START = dict(vocab_size=257, context=64, layers=4, heads=4, width=128)
 GPT2 = dict(vocab_size=50257, context=1024, layers=12, heads=12, width=768)
-# These race beside plain minillm, like peers.
+# Engines with modified settings. Like the baselines, each variant is timed against minillm's default settings.
 VARIANTS: dict[str, dict] = {
     "minillm, top-p 0.95": {"top_p": 0.95},
     "minillm, bfloat16": {"dtype": "bfloat16"},
@@ -30,15 +42,18 @@ VARIANTS: dict[str, dict] = {
 }
 LLAMA_CPP = ("llama.cpp", "llama.cpp, q8_0") if shutil.which("llama-bench") else ()
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-WEIGHTS = {SMOL: (134.5e6, 106e6)}  # in all, and in the blocks
+WEIGHTS = {SMOL: (134.5e6, 106e6)}  # parameter counts: in total, and in the transformer blocks
 BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, "q8_0": 34 / 32}
 PARTS = "training", "scoring", "tasks", "shots", "greedy", "decoding", "smollm2", "int8", "commands"
-TASK_CHARACTERS = 16_000  # of each task file's first rows
+TASK_CHARACTERS = 16_000  # use about this many characters from the start of each task file
 Pairs = list[tuple[str, str]]
 
 
 def flops_per_token(vocab_size: int, context: int, layers: int, heads: int, width: int) -> int:
-    """Of a forward pass, in which a token attends to half the context on average. Training takes three times this."""
+    """Return the FLOPs per token of a forward pass. A training step takes three times as many.
+
+    On average, a token attends to half of the context.
+    """
     return 2 * (12 * layers * width**2 + vocab_size * width + layers * context * width)
 
 
@@ -60,7 +75,7 @@ class Bench:
             yield
 
     def race(self, work: str, settings: dict[str, Any], *names: str) -> dict[str, list]:
-        """Each entrant's (seconds, figure, peak) in every round. Round 0 includes compiling."""
+        """Return each engine's (seconds, check value, peak MB) for every round. Round 0 includes compilation."""
         results: dict[str, list] = {name: [] for name in names or self.pools}
         for _ in range(self.rounds + 1):
             for name, rounds in results.items():
@@ -69,7 +84,11 @@ class Bench:
         return results
 
     def rows(self, label: str, results: dict[str, list], tokens: int, at_limit: float | dict) -> list[list[str]]:
-        """`at_limit` is the seconds that the work would take at the machine's measured limit, for all or by entrant."""
+        """Format the results as table rows.
+
+        `at_limit` is the time in seconds that the workload would take at the machine's measured peak performance. It is
+        either one number for all engines, or a dict with a number for each engine.
+        """
         at_limit = at_limit if isinstance(at_limit, dict) else dict.fromkeys(results, at_limit)
         times = {name: [seconds for seconds, _, _ in rounds[1:]] for name, rounds in results.items()}
         return [
@@ -87,7 +106,10 @@ class Bench:
         ]
 
     def limits(self) -> dict[str, float]:
-        """The best that either library does on a bare product: bytes a second, and FLOPS in each type."""
+        """Measure peak memory bandwidth in bytes per second, and peak FLOPS for each dtype.
+
+        Each value is the best that JAX or PyTorch reaches on a single matmul.
+        """
         side, large = 8192 if self.device == "cuda" else 2048, 12288
 
         def fastest(rows: int, size: int, columns: int, dtype: str = "float32") -> float:
@@ -112,7 +134,7 @@ class Bench:
         return self.rows(label, self.race("decode", settings, *names), batch * new, at_limit)
 
     def task(self, label: str, pairs: Pairs, limits: dict[str, float], shots: str = "") -> list[list[str]]:
-        """The shots' tokens are not counted, so the speed shows what they cost."""
+        """Time a task. Few-shot tokens are left out of the token count, so their cost shows as lower throughput."""
         tokens = self.pools["minillm"].submit(engines.count_tokens, self.model, pairs).result()
         pairs = [(shots + context, ending) for context, ending in pairs]
         results = self.race("task", dict(model=self.model, dtype="float32", pairs=pairs))
@@ -137,7 +159,10 @@ def task_pairs(file: Path | None) -> Pairs:
 
 
 def multiple_choice(questions: int = 16, shots: int = 5) -> tuple[Pairs, str]:
-    """Questions of about ARC's size, made of the help topics' words, and the text of some solved ones."""
+    """Return synthetic multiple-choice questions, and a few-shot prefix of solved examples.
+
+    The questions are about as long as ARC's, and are made of words from Python's help topics.
+    """
     words = iter(word for word in engines.text().split() if word.isalpha())
     pairs = []
     for _ in range(shots + questions):
@@ -176,7 +201,7 @@ def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks
             yield from bench.decoding("5 beams", limits, "minillm", *peers, beams=5)
             yield from bench.decoding("Greedy, batch of 16", limits, "minillm", *peers, batch=16)
             yield from bench.decoding("Greedy, batch of 4", limits, "minillm", batch=4)
-            yield from bench.decoding("Greedy, prompt of 512", limits, "minillm", prompt=512)
+            yield from bench.decoding("Greedy, 512-token prompt", limits, "minillm", prompt=512)
             yield from bench.decoding("Greedy, 256 new tokens", limits, "minillm", new=256)
     if "smollm2" in parts and not gpu:
         with bench.processes(*(names := ("minillm", "transformers", *llama_cpp))):
@@ -188,7 +213,7 @@ def side_by_side(bench: Bench, limits: dict[str, float], parts: list[str], tasks
 
 
 def whole_commands(args: argparse.Namespace, scratch: Path) -> None:
-    """From the start of the process to its end, with nothing compiled or tokenized beforehand."""
+    """Time complete commands from process start to exit. Training starts with empty compilation and token caches."""
     if not args.data:
         cut = len(text := engines.text()) * 9 // 10
         args.data, args.val_data = scratch / "train.txt", scratch / "val.txt"
@@ -224,22 +249,28 @@ def whole_commands(args: argparse.Namespace, scratch: Path) -> None:
             row("PyTorch, quick start", [command(args.data, args.val_data, *steps, module="benchmarks.torch_gpt")])
         )
     rows.append(row("minillm train", runs + [ours(name) for name in ("second", "third") if not args.quick]))
-    rows.append(row("minillm generate, again", [command("generate", scratch / "first") for _ in range(4)][1:]))
+    rows.append(row("minillm generate, warm cache", [command("generate", scratch / "first") for _ in range(4)][1:]))
     rows.append(row("minillm --help", [command("--help") for _ in range(3)]))
     table(["Whole command", "Seconds (range)", "Peak MB", "Bits per byte"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="text for the race to a trained model (default: Python's help topics)")
+    parser.add_argument("--data", help="text for the end-to-end training benchmark (default: Python's help topics)")
     parser.add_argument("--val-data")
-    parser.add_argument("--tasks", nargs="+", type=Path, help="task files (default: rows made from the help topics)")
+    parser.add_argument(
+        "--tasks", nargs="+", type=Path, help="task files (default: examples made from Python's help topics)"
+    )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--gpu", action="store_true", help="GPT-2's shape in bfloat16, with random weights")
-    parser.add_argument("--quick", action="store_true", help="one round, and a short race")
+    parser.add_argument(
+        "--gpu", action="store_true", help="run on a GPU, using GPT-2's architecture in bfloat16 with random weights"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="time only one round, and shorten the end-to-end benchmark"
+    )
     args = parser.parse_args()
     if bool(args.data) != bool(args.val_data):
-        parser.error("--data and --val-data go together")
+        parser.error("--data and --val-data must be given together")
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | ({} if args.gpu else {"JAX_PLATFORMS": "cpu"})
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench("cuda" if args.gpu else "cpu", "openai-community/gpt2", 1 if args.quick else 3, {})

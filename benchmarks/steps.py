@@ -1,4 +1,4 @@
-"""minillm's training step without any data or run folder, for measuring and testing."""
+"""Helpers for building minillm's training step without a dataset or a run folder, for benchmarks and tests."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from minillm.training.presets import model_config, with_defaults
 
 
 def plan_for(model: ModelConfig | None = None, own: OwnCode | None = None, **settings: Any) -> Plan:
-    """Return a plan for these settings of TrainConfig. A given model replaces the one that they describe."""
+    """Return a Plan for the given TrainConfig settings. If `model` is given, it overrides the model settings."""
     config = with_defaults(TrainConfig(**settings))
     model = model or replace(model_config(config), dtype=config.dtype or hardware.fastest_dtype(config.width))
     return Plan(replace(config, context=model.context), model, own or OwnCode(), config.steps)

@@ -1,6 +1,8 @@
-"""The trials behind `--minutes`: at each amount of work and of text, one setting at a time moves from a centre.
+"""The hyperparameter sweep from which the `--minutes` rule takes its constants.
 
-Work is counted, not timed, so the figures do not depend on the machine and trials may run side by side.
+For each compute budget and dataset size, each trial changes one or two hyperparameters of a base configuration. Compute
+is estimated in weighted FLOPs instead of being timed, so the results do not depend on the machine and trials can run in
+parallel.
 """
 
 import argparse
@@ -20,7 +22,7 @@ MIDDLE = SMALL | dict(tokenizer="bpe:4096", batch_size=32, learning_rate=0.015)
 LITTLE = SMALL | dict(tokenizer="bpe:1024", learning_rate=0.016, weight_decay=2.5, dropout=0.1)
 TIED = MIDDLE | dict(width=96, learning_rate=0.012)
 LARGE = TIED | FAST_EMBEDDING
-# The text, the work, the centre, and the moves from it.
+# Each sweep is a tuple: (dataset, compute budget, base configuration, the overrides for each trial).
 SWEEPS: list[tuple[str, float, dict, list[dict]]] = [
     ("all", 1e12, SMALL, [{}, {"block": "llama"}, {"tokenizer": "bpe:1024"}, {"layers": 1}, {"width": 96},
                           {"context": 32, "batch_size": 32}, {"learning_rate": 0.02}, {"decay": 0.9}]),
@@ -66,7 +68,10 @@ def main() -> None:
 
     with ThreadPoolExecutor(hardware.cores()) as pool:
         rows = [pool.submit(trial, text, work, centre, move) for text, work, centre, moves in SWEEPS for move in moves]
-        table(["Text", "Work", "Centre, or move", "Steps", "Epochs", "Bits per byte"], (row.result() for row in rows))
+        table(
+            ["Text", "Compute", "Base settings or overrides", "Steps", "Epochs", "Bits per byte"],
+            (row.result() for row in rows),
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The peer for training: a plain PyTorch GPT. As a command, it trains at the settings of nanoGPT's CPU quick start."""
+"""The training baseline: a plain PyTorch GPT.
+
+When run as a script, it trains with the hyperparameters of nanoGPT's CPU quick start.
+"""
 
 import argparse
 import json
@@ -39,13 +42,16 @@ class GPT(nn.Module):
                 nn.init.zeros_(weight)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The mean next-token loss."""
+        """Return the mean next-token cross-entropy loss."""
         x = self.blocks(self.tokens(rows[:, :-1]) + self.positions.weight)
         return functional.cross_entropy(functional.linear(x, self.tokens.weight).flatten(0, 1), rows[:, 1:].flatten())
 
 
 def stepper(model: GPT) -> Callable[[Tensor, float], Tensor]:
-    """One clipped, fused AdamW step. On a GPU the model is compiled and runs in bfloat16."""
+    """Return a function that runs one training step, with gradient clipping and fused AdamW.
+
+    On a GPU, the model is compiled and runs in bfloat16.
+    """
     gpu = model.tokens.weight.is_cuda
     groups = [
         {"params": [x for x in model.parameters() if x.ndim == ndim], "weight_decay": decay}

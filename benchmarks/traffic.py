@@ -1,4 +1,7 @@
-"""The bytes that a compiled GPU program moves, from its text: each kernel reads its operands and writes its results."""
+"""Estimate the memory traffic of a compiled GPU program from its HLO text.
+
+The estimate assumes that each kernel reads its operands once and writes its results once.
+"""
 
 import math
 import re
@@ -34,7 +37,10 @@ def bytes_of(shape: str) -> int:
 
 
 def _read_of(name: str, fusion: Computation) -> Iterator[int]:
-    """By each user of a value. A slice reads only its part, and an update in place nothing."""
+    """Yield the number of bytes that each consumer of the value `name` reads.
+
+    A slice reads only the part that it selects. An in-place update reads none of the array that it updates.
+    """
     for user, (shape, operation, operands, _) in fusion.items():
         if name in operands and operation == "bitcast":
             yield from _read_of(user, fusion)
@@ -49,15 +55,18 @@ def _moved_by(fusion: Computation, result: str) -> int:
     for name, (shape, operation, operands, _) in fusion.items():
         if operation == "parameter":
             total += min(bytes_of(shape), sum(_read_of(name, fusion)))
-        elif operation == "dynamic-update-slice":  # it writes the update, and not the whole
+        elif operation == "dynamic-update-slice":  # writes only the update, not the whole array
             total += bytes_of(fusion[operands[1]].shape) - bytes_of(shape)
-        elif operation == "scatter":  # it reads and writes the places that it updates
+        elif operation == "scatter":  # reads and writes only the updated elements
             total += 2 * bytes_of(fusion[operands[2]].shape) - bytes_of(shape)
     return total
 
 
 def kernels(program: str) -> list[Kernel]:
-    """Largest first. A loop's kernels count for each turn, or once if the turns are not known."""
+    """Return the program's kernels, sorted by memory traffic with the largest first.
+
+    A kernel in a loop is counted once per iteration, or only once if the trip count is unknown.
+    """
     computations: dict[str, Computation] = {}
     for entry, name, body in re.findall(r"^(ENTRY )?%?([\w.-]+) \([^\n]*\n(.*?)^\}", program, re.MULTILINE | re.DOTALL):
         computations[entry.strip() or name] = {
@@ -72,7 +81,7 @@ def kernels(program: str) -> list[Kernel]:
                 yield from walk(computations[inner], turns * int(row.attribute(r'trip_count":\{"n":"(\d+)') or 1))
             elif row.operation in ("fusion", "custom-call", "copy"):
                 shapes = [re.sub(r"[us]8\[\d+\]", "", row.shape), *(computation[x].shape for x in row.operands)]
-                whole = sum(map(bytes_of, shapes))  # without a library's workspace
+                whole = sum(map(bytes_of, shapes))  # excludes a library call's workspace buffer
                 moved = _moved_by(computations[inner], row.shape) if row.operation == "fusion" else whole
                 yield Kernel(turns * moved, name, row.shape, row.attribute(r'op_name="([^"]*)"'))
 

@@ -18,15 +18,23 @@ from minillm.system import disk, hardware
 VERSION = 1  # increase it when a check's inputs or tolerance change
 
 
-def trace_check(function: Callable, *arguments: Any) -> Any:
-    """Trace a function at full precision. Otherwise a GPU would round any matmul that a user has added."""
+def trace_check(jitted: Any, *arguments: Any) -> Any:
+    """Trace a jitted function at full precision. Otherwise a GPU would round any matmul that a user has added.
+
+    Use the same `jax.jit` object for a check that is repeated. JAX keeps a cache entry for each new one, for as long as
+    the underlying function exists.
+    """
     with jax.default_matmul_precision("highest"):
-        return jax.jit(function, compiler_options=hardware.quick_compilation()).trace(*arguments)
+        return jitted.trace(*arguments)
+
+
+def compile_check(traced: Any) -> Callable:
+    return traced.lower().compile(hardware.quick_compilation())
 
 
 def cached_check(traced: Any, run: Callable[[Callable], Any], *key: object) -> Any:
     """Return run(compiled program), or its stored result. `key` identifies anything else that the result depends on."""
-    return cached_result(lambda: run(traced.lower().compile()), fingerprint(traced.jaxpr), *key)
+    return cached_result(lambda: run(compile_check(traced)), fingerprint(traced.jaxpr), *key)
 
 
 def cached_result(compute: Callable[[], Any], *key: object) -> Any:

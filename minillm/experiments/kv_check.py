@@ -30,13 +30,14 @@ def works_with_cache(model: GPT, length: int, tree: bool = False) -> bool:
         return False
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, min(length, model.config.context)))
     try:
-        traced = trace_check(_CACHE_ERRORS[tree], model, tokens)
+        traced = trace_check(_cache_error, model, tokens, tree)
     except (TypeError, ValueError, IndexError, AttributeError):  # the model was not written for a cache
         return False
     error = cached_check(traced, lambda program: float(program(model, tokens)), weights_key(model))
     return error < (1e-4 if model.config.dtype == "float32" else 2e-2)
 
 
+@partial(jax.jit, static_argnames="tree")
 def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
     """Return the relative difference between the last token's features with and without a cache."""
     whole, caches = model.forward(tokens)
@@ -48,9 +49,6 @@ def _cache_error(model: GPT, tokens: Int[Array, "1 time"], tree: bool) -> Array:
         caches = [TreeCache(cache.k, cache.v, (slots < last) | (slots == last + 16)) for cache in caches]
     alone = model.forward(tokens[:, last:], jnp.array([[last]]), caches)[0].features[:, 0]
     return jnp.linalg.norm(alone - whole.features[:, last]) / jnp.linalg.norm(alone)
-
-
-_CACHE_ERRORS = {tree: partial(_cache_error, tree=tree) for tree in (False, True)}  # JAX caches traces by function
 
 
 class Uncached(Wrapper):

@@ -12,7 +12,7 @@ import numpy as np
 
 from minillm.core.parameters import params_of
 from minillm.experiments import stock
-from minillm.experiments.check_cache import cached_result, trace_check, weights_key
+from minillm.experiments.check_cache import cached_result, compile_check, trace_check, weights_key
 from minillm.experiments.model_class import assemble, code_fingerprint
 from minillm.model import GPT
 from minillm.system import devices, hardware
@@ -108,12 +108,13 @@ def _logprobs(
         if device := hardware.exact_device():
             params = jax.device_put({name: devices.to_host(x) for name, x in params.items()}, device)
         arguments = assemble(config, params, type(model)), inputs[None], positions
-        logits = devices.to_host(trace_check(_logits, *arguments).lower().compile()(*arguments))
+        logits = devices.to_host(compile_check(trace_check(_logits, *arguments))(*arguments))
     logits = logits.astype(float) - logits.max(-1, keepdims=True)
     chosen = logits[np.arange(16), text[positions + 1]] - np.log(np.exp(logits).sum(-1))
     return dict(zip(map(str, positions), chosen.tolist(), strict=True))
 
 
+@jax.jit
 def _logits(model: GPT, tokens: jax.Array, positions: jax.Array) -> jax.Array:
     return model.logits(model.forward(tokens)[0].features[:, positions])[0]
 

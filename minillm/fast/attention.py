@@ -73,6 +73,7 @@ def _in_spans(formula: Callable[..., Array], q: Array, k: Array, v: Array, rng: 
 def _agree(fast: Kernel, reference: Kernel, q: Array, k: Array) -> bool:
     """Compare two kernels on random inputs. This runs while the surrounding program is being traced."""
 
+    @jax.jit
     def check(*qkv: Array) -> Array:
         expected = reference(*qkv, None)
         error = jnp.linalg.norm(fast(*qkv, None) - expected, axis=-1)

@@ -97,6 +97,7 @@ class CompiledStep:
         rows = np.stack([first, first[::-1]])
         batch = Batch(rows, np.ones_like(rows[:, 1:], np.float32))
 
+        @jax.jit
         def losses(params: Params, part: Batch) -> object:
             return with_aux_losses(
                 partial(objective.run, micro_batch=part, rng=None, batch=batch), objective.model(params)

@@ -1,5 +1,7 @@
+import gc
 import itertools
 import math
+import tracemalloc
 from types import SimpleNamespace
 
 import jax
@@ -9,7 +11,7 @@ from helpers import BYTES, FUTURE, LLAMA, POSITIONS, SENTENCES, next_logprobs, r
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, predict, stream
+from minillm import Beam, Checkpoint, Greedy, RunError, Sample, UsageError, generate, load, predict, score, stream
 from minillm.core import sampling
 from minillm.core.decode import fill_caches
 from minillm.generation import stop_texts
@@ -263,3 +265,19 @@ def test_the_automaton_finds_exactly_the_stop_texts(tokens, stops):
     for token in tokens:
         state = table[state, token]
     assert (state == len(table) - 1) == any(stop in b"".join(pieces[token] for token in tokens) for stop in stops)
+
+
+def test_repeated_calls_do_not_accumulate_memory():
+    checkpoint = random_checkpoint()
+
+    def call():
+        generate(checkpoint, "ab", max_new_tokens=3)
+        score(checkpoint, [("ab", "c")])
+
+    call()
+    tracemalloc.start()
+    for _ in range(10):
+        call()
+    gc.collect()
+    kept, _ = tracemalloc.get_traced_memory(), tracemalloc.stop()
+    assert kept[0] < 200_000  # a new `jax.jit` object for each check of the KV cache would keep 700,000 bytes

@@ -20,7 +20,7 @@ from benchmarks.steps import plan_for
 from benchmarks.traffic import kernels
 from minillm import GPT, ModelConfig, TrainConfig, UsageError
 from minillm.cli.parser import MODEL_FLAGS, Parser, add_settings, given
-from minillm.core.decode import decode
+from minillm.core import decode
 from minillm.core.parameters import MATRICES, params_of, roles_of
 from minillm.core.sampling import DecodingConfig
 from minillm.errors import check_range, flag, require

@@ -164,7 +164,7 @@ def document_of(row: Record, form: Form, reading: ReadOptions, pairs_are_chats: 
     else:
         text = with_lf(text_of(row, field))
         prompt = _prompt(row, form, reading) if form[1:] else None
-        if prompt is None and row.is_from_table and not reading.as_in_format_5:
+        if prompt is None and row.is_from_table and reading.strips_invisible:
             text = text.rstrip()
         if prompt is None or not pairs_are_chats:
             return Document([text], *origin, prompt, None, row.given, form)
@@ -219,7 +219,7 @@ def _text_file(path: Path, reading: ReadOptions) -> list[Document]:
 def _each_line(whole: Documents, path: Path, reading: ReadOptions) -> Iterator[Document]:
     [document] = whole()
     for number, line in enumerate(lines_of(document.blocks, path), 1):
-        if (text := line.rstrip("\n" if reading.as_in_format_5 else None)).strip():
+        if (text := line.rstrip(None if reading.strips_invisible else "\n")).strip():
             check_length(len(text), f"{path}, line {number}")
             yield Document([text], f"{path}:{number}", {"text": text}, given=partial(dict, text=text))
 

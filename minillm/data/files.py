@@ -53,7 +53,10 @@ class ReadOptions:
     prompt_field: Any = None
     encoding: str | None = None
     lines: bool = False  # each line of a text file is a document
-    as_in_format_5: ClassVar[bool] = False  # see training/older_split.py
+    # These are not options. A subclass changes them to read files as an earlier release did.
+    strips_invisible: ClassVar[bool] = True  # ignore trailing whitespace, and byte-order marks inside a file
+    not_split_names: ClassVar[tuple[str, ...]] = ()
+    pools_labels: ClassVar[bool] = False  # validate on the rows labeled `valid_hard` as well as those labeled `valid`
 
     def __post_init__(self) -> None:
         prompts = [self.prompt_field] if isinstance(self.prompt_field, str | int) else self.prompt_field or ()
@@ -229,7 +232,7 @@ def read_blocks(path: Path, reading: ReadOptions) -> Iterator[str]:
             line += block.partition("\0")[0].count("\n")
             nul = f"{path}, line {line}: found a NUL character. Remove it, unless the file is UTF-16. {remedy}"
             require("\0" not in block, nul)
-            if "\ufeff" in block and not reading.as_in_format_5:
+            if "\ufeff" in block and reading.strips_invisible:
                 block = re.sub("\n\ufeff+", "\n", previous + block)[1:]
             previous = block[-1:] or previous
             yield block

@@ -43,12 +43,12 @@ class Mark(NamedTuple):
 
 
 @lru_cache(1024)
-def parse_name(name: str, as_in_format_5: bool = False) -> tuple[str | None, str, str]:
+def parse_name(name: str, ignored: tuple[str, ...] = ()) -> tuple[str | None, str, str]:
     """Return the split that a name mentions (or None), and the letters before and after the split keyword."""
     words = _SEPARATOR.sub(" ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     for split in reversed(SPLITS):
         found = re.search(rf"\b({SPLITS[split]})\b", words)
-        if found and not (as_in_format_5 and found[1] in ("trn", "tst")):
+        if found and found[1] not in ignored:
             return split, words[: found.start()].replace(" ", ""), words[found.end() :].replace(" ", "")
     return None, words.replace(" ", ""), ""
 
@@ -83,7 +83,7 @@ def _marks(files: Collection[Path], reading: ReadOptions) -> Iterator[Mark]:
     for file in filterfalse(is_code, files):
         for place in *reversed(file.parents), file:
             if holds[place] < len(files):
-                yield Mark(file, *parse_name(place.name, reading.as_in_format_5), place.parent)
+                yield Mark(file, *parse_name(place.name, reading.not_split_names), place.parent)
 
 
 def splits_of(files: Collection[Path], reading: ReadOptions) -> dict[Path, Mark]:

@@ -1,1 +1,1 @@
-"""Loading and resuming what earlier releases stored. Their validation splits are in training/older_split.py."""
+"""Loading and resuming what earlier releases stored. No other folder depends on how an older format differs."""

@@ -6,8 +6,6 @@ import numpy as np
 
 from minillm.core.kernels import padded_length
 from minillm.data.batches import Batches, Source
-from minillm.data.corpus import CorpusStats
-from minillm.data.store import TokenStore
 
 
 class PairBatches(Batches):
@@ -63,9 +61,3 @@ class PackedBatches(Batches):
 @functools.lru_cache(16)
 def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-def older_batches(store: TokenStore, stats: CorpusStats) -> type[Batches]:
-    if store.has_loss_mask:
-        return PairBatches
-    return PackedBatches if store.tokenizer.samples and stats.are_samples and stats.are_short else Batches

@@ -1,10 +1,8 @@
-"""Detecting that an unfinished run of an earlier release would now be trained on different data."""
+"""Checking that an unfinished run of an earlier release would be trained on the same data, by the same code."""
 
 from pathlib import Path
-from typing import Any
 
 from minillm.data.batches import Batches
-from minillm.data.corpus import CorpusStats
 from minillm.errors import UsageError
 from minillm.legacy.migrate import Header
 
@@ -29,8 +27,7 @@ def require_same_targets(run: Path, header: Header, batches: Batches) -> None:
             raise DataChangedError(run)
 
 
-def older_defaults(asked: Any, stats: CorpusStats) -> dict[str, Any]:
-    """Return the defaults that depended on the data in format 5."""
-    return (
-        {"tokenizer": "bytes"} if stats.are_short and not (asked.init or str(asked.preset).startswith("gpt2")) else {}
-    )
+def traced_dtype(header: Header) -> str | None:
+    """Return the dtype in which a run's training step was hashed, unless it is float32. Format 5 used the run's own."""
+    dtype = header["training"]["settings"]["dtype"]
+    return dtype if header["format"] == 5 and dtype != "float32" else None

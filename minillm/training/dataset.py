@@ -14,6 +14,7 @@ from minillm.data.store import TokenStore
 from minillm.errors import require
 from minillm.evaluation.perplexity import SlidingWindow
 from minillm.model import ModelConfig
+from minillm.storage.runs import FORMAT
 from minillm.system import devices
 from minillm.system.progress import log
 from minillm.tokenization.chat_template import with_template
@@ -37,7 +38,7 @@ class Data:
     val_store: TokenStore
     sliding: SlidingWindow  # the sliding window that validation uses
     init: Params  # the weights from --init, which are kept only until they are copied to the devices
-    first_format: int = 6  # the checkpoint format in which the run began
+    first_format: int = FORMAT  # the checkpoint format in which the run began
     by_exact_match: bool = False  # the best checkpoint is chosen by exact match, and not by loss
 
     def batch(self, step: int) -> Batch:

@@ -13,17 +13,13 @@ import numpy as np
 
 from minillm.checkpoint import Checkpoint, require_checkpoint, require_full_precision
 from minillm.core.parameters import Params, params_of
-from minillm.data.batches import Batches
 from minillm.data.example_batches import ExampleBatches
-from minillm.data.hold_out import HOLD_OUT
-from minillm.data.store import TokenStore
 from minillm.errors import UsageError, flag, require
 from minillm.evaluation.parameter_count import count_parameters
 from minillm.evaluation.perplexity import SlidingWindow
 from minillm.experiments.fingerprint import digest
 from minillm.experiments.model_class import abstract_model, require_model_class, without_heads
-from minillm.legacy.batches import older_batches
-from minillm.legacy.resuming import older_defaults
+from minillm.legacy.pipeline import pipeline_of_format
 from minillm.model import ModelConfig
 from minillm.storage import loading, native, runs
 from minillm.system import hardware
@@ -32,10 +28,9 @@ from minillm.tokenization.tokenizer import Tokenizer
 from minillm.training import find_run, minutes
 from minillm.training.compiled_step import CompiledStep, require_memory
 from minillm.training.config import BUILTIN_OPTIMIZER_SETTINGS, CORE_DEFAULTS, TrainConfig, as_flags, vocab_size
-from minillm.training.data_defaults import data_defaults
 from minillm.training.dataset import Data, choose_context, make_tokenizer, unspaced
 from minillm.training.find_run import Saved, Settings
-from minillm.training.older_split import OlderTexts, training_without_a_record
+from minillm.training.pipeline import Pipeline
 from minillm.training.plan import OwnCode, Plan
 from minillm.training.presets import TUNING_EPOCHS, TUNING_STEPS, fill, model_config, with_defaults
 from minillm.training.tensorboard import tensorboardx
@@ -54,34 +49,21 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     base, given_tokenizer, texts = _load_base(asked, own), _load_tokenizer(asked.tokenizer), Texts(asked)
     init, stats, kind = base and _hash(params_of(base.model)), texts.text.stats, texts.kind
     is_base_lost = asked.init and not base  # then the run in --out has everything that is needed to resume it
-    hold_out = minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out
     context_fits_data = not asked.context and bool(asked.init or stats.has_loss_mask or kind.has_whole_lines)
-    defaults = data_defaults(asked, kind, base.model.config.context if base else None)
-    older_texts = functools.cache(lambda: OlderTexts(asked))
-
-    @functools.cache
-    def split_for(first_format: int, tail: int | None, without_base: Path | None) -> TrainValSplit:
-        """Return the validation split. A stored run keeps the split that it began with."""
-        if tail:
-            return older_texts().with_a_tail(min(hold_out or HOLD_OUT, tail) if asked.init else hold_out or HOLD_OUT)
-        own = older_texts() if first_format < 6 else texts
-        if without_base:
-            return own.split_as(without_base)
-        training = first_format > 5 and not asked.drafts_only and training_without_a_record(base)
-        if training and texts.needing_validation():
-            return older_texts().split_of_base(training, hold_out)
-        return own.split(hold_out, base, asked.drafts_only)
+    pipeline = Pipeline(asked, texts, base)
+    pipeline_of = functools.cache(functools.partial(pipeline_of_format, pipeline))
 
     def split_of(saved: Saved) -> TrainValSplit:
-        return split_for(saved.first_format, saved.training["tail"], saved.folder if is_base_lost else None)
+        """A stored run keeps the validation split that it began with."""
+        return pipeline_of(saved.first_format).split(saved.training["tail"], saved.folder if is_base_lost else None)
 
     def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
         """Build a plan. The user's settings override `chosen`, which overrides the preset.
 
         The context and the number of steps may remain None.
         """
-        usual = older_defaults(asked, stats) if saved and saved.first_format < 6 else defaults
-        config = with_defaults(fill(asked, {"hold_out": hold_out} | usual | chosen))
+        defaults = (pipeline_of(saved.first_format) if saved else pipeline).defaults
+        config = with_defaults(fill(asked, {"hold_out": pipeline.hold_out} | defaults | chosen))
         lost = saved if is_base_lost else None
         model = model_config(config, native.config_of(lost.header) if lost else base.model.config if base else None)
         model = replace(model, dtype=config.dtype or hardware.fastest_dtype(model.width))
@@ -106,10 +88,11 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
 
     # 2. Take the automatically chosen settings from the stored run that this command refers to, or choose them now.
     saved, plan = find_run.find(asked.out, texts.name, resolve_as)
-    split = split_of(saved) if saved else split_for(runs.FORMAT, None, None)
+    pipeline, split = (pipeline_of(saved.first_format), split_of(saved)) if saved else (pipeline, pipeline.split())
     if plan is None:
         # Regularization depends on the number of steps, so it is stored for when the run is made longer.
-        chosen = {x: defaults[x] for x in defaults.keys() & {"dropout", "weight_decay"} if getattr(asked, x) is None}
+        stored = [name for name in ("dropout", "weight_decay") if getattr(asked, name) is None]
+        chosen = {name: x for name, x in pipeline.defaults.items() if name in stored}
         if asked.minutes:
             rule = minutes.choose(asked, kind, base.model.config if base else None, given_tokenizer, deadline)
             chosen = {name: x for name, x in resolve(rule).config.given().items() if getattr(asked, name) is None}
@@ -130,30 +113,28 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
         if saved
         else make_tokenizer(plan.tokenizer, texts.with_weight(split.train), base, given_tokenizer)
     )
-    first_format = saved.first_format if saved else runs.FORMAT
-    whole_lines = kind.has_whole_lines and first_format > 5
-    store = TokenStore.cached(split.train, tokenizer, progress, whole_lines, first_format < 5)
-    val_store = TokenStore.cached(split.val, tokenizer, progress, False, first_format < 5)
+    store, val_store = pipeline.tokenize(split, tokenizer, progress)
     if not saved:
         tokenizer.unspaced = unspaced(store, kind, is_fine_tuned=bool(asked.init))
     context, window = choose_context(
-        plan.identifying["context"], plan.model, bool(asked.init), store, val_store, whole_lines
+        plan.identifying["context"], plan.model, bool(asked.init), store, val_store, pipeline.whole_lines
     )
     model = plan.model if asked.init else replace(plan.model, vocab_size=tokenizer.vocab_size, context=context)
     # Fine-tuning a model on its own training text must not repeat the same batches, so the order depends on `init`.
     order = saved.training["order"] if saved else asked.seed ^ int((init or "0")[:8], 16)
     identifying = plan.identifying | _data_settings(texts, split)
-    batch_class = ExampleBatches if whole_lines or stats.has_loss_mask else Batches
-    batch_class = older_batches(store, split.train.stats) if first_format < 6 else batch_class
+    batch_class = pipeline.batch_class(store, split.train.stats)
     batches = batch_class(store, context, plan.batch_size, order, identifying["weights"], split.train.name)
     batches.check_size()
     sliding = SlidingWindow.choose(model, window)
-    by_exact_match = kind.has_short_pairs and first_format > 5 and not split.has_many_answers
-    data = Data(batches, split, val_store, sliding, _usable_params(base, model, own), first_format, by_exact_match)
+    by_exact_match = pipeline.by_exact_match and not split.has_many_answers
+    data = Data(
+        batches, split, val_store, sliding, _usable_params(base, model, own), pipeline.first_format, by_exact_match
+    )
     measured: Settings = {"context": context, "dtype": model.dtype}
     chosen = plan.chosen | {name: value for name, value in measured.items() if getattr(asked, name) is None}
     plan = replace(plan, config=replace(plan.config, **measured), model=model)
-    if whole_lines:
+    if pipeline.whole_lines:
         plan = replace(plan, mean_targets=cast(ExampleBatches, batches).mean_targets)
 
     # 4. Build the training step, and choose the number of steps.

@@ -23,7 +23,7 @@ from minillm.evaluation.perplexity import Evaluation
 from minillm.experiments.model_class import assemble
 from minillm.experiments.model_outputs import record_outputs
 from minillm.experiments.same_code import ACROSS_VERSIONS, CodeRecord, code_difference, version_changes
-from minillm.legacy.resuming import require_same_targets
+from minillm.legacy.resuming import require_same_targets, traced_dtype
 from minillm.storage import best, compatibility, runs
 from minillm.storage.loading import on_device
 from minillm.system import devices, hardware
@@ -155,8 +155,8 @@ class Run:
         if cause := describe_shape_mismatch(params | opt_state, wanted):
             return compatibility.explained(cause, saved.folder)
         now = self.code | {"schedule": hash_schedule(plan, saved.settings["steps"])}
-        if saved.header["format"] == 5 and saved.settings["dtype"] != "float32":  # it traced the step in its own dtype
-            now |= hash_traces(plan, step_fn, saved.settings["dtype"])
+        if dtype := traced_dtype(saved.header):
+            now |= hash_traces(plan, step_fn, dtype)
         cause = code_difference(before, now)
         if (changes := version_changes(before, self.code)) and not cause:
             config, tokenizer = replace(plan.model, dtype="float32"), self.data.batches.store.tokenizer

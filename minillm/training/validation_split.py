@@ -30,7 +30,7 @@ class TrainValSplit(NamedTuple):
     val: Corpus
     seen: Seen  # the record of the text that the model will have seen after this run
     has_many_answers: bool = False  # see `Units`
-    tail: int | None = None  # see training/older_split.py
+    tail: int | None = None  # see legacy/splits.py
 
 
 class Texts:
@@ -50,7 +50,7 @@ class Texts:
         if held_out := labels - (trained := {None} | labels_of("train", labels, pooled=True)):
             log.info(f"Not training on the rows of {text.name} whose split is {', '.join(sorted(map(str, held_out)))}.")
             require(labels & trained, f"{text.name} holds only rows of held-out splits.")
-            validating = labels_of("validation", labels, pooled=reading.as_in_format_5)
+            validating = labels_of("validation", labels, pooled=reading.pools_labels)
             tests.append(text.rows_of(*held_out - validating))
             parts = val.sources, text.rows_of(*validating).sources
             names = [name for name in self.order if any(name in part for part in parts)]

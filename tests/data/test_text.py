@@ -19,9 +19,9 @@ from minillm import Corpus, UsageError
 from minillm.data import corpus, files
 from minillm.data.batches import Batches
 from minillm.data.store import TokenStore
+from minillm.legacy.splits import split_off_the_tail
 from minillm.system.progress import quiet
 from minillm.tokenization.tokenizer import END_OF_TEXT, WORDS, Tokenizer, merge, recover_merges, train_bpe
-from minillm.training.older_split import split_off_the_tail
 
 BPE = train_bpe([PROSE, "a    b\n\n\nc it's  \n d"], 330)
 AWKWARD = st.lists(st.sampled_from([*" \n\t\xa0\x1ca'sé1.🙂", "  ", "the", END_OF_TEXT]), max_size=40).map("".join)

@@ -19,16 +19,16 @@ from minillm.data.hold_out import HOLD_OUT, keys_of
 from minillm.data.seen import Seen
 from minillm.errors import UsageError, require
 from minillm.storage import runs
+from minillm.training.config import TrainConfig
 from minillm.training.validation_split import Texts, TrainValSplit
 
 
 class OlderReading(ReadOptions):
-    """Read files as format 5 did.
+    """Read files as format 5 did."""
 
-    Trailing whitespace and byte-order marks inside a file are kept as text, and `trn` and `tst` are not split names.
-    """
-
-    as_in_format_5 = True
+    strips_invisible = False
+    not_split_names = "trn", "tst"
+    pools_labels = True
 
 
 class OlderTexts(Texts):
@@ -55,29 +55,29 @@ class OlderTexts(Texts):
             train, val, Seen().after(units.values(), keys_of(self.chunk_corpus(val).values())), tail=most
         )
 
-    def split_of_base(self, training: dict, most: int | None) -> TrainValSplit:
-        """Recreate the split of a base model in formats 1 to 4.
 
-        Such a model records only one hash of all its training text, so the text must be identical.
-        """
-        tail, digest = training["tail"] or HOLD_OUT, training["settings"]["data"]
-        with contextlib.suppress(UsageError):
-            if self.with_a_tail(tail).train.stats.digest == digest:
-                return self.with_a_tail(min(tail, most or HOLD_OUT))
-        require(
-            digest != self.text.stats.digest, f"--init's model was trained on all of {self.text.name}. Give --val-data."
-        )
-        raise UsageError(
-            f"--init's model is from a release that did not record which text it was trained on, so {self.text.name} "
-            "cannot be split safely. Give --val-data."
-        )
+def split_of_older_base(
+    asked: TrainConfig, texts: Texts, base: Checkpoint | None, most: int | None
+) -> TrainValSplit | None:
+    """Recreate the split of a base model in formats 1 to 4, if a split is needed. Return None for any other model.
 
-
-def training_without_a_record(base: Checkpoint | None) -> dict | None:
-    """Return the `training` entry of a model that was trained before checkpoints recorded their text."""
-    if base and base.folder and base.folder.is_dir() and not len(base._seen.trained):
-        return runs.read_header(base.folder)["training"]
-    return None
+    Such a model records only one hash of all its training text, so the text must be identical.
+    """
+    if not (base and base.folder and base.folder.is_dir()) or len(base._seen.trained) or asked.drafts_only:
+        return None
+    training = runs.read_header(base.folder)["training"]
+    if not (training and texts.needing_validation()):
+        return None
+    texts, tail, digest = OlderTexts(asked), training["tail"] or HOLD_OUT, training["settings"]["data"]
+    with contextlib.suppress(UsageError):
+        if texts.with_a_tail(tail).train.stats.digest == digest:
+            return texts.with_a_tail(min(tail, most or HOLD_OUT))
+    name = texts.text.name
+    require(digest != texts.text.stats.digest, f"--init's model was trained on all of {name}. Give --val-data.")
+    raise UsageError(
+        f"--init's model is from a release that did not record which text it was trained on, so {name} "
+        "cannot be split safely. Give --val-data."
+    )
 
 
 def split_off_the_tail(text: Corpus, most: int) -> tuple[Corpus, Corpus]:

@@ -19,7 +19,8 @@ from benchmarks.common import table
 from benchmarks.steps import plan_for
 from benchmarks.traffic import kernels
 from minillm import GPT, ModelConfig, TrainConfig, UsageError
-from minillm.cli.parser import MODEL_FLAGS, Parser, add_settings, given
+from minillm.cli.arguments import Parser, add_settings, given
+from minillm.cli.parser import MODEL_FLAGS
 from minillm.core import decode
 from minillm.core.parameters import MATRICES, params_of, roles_of
 from minillm.core.sampling import DecodingConfig

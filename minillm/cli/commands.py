@@ -13,7 +13,8 @@ import jax
 
 import minillm
 from minillm.cli import runtime, tables, views
-from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS, given
+from minillm.cli.arguments import given
+from minillm.cli.parser import MODEL_FLAGS, PAIR_FLAGS, READING_FLAGS, TASK_FLAGS
 from minillm.data.documents import read_prompts
 from minillm.data.files import ReadOptions, find_files, holds_rows
 from minillm.errors import flag, require

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from jax._src.clusters import ClusterEnv
 
-from minillm.cli.parser import given
+from minillm.cli.arguments import given
 from minillm.data.files import with_lf
 from minillm.errors import UsageError, check_range, require
 from minillm.system import hardware

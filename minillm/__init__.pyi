@@ -15,15 +15,15 @@ from .evaluation.breakdown import SourceScore as SourceScore
 from .evaluation.breakdown import TokenScore as TokenScore
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
+from .evaluation.continuations import Score as Score
+from .evaluation.continuations import score as score
 from .evaluation.parameter_count import ParameterCount as ParameterCount
 from .evaluation.parameter_count import count_parameters as count_parameters
 from .evaluation.perplexity import Evaluation as Evaluation
 from .evaluation.perplexity import perplexity as perplexity
 from .evaluation.tasks import ExampleScore as ExampleScore
-from .evaluation.tasks import Score as Score
 from .evaluation.tasks import TaskResult as TaskResult
 from .evaluation.tasks import evaluate_task as evaluate_task
-from .evaluation.tasks import score as score
 from .evaluation.words import WordScore as WordScore
 from .experiments.aux_loss import AuxLoss as AuxLoss
 from .generation.chat import chat as chat

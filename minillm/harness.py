@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from minillm.errors import UsageError, import_extra, require
+from minillm.evaluation.continuations import score_pairs, together
 from minillm.evaluation.packing import Span
 from minillm.evaluation.spans import score_spans
-from minillm.evaluation.tasks import score_pairs, together
 from minillm.generation.generate import extend_texts
 from minillm.generation.options import Beam, Greedy, Options, Sample, Strategy
 from minillm.generation.texts import from_tokens

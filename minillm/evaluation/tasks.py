@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,24 +37,17 @@ from minillm.evaluation.benchmarks import (
     task_rows,
 )
 from minillm.evaluation.breakdown import exp_per
+from minillm.evaluation.continuations import Encode, Score, TooLong, apart, scores_of, span_of, together
 from minillm.evaluation.packing import Span
-from minillm.evaluation.spans import score_spans
 from minillm.generation.options import MAX_BEAMS
 from minillm.system.disk import Paths, as_paths
-from minillm.system.progress import Progress, Reporter, log, quiet, reporting
+from minillm.system.progress import Reporter, log, quiet, reporting
 from minillm.tokenization.symbols import nfc
 from minillm.tokenization.tokenizer import Tokenizer
 
 Examples = Paths | Iterable[Mapping[str, Any]]
 Rows = Callable[[], Iterator[Record]]  # each call reads the rows again
 FEW_SHOT_SPLITS = "train", "validation"  # few-shot examples come from the first of these splits that exists
-
-
-@dataclass(frozen=True)
-class Score:
-    logprob: float  # the total over the continuation's tokens
-    tokens: int
-    greedy: bool  # whether greedy decoding would produce the whole continuation
 
 
 @dataclass(frozen=True)
@@ -87,84 +80,6 @@ class TaskResult:
     token_error_rate: float | None = None  # their total token edits, divided by their total reference tokens
 
 
-Encode = Callable[[Tokenizer, str, str], tuple[list[int], Any]]  # encodes a context and its continuation
-
-
-def together(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
-    """Encode the context and continuation as one text, and split the tokens, as lm-evaluation-harness does.
-
-    The split comes after as many tokens as the context has when it is encoded alone. A word's token includes the space
-    before it, so whitespace at the end of the context moves to the continuation.
-    """
-    before = context.rstrip()
-    return tokenizer.encode_prompt(before), tokenizer.encode(context + continuation)[len(tokenizer.encode(before)) :]
-
-
-def apart(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], np.ndarray]:
-    """Encode the context and continuation separately, so that no text is lost when they meet inside a word."""
-    before = context.rstrip()
-    after = tokenizer.encode_array(context[len(before) :] + continuation, before)
-    is_started = not before and tokenizer.has_start(after) and len(after) > 1
-    return tokenizer.encode_prompt(before), after[1:] if is_started else after
-
-
-class TooLong(UsageError):
-    """An example cannot be scored within the context. In a task, it counts as wrong."""
-
-
-def _span(checkpoint: Checkpoint, place: str, context: str, continuation: str, encode: Encode) -> Span:
-    room = checkpoint.model.config.context
-    try:
-        before, after = encode(checkpoint.tokenizer, context, continuation)
-    except UsageError as error:
-        raise UsageError(f"{place}: {error}") from None
-    has_end_token = encode is Tokenizer.encode_pair
-    require(continuation or has_end_token, f"{place}: the continuation is empty, so there is nothing to score.")
-    require(len(after), f"{place}: the continuation merges into the context's last token. Split between words.")
-    if (len(before) * has_end_token or 1) + len(after) > room + 1:
-        raise TooLong(f"{place}: a continuation has {len(after):,} tokens, and the model's context is {room:,}.")
-    return Span(np.array([*before, *after])[-room - 1 :], len(after))
-
-
-def _scores(checkpoint: Checkpoint, spans: Callable[[], Iterator[Span]], progress: Reporter) -> Iterator[Score]:
-    context, total, full = checkpoint.model.config.context, 0, 0
-    for span in spans():  # a first pass, so that an invalid row raises an error before any scoring
-        total, full = total + 1, full + (len(span.tokens) > context)
-    if full:
-        log.info(f"{full:,} of {total:,} texts fill the context of {context:,} tokens. Any earlier text is truncated.")
-    scored = score_spans(
-        checkpoint.model, spans(), context, lambda n: progress(Progress("Scoring", n, total)), share=True, judge=True
-    )
-    unknown = checkpoint.tokenizer.unknown  # an unknown token never counts as a correct prediction
-    unknown_flags = repeat(False) if unknown is None else (unknown in tokens[-targets:] for tokens, targets in spans())
-    for (logprobs, greedy), has_unknown in zip(scored, unknown_flags, strict=False):
-        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and not has_unknown)
-
-
-def score(
-    checkpoint: Checkpoint, pairs: Iterable[tuple[str, str]], *, progress: Reporter | bool = quiet
-) -> list[Score]:
-    """Return the log-probability of each continuation, given its context.
-
-    The two strings are encoded separately, and no space is inserted between them.
-    """
-    return score_pairs(checkpoint, pairs, apart, progress)
-
-
-def score_pairs(checkpoint: Checkpoint, pairs: Iterable, encode: Encode, progress: Reporter | bool) -> list[Score]:
-    require_checkpoint(checkpoint)
-    reject_table(pairs, 'Pass zip(table["context"], table["continuation"]).')
-    spans = []
-    for number, texts in enumerate(pairs, 1):
-        match texts:
-            case str(context), str(continuation):
-                spans.append(_span(checkpoint, f"Pair {number}", context, continuation, encode))
-            case _:
-                raise UsageError(f"Pair {number} is not two strings. Pass [(context, continuation), ...].")
-    with reporting(progress) as report:
-        return list(_scores(checkpoint, spans.__iter__, report))
-
-
 class _Example(NamedTuple):
     row: Record
     question: Question | None  # None for a row that is not scored
@@ -182,7 +97,7 @@ class _Example(NamedTuple):
         with contextlib.suppress(TooLong):
             if question := self.question:
                 before = question.heading + self.shots
-                return [_span(checkpoint, self.row.place, before + x, y, self.encode) for x, y in question.pairs]
+                return [span_of(checkpoint, self.row.place, before + x, y, self.encode) for x, y in question.pairs]
         return []
 
     def judge(self, number: int, scores: list[Score]) -> ExampleScore:
@@ -411,7 +326,7 @@ def evaluate_task(
             checkpoint._seen.warn_if_trained_on(Corpus("these prompts", {"": lambda: rows}))
         answers = dict(zip(prompts, answer_prompts(checkpoint, list(prompts.values()), beams, report), strict=True))
 
-        scores = _scores(checkpoint, lambda: (span for x, *_ in examples() for span in x.spans(checkpoint)), report)
+        scores = scores_of(checkpoint, lambda: (span for x, *_ in examples() for span in x.spans(checkpoint)), report)
         for number, (example, key, counts) in enumerate(examples()):
             result = example.judge(number, list(islice(scores, len(example.spans(checkpoint)))))
             if answer := answers.get(key):

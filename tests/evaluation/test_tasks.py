@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minillm import Checkpoint, UsageError, compare, evaluate_task, load, save, score
 from minillm.evaluation import packing
-from minillm.evaluation.tasks import score_pairs, together
+from minillm.evaluation.continuations import score_pairs, together
 from minillm.tokenization.tokenizer import Tokenizer
 
 ROWS = [

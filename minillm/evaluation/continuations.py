@@ -1,8 +1,9 @@
 """Scoring continuations: the log-probability of a text, given the context before it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -61,19 +62,19 @@ def span_of(checkpoint: Checkpoint, place: str, context: str, continuation: str,
     return Span(np.array([*before, *after])[-room - 1 :], len(after))
 
 
-def scores_of(checkpoint: Checkpoint, spans: Callable[[], Iterator[Span]], progress: Reporter) -> Iterator[Score]:
-    context, total, full = checkpoint.model.config.context, 0, 0
-    for span in spans():  # a first pass, so that an invalid row raises an error before any scoring
-        total, full = total + 1, full + (len(span.tokens) > context)
-    if full:
+def scores_of(
+    checkpoint: Checkpoint, spans: Iterable[Span], lengths: Counter[int], progress: Reporter
+) -> Iterator[Score]:
+    """Score the spans, in order. `lengths` counts the spans of each length, since they may not all fit in memory."""
+    context, total, (spans, again) = checkpoint.model.config.context, lengths.total(), tee(spans)
+    if full := lengths[context + 1]:
         log.info(f"{full:,} of {total:,} texts fill the context of {context:,} tokens. Any earlier text is truncated.")
     scored = score_spans(
-        checkpoint.model, spans(), context, lambda n: progress(Progress("Scoring", n, total)), share=True, judge=True
+        checkpoint.model, spans, context, lambda n: progress(Progress("Scoring", n, total)), share=True, judge=True
     )
-    unknown = checkpoint.tokenizer.unknown  # an unknown token never counts as a correct prediction
-    unknown_flags = repeat(False) if unknown is None else (unknown in tokens[-targets:] for tokens, targets in spans())
-    for (logprobs, greedy), has_unknown in zip(scored, unknown_flags, strict=False):
-        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and not has_unknown)
+    for (logprobs, greedy), (tokens, targets) in zip(scored, again, strict=True):
+        is_known = checkpoint.tokenizer.unknown not in tokens[-targets:].tolist()  # an unknown token is never correct
+        yield Score(float(logprobs.sum(dtype=np.float64)), len(logprobs), greedy and is_known)
 
 
 def score(
@@ -97,4 +98,4 @@ def score_pairs(checkpoint: Checkpoint, pairs: Iterable, encode: Encode, progres
             case _:
                 raise UsageError(f"Pair {number} is not two strings. Pass [(context, continuation), ...].")
     with reporting(progress) as report:
-        return list(scores_of(checkpoint, spans.__iter__, report))
+        return list(scores_of(checkpoint, spans, Counter(len(span.tokens) for span in spans), report))

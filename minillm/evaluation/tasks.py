@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -312,9 +312,11 @@ def evaluate_task(
                 seen.update([key] * (example.prompt is not None))
 
         # This pass also finds any invalid row before decoding begins.
-        prompts, too_long = {}, 0
+        prompts, lengths, too_long = {}, Counter[int](), 0
         for example, key, counts in examples():
-            too_long += not example.spans(checkpoint) and counts
+            spans = example.spans(checkpoint)
+            lengths.update(len(span.tokens) for span in spans)
+            too_long += counts and not spans
             if counts and example.prompt is not None:
                 prompts[key] = example.prompt, list[str]()
         require(prompts or not beams, "--beams applies only to prompt-completion examples. Remove it.")
@@ -326,9 +328,11 @@ def evaluate_task(
             checkpoint._seen.warn_if_trained_on(Corpus("these prompts", {"": lambda: rows}))
         answers = dict(zip(prompts, answer_prompts(checkpoint, list(prompts.values()), beams, report), strict=True))
 
-        scores = scores_of(checkpoint, lambda: (span for x, *_ in examples() for span in x.spans(checkpoint)), report)
-        for number, (example, key, counts) in enumerate(examples()):
-            result = example.judge(number, list(islice(scores, len(example.spans(checkpoint)))))
+        # Scoring runs ahead of this loop. Only the spans are buffered, because a row may have other, large fields.
+        ahead, behind = tee(example.spans(checkpoint) for example, *_ in examples())
+        scores = scores_of(checkpoint, chain.from_iterable(ahead), lengths, report)
+        for number, ((example, key, counts), spans) in enumerate(zip(examples(), behind, strict=True)):
+            result = example.judge(number, list(islice(scores, len(spans))))
             if answer := answers.get(key):
                 result = replace(result, correct=answer.correct, prediction=answer.prediction)
             if counts:

@@ -41,8 +41,10 @@ def prepare(model: GPT, texts: list[TextSequence]) -> tuple[GPT, Callable]:
             **{"drafts": drafts} | vars(state) | {"passes": jax.device_put(np.zeros(len(texts), np.int32))}
         )
         result = run_steps(model, config, state, Partial(speculative_step, table))
-        for text, passes in zip(texts, np.array(result.passes).tolist(), strict=True):
-            text.passes += passes
+        for text, passes, length in zip(texts, *np.array([result.passes, result.length]).tolist(), strict=True):
+            if passes:
+                text.passes += passes
+                text.tokens_of_passes += length - text.length
         return result
 
     return quick, run

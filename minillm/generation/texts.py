@@ -39,7 +39,8 @@ class TextSequence(decode.Sequence):
             self.capacity = min(max_new_tokens, 128)
         self.tokenizer, self.prompt_text, self.stops = tokenizer, prompt, [stop.encode() for stop in stops]
         self.number = 0  # its index among the texts of one call
-        self.passes = 0  # forward passes, counted in speculative decoding
+        # Speculative decoding counts its forward passes, and their tokens. These include any tokens after a stop text.
+        self.passes = self.tokens_of_passes = 0
         self.text = ""  # the part of the output that no later token can change
         self._held = b""  # bytes that may turn out to be the start of a stop text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -59,14 +60,14 @@ class TextSequence(decode.Sequence):
         self._held = self._held[safe:]
 
     def completion(self) -> Completion:
-        rate = (len(self.tokens) + (self.finish == "end")) / self.passes if self.passes else None
+        rate = self.tokens_of_passes / self.passes if self.passes else None
         return Completion(self.prompt_text, self.text, self.tokens, self.logprob, str(self.finish), rate)
 
 
 def begin_texts(
     checkpoint: Checkpoint, prompts: Sequence[str], options: Options, samples: int = 1
 ) -> list[TextSequence]:
-    """Tokenize the prompts, and return one `Text` for each sample of each prompt."""
+    """Tokenize the prompts, and return one `TextSequence` for each sample of each prompt."""
     require_checkpoint(checkpoint)
     check_range("samples", samples, 1, MAX_TEXTS)
     require(len(prompts) * samples <= MAX_TEXTS, f"A call generates at most {MAX_TEXTS:,} texts. Lower --samples.")
@@ -83,7 +84,7 @@ def begin_texts(
 
 
 def from_tokens(checkpoint: Checkpoint, prompts: list[tuple[str, list[int]]], options: Options) -> list[TextSequence]:
-    """Return one `Text` for each (prompt, token ids) tuple, with its limit on new tokens."""
+    """Return one `TextSequence` for each (prompt, token ids) tuple, with its limit on new tokens."""
     config, texts = checkpoint.model.config, []
     require(
         config.lookahead > 1 or not options.speculative,

@@ -176,8 +176,7 @@ def test_speculation_gives_the_same_tokens_in_fewer_passes(trained, options):
             plain, fast = (generate(checkpoint, PROMPTS, speculative=on, **options, **more) for on in (False, True))
             assert tokens_of(fast) == tokens_of(plain)
             assert [c.logprob for c in fast] == pytest.approx([c.logprob for c in plain], abs=1e-3)
-            if "stop" not in more:  # the passes between a stop text and the next pause are counted too
-                assert gain <= np.mean([c.tokens_per_pass for c in fast]) <= 3
+            assert gain <= np.mean([c.tokens_per_pass for c in fast]) <= 3
 
 
 @pytest.mark.parametrize("strategy", [Greedy(), Beam(width=2)])

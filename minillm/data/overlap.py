@@ -6,8 +6,10 @@ treated as a template (boilerplate), and count only if the whole line is a copy.
 whole example matches.
 """
 
+import zlib
+from array import array
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from minillm.data.files import BLOCK
 WINDOW = 28  # in non-whitespace characters; a Chinese, Japanese or Korean character counts as three
 SHORTEST_LINE = 18  # a shorter line, such as the name of a speaker, matches only together with its neighbors
 LONG_SPAN, LONG_SPAN_IN_EXAMPLE = 40, 256
+SAMPLED_WINDOW = 48  # in bytes; long enough that unrelated texts rarely share one
 _OFFSETS = 0, 8, 16, WINDOW - 8
 _WIDTHS = np.array([0 if chr(code).isspace() else 1 if code < 0x2E80 else 3 for code in range(0x3002)], np.uint8)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)
@@ -101,6 +104,20 @@ def _lines(documents: Documents, units: Units) -> Iterator[Lines]:
         yield Lines.of(text[:size], units, begin, end)
 
 
+def sample_windows(text: Corpus) -> np.ndarray:
+    """Return the sorted hashes of about one in 128 windows of the text, which is few enough to store in a checkpoint.
+
+    Whether a window is sampled depends only on its first bytes, so a copy with other line breaks gives the same sample.
+    """
+    hashes = array("I")
+    for piece in chain.from_iterable(map(cut, text.documents())):
+        data = piece.text.encode(errors="surrogatepass").translate(None, b" \t\n")
+        words = np.ndarray(max(0, len(data) - SAMPLED_WINDOW), "<u8", data, strides=(1,))
+        for start in np.flatnonzero(words * _MULTIPLIERS[0] < 2**64 // 128).tolist():
+            hashes.append(zlib.crc32(data[start : start + SAMPLED_WINDOW]))
+    return distinct(np.asarray(hashes))
+
+
 class Overlap(NamedTuple):
     """A source's chunks, split into parts wherever an overlap begins or ends."""
 
@@ -146,13 +163,13 @@ class HeldOutIndex:
             parts.append((sizes.astype(np.uint32), unit.astype(np.uint32), is_shared[firsts]))
         return Overlap(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def fraction_in(self, text: Corpus, units: dict[str, Units]) -> float:
-        """Return the fraction of the held-out characters that also occur in `text`.
 
-        This modifies the index, so the index cannot be used again.
-        """
-        for name, documents in text.sources.items():
-            self.find_in(documents, units[name])
-        self.digests = self.digests[among(self.digests, distinct(*(x for y in units.values() for x in y.identities)))]
-        found = [self.find_in(documents, own, only_found=True) for documents, own, _ in self.sources]
-        return sum(int(x.sizes[x.is_shared].sum()) for x in found) / sum(int(x.sizes.sum()) for x in found)
+def fraction_shared(held_out: Corpus, text: Corpus, units: dict[str, Units], whole_examples: bool) -> float:
+    """Return the fraction of the held-out characters that also occur in `text`, whose chunks are `units`."""
+    index = HeldOutIndex([held_out], whole_examples)
+    for name, documents in text.sources.items():
+        index.find_in(documents, units[name])
+    # Reduce the index to what `text` contains, and look up the held-out text itself.
+    index.digests = index.digests[among(index.digests, distinct(*(x for y in units.values() for x in y.identities)))]
+    found = [index.find_in(documents, own, only_found=True) for documents, own, _ in index.sources]
+    return sum(int(x.sizes[x.is_shared].sum()) for x in found) / sum(int(x.sizes.sum()) for x in found)

@@ -11,6 +11,7 @@ from minillm.data.chunks import BLANK, Units, among, chunk_corpus, distinct
 from minillm.data.corpus import Corpus
 from minillm.data.documents import Document, Documents
 from minillm.data.files import lines_of
+from minillm.data.overlap import sample_windows
 from minillm.system import disk
 from minillm.system.progress import log
 
@@ -24,11 +25,22 @@ class Seen(NamedTuple):
     trained: np.ndarray = NO_KEYS
     held_out: np.ndarray = NO_KEYS
     files: np.ndarray = NO_KEYS
+    windows: np.ndarray = NO_KEYS  # a sample of the prose that was trained on; see `sample_windows`
 
     def after(self, sources: Iterable[Units], held_out: np.ndarray, files: Iterable[Path] = ()) -> "Seen":
         new = (x[~among(units.keys, held_out)] for units in sources for x in units.recorded_keys)
         trained, held_out = distinct(self.trained, *new), distinct(self.held_out, held_out)
-        return Seen(trained, held_out[~among(held_out, trained)], distinct(self.files, file_keys(files)))
+        return Seen(trained, held_out[~among(held_out, trained)], distinct(self.files, file_keys(files)), self.windows)
+
+    def with_windows(self, trained: Corpus, held_out: Corpus) -> "Seen":
+        """Add the windows of `trained`. A window that is also held out belongs to a template, and is not recorded."""
+        new = sample_windows(trained)
+        return self._replace(windows=distinct(self.windows, new[~among(new, sample_windows(held_out))]))
+
+    def fraction_copied(self, text: Corpus) -> float:
+        """Estimate the fraction of the text that was trained on, with any line breaks."""
+        windows = sample_windows(text) if len(self.windows) else NO_KEYS
+        return among(windows, self.windows).sum() / max(1, len(windows))
 
     def was_trained_on(self, units: Units) -> np.ndarray:
         keys = *units.recorded_keys, units.prompt_keys
@@ -58,7 +70,7 @@ class Seen(NamedTuple):
         if len(self.trained):
             fraction = self.fraction_trained(own := list(chunk_corpus(text).values()))
             if not text.stats.has_loss_mask:
-                fraction = max(fraction, self.fraction_in_another_form(text.documents, own))
+                fraction = max(fraction, self.fraction_in_another_form(text.documents, own), self.fraction_copied(text))
             if fraction > CHANCE_OVERLAP:
                 log.warning(f"{model} was trained on about {fraction:.0%} of {text.name}, so its scores are inflated.")
 

@@ -15,7 +15,7 @@ from minillm.data.corpus import Corpus, joined, require_options_apply
 from minillm.data.documents import Documents, file_documents
 from minillm.data.files import ReadOptions
 from minillm.data.hold_out import HOLD_OUT
-from minillm.data.overlap import HeldOutIndex
+from minillm.data.overlap import HeldOutIndex, fraction_shared
 from minillm.data.seen import CHANCE_OVERLAP, NO_KEYS, Seen, file_keys
 from minillm.data.splits import find_scored, find_splits, labels_of
 from minillm.errors import UsageError, require
@@ -23,6 +23,8 @@ from minillm.storage import native
 from minillm.system.progress import log
 from minillm.training.config import TrainConfig
 from minillm.training.data_defaults import DataKind
+
+MAX_LEAK = 0.05  # the largest fraction of the validation text that a base model may have been trained on
 
 
 class TrainValSplit(NamedTuple):
@@ -57,6 +59,7 @@ class Texts:
             val = Corpus(text.name, {name: joined([x[name] for x in parts if name in x]) for name in names})
             text = text.rows_of(*trained)
         self.text, self.val, self.is_given, self.kind = text, given or val, bool(given), DataKind.of(text)
+        self.whole_examples = text.stats.has_loss_mask or self.kind.has_whole_lines  # see `HeldOutIndex`
         self.held_out_splits = [x for x in (tests if given else [*tests, val]) if x.sources]
         self.weights = dict.fromkeys(data if config.weights and isinstance(data, tuple) else (), 0.0)
         for name, weight in zip(self.weights and data, config.weights or (), strict=False):
@@ -98,7 +101,11 @@ class Texts:
                 f"--init's model was trained on all of {text.name} that could be held out. Give --val-data.",
             )
             raise UsageError(f"{text.name} is too small or too repetitive to hold out a tenth of it. Give --val-data.")
-        return self._split_by_keys(held, seen)
+        split = self._split_by_keys(held, seen)
+        copied = known.fraction_copied(split.val) if sources else 0
+        cause = f"--init's model was trained on about {copied:.0%} of {split.val.name}, perhaps with other line breaks."
+        require(copied <= MAX_LEAK, f"{cause} Give --val-data.")
+        return split
 
     def split_as(self, checkpoint: Path) -> TrainValSplit:
         """Recreate a run's split from its own checkpoint. This is used when the --init model cannot be loaded."""
@@ -116,7 +123,8 @@ class Texts:
         text, units = self.usable
         if self.val.sources:
             seen.warn_if_trained_on(self.val, "--init's model")
-        if self.is_given and (fraction := self._index([self.val]).fraction_in(self.with_weight(text), units)) >= 0.005:
+        fraction = self.is_given and fraction_shared(self.val, self.with_weight(text), units, self.whole_examples)
+        if fraction >= 0.005:
             log.warning(f"{fraction:.0%} of --val-data also occurs in the training data, so its scores are too good.")
         if not (sources and len(seen.trained)):
             return
@@ -130,14 +138,11 @@ class Texts:
             unexplained = seen.fraction_in_another_form(text.sources[name], [own])
             require(unexplained <= CHANCE_OVERLAP, f"--init's model was trained on text of {name}, {cause}")
 
-    def _index(self, held_out: list[Corpus]) -> HeldOutIndex:
-        return HeldOutIndex(held_out, whole_examples=self.text.stats.has_loss_mask or self.kind.has_whole_lines)
-
     def without_overlap(
         self, text: Corpus, units: dict[str, Units], held_out: list[Corpus], held_keys: np.ndarray
     ) -> dict[str, Documents]:
         """Return the sources without the chunks that have `held_keys`, and without text that is also in `held_out`."""
-        index, sources, removed, total = self._index(held_out), dict(text.sources), 0, 0
+        index, sources, removed, total = HeldOutIndex(held_out, self.whole_examples), dict(text.sources), 0, 0
         for name, own in units.items():
             sizes, unit, is_shared = index.find_in(text.sources[name], own)
             is_training = ~among(own.keys, held_keys)[unit]
@@ -159,16 +164,17 @@ class Texts:
         names = self.with_weight(text).sources
         files = [x for x in text.files if any(x.is_relative_to(Path(name).expanduser()) for name in names)]
         seen = seen.after(map(units.__getitem__, names), held, files)
-        has_many_answers = any(x.has_many_answers for x in units.values())
-        if not len(held):
-            return TrainValSplit(text, self.val, seen, has_many_answers)
-        own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, held)) for name, x in units.items()}
-        held_out = Corpus(f"the held-out part of {text.name}", own)
-        train = Corpus(
-            f"the training part of {text.name}", self.without_overlap(text, units, [held_out], held), text.files
-        )
-        val = {name: joined([x[name] for x in (self.val.sources, own) if name in x]) for name in self.order}
-        return TrainValSplit(train, Corpus(held_out.name, val, text.files), seen, has_many_answers)
+        train, val, held_out = text, self.val, Corpus("", {})
+        if len(held):
+            own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, held)) for name, x in units.items()}
+            held_out = Corpus(f"the held-out part of {text.name}", own)
+            kept = self.without_overlap(text, units, [held_out], held)
+            train = Corpus(f"the training part of {text.name}", kept, text.files)
+            parts = {name: joined([x[name] for x in (self.val.sources, own) if name in x]) for name in self.order}
+            val = Corpus(held_out.name, parts, text.files)
+        if not self.whole_examples:
+            seen = seen.with_windows(self.with_weight(train), held_out)
+        return TrainValSplit(train, val, seen, any(x.has_many_answers for x in units.values()))
 
 
 def _origin(data: Any, reading: ReadOptions) -> tuple[Any, ReadOptions]:

@@ -1,6 +1,7 @@
 """Validation text is never training text, however it is repeated."""
 
 import random
+import re
 import textwrap
 from collections import Counter
 
@@ -108,6 +109,19 @@ def test_init_asks_for_val_data_if_a_trained_file_is_read_another_way_and_eval_w
     [new] = write(tmp_path, new=LINES)
     assert split(new, base).val.stats.characters
     assert "was trained on about" in cli("eval", tmp_path / "base", "--data", names, "--lines").err
+    assert "was trained on" not in cli("eval", tmp_path / "base", "--data", new).err
+
+
+def test_a_copy_of_the_base_models_text_is_recognized_with_other_line_breaks(cli, tmp_path):
+    wrapped = [textwrap.fill(x, 50) for x in PARAGRAPHS]
+    a, b, half, new = write(tmp_path, a=PARAGRAPHS[:100], b=wrapped[:100], half=wrapped[50:], new=wrapped[100:])
+    base = load(train(TrainConfig(data=a, out=tmp_path / "base", **SMALL | {"steps": 1})).run)
+    with pytest.raises(UsageError, match="other line breaks.*--val-data"):
+        split(b, base)
+    assert documents(split(b, base, val_data=new).val) == [new.read_text()]
+    assert documents(split(a, base).val) == documents(split(a).val) and split(new, base).val.stats.characters
+    fraction = re.search(r"trained on about (\d+)%", cli("eval", tmp_path / "base", "--data", half).err)
+    assert 30 < int(fraction[1]) < 60  # half of it, less the part that was held out
     assert "was trained on" not in cli("eval", tmp_path / "base", "--data", new).err
 
 

@@ -54,6 +54,9 @@ def test_it_fills_the_time_resumes_without_measuring_and_its_flags_repeat_it(cli
     assert "started with --minutes 1" in cli(*command(prose, tmp_path / "a", 2), status=2).err
     longer = cli("train", *whole.json["flags"], "--steps", steps + 10, "--out", tmp_path / "a", "--json").json
     assert longer["resumed_from"] > 0 and longer["step"] == steps + 10
+    advised = cli(*command(prose, tmp_path / "b", 1), "--steps", steps + 10)
+    assert advised.json["resumed_from"] == longer["resumed_from"] and f"--steps {steps}" not in advised.err
+    assert stored_arrays(tmp_path / "b", steps + 10) == stored_arrays(tmp_path / "a", steps + 10)
 
 
 @pytest.mark.slow
@@ -117,6 +120,16 @@ def test_time_is_kept_for_validating(cli, clock, prose, tmp_path, monkeypatch):
     monkeypatch.setattr(Objective, "validate", slow)
     cli(*command(prose, tmp_path / "a", 3))
     assert 150 <= clock.now <= 180 - 8  # the final report takes as long again, and this clock does not see it
+
+
+def test_a_run_still_trains_if_validating_takes_all_the_time(cli, clock, prose, tmp_path, monkeypatch):
+    def slow(*arguments, loss=Objective.validate):
+        clock.now += 30
+        return loss(*arguments)
+
+    monkeypatch.setattr(Objective, "validate", slow)
+    result = cli(*command(prose, tmp_path / "a", 3))
+    assert result.json["step"] == 18 and "raise --minutes" in result.err  # a tenth of 180 seconds
 
 
 @pytest.mark.parametrize(("given", "dtype"), [([], "bfloat16"), (["--dtype", "float32", "--no-untied"], "float32")])

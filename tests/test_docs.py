@@ -104,7 +104,7 @@ def test_the_tutorial_runs(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs/seq2seq.md"
     assert "cecoli\tt͡ʃ e k o l i\n" in run_commands(cli, commands(page))
-    assert Path("errors.csv").read_text("utf-8").count("TRUE") > 90
+    assert Path("errors.csv").read_text("utf-8").count("TRUE") > 135  # of 142
     assert len(Path("new-names.txt").read_text("utf-8").splitlines()) >= 1000
     exec(blocks(page, "python")[0], {})
     [metrics] = Path("checkpoints").glob("names-*/metrics.jsonl")

@@ -88,7 +88,8 @@ def task(result: "minillm.TaskResult") -> None:
         "edit_distance",
         "token_error_rate",
     )
-    titles = {name: name.replace("_", " ").capitalize() for name in order if getattr(result, name) is not None}
+    labels = {name: name.replace("_", " ").replace("perplexity", "perplexity per example") for name in order}
+    titles = {name: label.capitalize() for name, label in labels.items() if getattr(result, name) is not None}
     if not result.files:
         return _table(["", ""], ((title, _cell(getattr(result, name))) for name, title in titles.items()))
     folder = os.path.commonprefix(list(result.files)).rfind(os.sep) + 1
@@ -178,6 +179,8 @@ def parameters(count: "minillm.ParameterCount", config: "minillm.ModelConfig") -
     rows = [(name, f"{exact:,}", f"{guess:,}", f"{exact - guess:+,}") for name, exact, guess in groups]
     _table(["", "exact", "estimate", "difference"], rows)
     print(f"Without embeddings: {count.non_embedding:,}.")
+    if not config.untied:
+        print("The output matrix (LM head) is tied to the token embedding, so it adds no parameters.")
     print("The estimate, 12·L·D² + 2·V·D, assumes an untied output and leaves out norms, biases and positions.")
     matrices, width = 3 if config.block == "llama" else 2, config.width
     if (mlp := matrices * config.mlp_dim / width) != 8:

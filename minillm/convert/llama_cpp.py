@@ -78,15 +78,15 @@ def _describe_model(writer: Any, config: ModelConfig, kind: str) -> None:
 def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     definition = definition_of(tokenizer)
     splitting = word_splitting(definition)
+    remedy = "Export a folder instead."
+    require(not tokenizer.separator, f"llama.cpp cannot append this model's separator to a prompt. {remedy}")
     require(
         splitting,
-        "GGUF export supports only tokenizers like those of GPT-2, SmolLM and Llama 3. Export a folder instead.",
-    )
-    require(
-        not tokenizer.separator, "llama.cpp cannot append this model's separator to a prompt. Export a folder instead."
+        "GGUF export supports only tokenizers like those of GPT-2, SmolLM and Llama 3. minillm's own qualify, unless "
+        f"they have whole symbols, split Korean syllables, or use BPE with combining marks. {remedy}",
     )
     ends = chat_ends(tokenizer)
-    require(len(ends) <= 3, "GGUF supports at most three end tokens. Export a folder instead.")
+    require(len(ends) <= 3, f"GGUF supports at most three end tokens. {remedy}")
     added = {x["id"]: types.CONTROL if x["special"] else types.USER_DEFINED for x in definition["added_tokens"]}
     vocabulary = tokenizer.vocabulary
     writer.add_tokenizer_model("gpt2")

@@ -144,7 +144,8 @@ def compare(
 
     scored = all(row.entry.result for row in rows)
     if not (corpus or tasks) and not (scored and len(set(map(_validation_setup, rows))) == 1):
-        reason = "Not ranked: the models are not all finished runs with the same validation setup. Add --data."
+        cause = "the runs were validated differently" if scored else "only a finished run has a validation result"
+        reason = f"Not ranked: {cause}. Add --data, to score all the models on the same text."
         return Comparison(_with_differing_settings([row.entry for row in rows]), None, reason)
     ranked_by, reason = "loss", "Ranked by loss (the same order as perplexity): the models share a tokenizer."
     if not scored:
@@ -284,7 +285,7 @@ def _ranked(rows: list[_Measured], ranked_by: str, reason: str) -> Comparison:
         behind = None if group is members[0] else difference(figures(group), figures(members[0]))
         groups.append(Group([row.entry.model for row in group], statistics.mean(values), spread, behind))
 
-    names = [f"{x.models[0]}'s {len(x.models)} seeds" if x.models[1:] else x.models[0] for x in groups]
+    names = [f"{x.models[0]} (the mean of {len(x.models)} seeds)" if x.models[1:] else x.models[0] for x in groups]
     measured = {name: group.difference for name, group in zip(names, groups, strict=True) if group.difference}
     for within, verdict in (True, "is within the noise"), (False, "is larger than the noise"):
         if trailing := [name for name, behind in measured.items() if behind.within_noise == within]:

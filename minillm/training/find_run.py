@@ -93,7 +93,7 @@ def stored_choices(saved: Saved, asked: TrainConfig, context_fits_data: bool) ->
     chosen = dict(saved.training["chosen"])
     timed = chosen.pop("minutes", None)
     before = f"--minutes {timed:g}" if timed else "no --minutes"
-    remedy = "Repeat its command, extend it with its flags and more --steps, or choose another --out."
+    remedy = "Repeat its command, adding a higher --steps if you want to train longer, or choose another --out."
     require(asked.minutes in (None, timed), f"{saved.run} holds a run that was started with {before}. {remedy}")
     if timed != asked.minutes:  # the settings that --minutes chose are now given as flags
         chosen = {"attention_dropout": chosen.get("attention_dropout")}
@@ -134,7 +134,9 @@ def require_same_run(saved: Saved, now: Settings, may_be_longer: bool = True) ->
         label = "train's optimizer=" if "()" in "".join(values) else labels.get(name, flag(name))
         return f"{label} was {values[0]} and is now {values[1]}"
 
-    remedy = "Repeat its flags and --preset to resume, or choose another --out (add --init to fine-tune this run)."
+    remedy = (
+        f"To resume it, repeat its command. Otherwise choose another --out, with --init {saved.run} to fine-tune it."
+    )
     require(not changed, f"{saved.run} has different settings: {'; '.join(map(described, changed))}. {remedy}")
 
 

@@ -143,7 +143,8 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     if not (plan.config.steps or asked.epochs or asked.flops):
         chosen["steps"] = steps
     if asked.minutes:
-        log.info(f"--minutes {asked.minutes:g} chose: {' '.join(as_flags(chosen))}")
+        in_use = {name: x for name, x in chosen.items() if name != "steps" or x == steps}
+        log.info(f"--minutes {asked.minutes:g} chose: {' '.join(as_flags(in_use))}")
         chosen["minutes"] = asked.minutes
     return (
         replace(plan, steps=steps, chosen=chosen, identifying=identifying | measured | {"steps": steps}),

@@ -149,14 +149,14 @@ class Texts:
             removed, total = removed + int(sizes[is_training & is_shared].sum()), total + int(sizes[is_training].sum())
             if not (kept := is_training & ~is_shared).all():
                 sources[name] = only(sources[name], sizes, unit.searchsorted(own.firsts), kept)
-        amount = f"{removed:,} characters of the training text ({100 * removed / max(1, total):.3g}%)"
+        amount = f"{100 * removed / max(1, total):.3g}% of the training text ({removed:,} characters)"
         require(
             2 * removed <= total,
-            f"{amount} also occur in the held-out text, which leaves too little. If each line is an example, add "
+            f"{amount} also occurs in the held-out text, which leaves too little. If each line is an example, add "
             "--lines. Otherwise remove the repeats, or give only training files to --data and others to --val-data.",
         )
         if removed:
-            log.info(f"Left out {amount}, because they also occur in the held-out text.")
+            log.info(f"Left out {amount}, because those lines or examples also occur in the held-out text.")
         return sources
 
     def _split_by_keys(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
@@ -200,7 +200,9 @@ def _open_data(data: Any, reading: ReadOptions) -> tuple[Corpus, Corpus, list[Co
         with contextlib.suppress(UsageError):  # skip unreadable files, such as those with withheld answers
             corpus = Corpus.from_found({str(file): [file]}, reading)
             tests += [corpus] if corpus.stats else []
-    return Corpus.from_found(train, reading), Corpus.from_found(val, reading), tests
+    text, validation = Corpus.from_found(train, reading), Corpus.from_found(val, reading)
+    validation.name = f"the validation split of {validation.name}"
+    return text, validation, tests
 
 
 def _open_val_data(data: Any, reading: ReadOptions) -> Corpus:

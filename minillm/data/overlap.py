@@ -118,6 +118,10 @@ def sample_windows(text: Corpus) -> np.ndarray:
     return distinct(np.asarray(hashes))
 
 
+def _bit(hashes: np.ndarray) -> np.ndarray:
+    return np.uint8(1) << (hashes >> 37 & 7).astype(np.uint8)
+
+
 class Overlap(NamedTuple):
     """A source's chunks, split into parts wherever an overlap begins or ends."""
 
@@ -142,8 +146,9 @@ class HeldOutIndex:
         hashes = [x.hashes[(x.hashes % 997 % one_in == 0) & (x.hashes != 0)] for text in texts for x in _lines(*text)]
         self.windows, counts = np.unique(np.concatenate([np.zeros(0, np.uint64), *hashes]), return_counts=True)
         self.is_template = counts >= max(4, sum(len(units.sizes) for _, units in texts) / 100)
-        self.may_match = np.zeros(2**24, bool)  # a fast prefilter, indexed by the top 24 bits of a hash
-        self.may_match[self.windows >> 40] = True
+        # A fast prefilter with one bit for each value of a hash's top 27 bits: 24 choose the byte, and 3 the bit.
+        self.may_match = np.zeros(2**24, np.uint8)
+        np.bitwise_or.at(self.may_match, self.windows >> 40, _bit(self.windows))
         self.is_found = np.zeros(len(self.windows), bool)
 
     def find_in(self, documents: Documents, units: Units, only_found: bool = False) -> Overlap:
@@ -152,7 +157,9 @@ class HeldOutIndex:
             return Overlap(units.sizes, np.arange(len(is_copy)), is_copy)
         parts = []
         for lines in _lines(documents, units):
-            positions = np.flatnonzero(self.may_match.take((lines.hashes >> 40).view(np.int64)))
+            bits = self.may_match.take((lines.hashes >> 40).view(np.int64))
+            positions = np.flatnonzero(bits != 0)
+            positions = positions[bits[positions] & _bit(lines.hashes[positions]) != 0]
             index = self.windows.searchsorted(lines.hashes[positions]).clip(0, len(self.windows) - 1)
             matches = (self.windows[index] == lines.hashes[positions]) & (self.is_found[index] | (not only_found))
             self.is_found[index[matches]] = True

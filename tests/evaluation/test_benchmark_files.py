@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -116,8 +117,14 @@ def test_a_fifth_choice_is_asked_and_a_letter_is_never_a_choices_text(tmp_path):
 def asked(monkeypatch):
     """The context before each choice that is scored."""
     contexts = []
-    monkeypatch.setattr(tasks, "_span", lambda checkpoint, place, context, *_: contexts.append(context))
-    monkeypatch.setattr(tasks, "_scores", lambda _, spans, __: (Score(0.0, 1, True) for _ in spans()))
+
+    def scores_of(checkpoint, spans, *_):
+        for span in spans:
+            contexts.append(span.context)
+            yield Score(0.0, 1, True)
+
+    monkeypatch.setattr(tasks, "span_of", lambda _, place, context, *rest: SimpleNamespace(tokens=[], context=context))
+    monkeypatch.setattr(tasks, "scores_of", scores_of)
     return contexts
 
 

@@ -83,10 +83,10 @@ def test_a_gpu_that_jax_overlooks_is_named_before_training(cli, tmp_path, monkey
 
 
 def test_a_compiler_that_gives_up_for_lack_of_memory_gets_a_smaller_program(monkeypatch, caplog):
-    def compile(lowered, real=jax.stages.Lowered.compile):
+    def compile(lowered, *options, real=jax.stages.Lowered.compile):
         if any(shape in lowered.as_text() for shape in ("tensor<8x32x16xf32>", "tensor<16x32x16xf32>")):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error.")
-        return real(lowered)
+        return real(lowered, *options)
 
     checkpoint, text = random_checkpoint(layers=1, mlp_width=3), PROSE[:250]
     expected = perplexity(checkpoint, text).loss

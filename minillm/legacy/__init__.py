@@ -1,1 +1,1 @@
-"""Loading and resuming what earlier releases stored. No other folder depends on how an older format differs."""
+"""Loading and resuming what earlier releases stored: their checkpoint headers, validation splits and batches."""

@@ -52,10 +52,13 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
     context_fits_data = not asked.context and bool(asked.init or stats.has_loss_mask or kind.has_whole_lines)
     pipeline = Pipeline(asked, texts, base)
     pipeline_of = functools.cache(functools.partial(pipeline_of_format, pipeline))
+    split_with = functools.cache(Pipeline.split)  # several stored runs may be compared with this command
 
     def split_of(saved: Saved) -> TrainValSplit:
         """A stored run keeps the validation split that it began with."""
-        return pipeline_of(saved.first_format).split(saved.training["tail"], saved.folder if is_base_lost else None)
+        return split_with(
+            pipeline_of(saved.first_format), saved.training["tail"], saved.folder if is_base_lost else None
+        )
 
     def resolve(chosen: Settings, saved: Saved | None = None) -> Plan:
         """Build a plan. The user's settings override `chosen`, which overrides the preset.
@@ -88,7 +91,8 @@ def make_plan(asked: TrainConfig, own: OwnCode, progress: Reporter) -> tuple[Pla
 
     # 2. Take the automatically chosen settings from the stored run that this command refers to, or choose them now.
     saved, plan = find_run.find(asked.out, texts.name, resolve_as)
-    pipeline, split = (pipeline_of(saved.first_format), split_of(saved)) if saved else (pipeline, pipeline.split())
+    pipeline = pipeline_of(saved.first_format) if saved else pipeline
+    split = split_of(saved) if saved else split_with(pipeline, None, None)
     if plan is None:
         # Regularization depends on the number of steps, so it is stored for when the run is made longer.
         stored = [name for name in ("dropout", "weight_decay") if getattr(asked, name) is None]

@@ -1,6 +1,5 @@
 """The data pipeline of a run: splitting its text, tokenizing it, and cutting the tokens into batches."""
 
-import functools
 from pathlib import Path
 
 from minillm.checkpoint import Checkpoint
@@ -31,9 +30,8 @@ class Pipeline:
         self.hold_out = minutes.hold_out(asked) if asked.minutes else with_defaults(asked).hold_out
         self.defaults = data_defaults(asked, texts.kind, base.model.config.context if base else None)
         self.whole_lines, self.by_exact_match = texts.kind.has_whole_lines, texts.kind.has_short_pairs
-        self.split = functools.cache(self._split)
 
-    def _split(self, tail: int | None = None, checkpoint: Path | None = None) -> TrainValSplit:
+    def split(self, tail: int | None, checkpoint: Path | None) -> TrainValSplit:
         """Return the validation split. A stored run passes its `tail`, and its `checkpoint` if --init is lost."""
         if not tail:
             return self.split_by_content(checkpoint)

@@ -1,6 +1,8 @@
 """From a user's settings to a run's."""
 
+import gc
 import re
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +22,8 @@ from minillm.core.parameters import params_of
 from minillm.data.batches import Batches
 from minillm.storage import runs
 from minillm.storage.runs import read_metrics
+from minillm.training import make_plan
+from minillm.training.plan import OwnCode
 
 
 def test_bpe_never_sees_held_out_text_and_rising_validation_loss_is_reported(cli, tmp_path):
@@ -174,3 +178,16 @@ def test_texts_and_a_model_in_memory_train_and_resume_like_files(tmp_path):
     for wrong, remedy in (texts, "Corpus.from_texts"), ([{"text": "a"}], "Corpus.from_rows"):
         with pytest.raises(UsageError, match=remedy):
             train(replace(config, data=wrong))
+
+
+def test_the_base_model_is_released_once_the_plan_is_made(trained, prose, monkeypatch):
+    base = load(trained)
+    alive = weakref.ref(base)
+    monkeypatch.setattr(make_plan, "_load_base", lambda *_: alive())
+    gc.disable()  # a reference cycle would keep a copy of the weights in memory for an unpredictable time
+    try:
+        make_plan.make_plan(TrainConfig(data=prose, init=trained, steps=1), OwnCode(), lambda _: None)
+        del base
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -243,15 +243,16 @@ def steps_that_fit(step_fn: CompiledStep, data: Data, deadline: float) -> int:
     saving = (validations + 1) * (step_fn.state_bytes / 2e8 + one_record)
     the_rest = 2 * each + 3  # setting up the run folder, and generating the report's sample
     fitting = int((left - validations * one_validation - final - saving - the_rest) / each)
-    fewest = max(10, int(60 * minutes / 10 / each))  # a tenth of the budget, since an untrained model is of no use
+    enough = max(10, (TUNING_EPOCHS if plan.init else MAX_EPOCHS) * data.batches.per_epoch // data.batches.size)
+    if data.by_exact_match and not plan.init:
+        enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, GROKKING_STEPS)
+    # Train for at least a tenth of the budget, even if the run is then late. Otherwise the model may learn nothing.
+    fewest = min(enough, max(10, int(60 * minutes / 10 / each)))
     if fitting < fewest:
         log.warning(
             f"--minutes {minutes:g} is too short for this model and text, so the run will take longer. Compiling, "
             "validating and saving leave little time to train. For a better model, raise --minutes."
         )
-    enough = max(10, (TUNING_EPOCHS if plan.init else MAX_EPOCHS) * data.batches.per_epoch // data.batches.size)
-    if data.by_exact_match and not plan.init:
-        enough = max(PAIR_EPOCHS * data.batches.per_epoch // data.batches.size, GROKKING_STEPS)
     if enough < fitting:
         log.info("This run ends early: it would overfit with more epochs. More text would help.")
     return max(min(max(fewest, fitting), enough), plan.pause_at or 0)

@@ -82,8 +82,8 @@ def _describe_tokenizer(writer: Any, tokenizer: Tokenizer, types: Any) -> None:
     require(not tokenizer.separator, f"llama.cpp cannot append this model's separator to a prompt. {remedy}")
     require(
         splitting,
-        "GGUF export supports only tokenizers like those of GPT-2, SmolLM and Llama 3. minillm's own qualify, unless "
-        f"they have whole symbols, split Korean syllables, or use BPE with combining marks. {remedy}",
+        "GGUF export supports only tokenizers like those of GPT-2, SmolLM and Llama 3. It does not support "
+        f"tokens for whole symbols such as phonemes, split Korean syllables, or BPE with combining marks. {remedy}",
     )
     ends = chat_ends(tokenizer)
     require(len(ends) <= 3, f"GGUF supports at most three end tokens. {remedy}")

@@ -53,9 +53,9 @@ class ReadOptions:
     prompt_field: Any = None
     encoding: str | None = None
     lines: bool = False  # each line of a text file is a document
-    # These are not options. A subclass changes them to read files as an earlier release did.
+    # Users cannot set the rules below. legacy/splits.py overrides them, to read files as an earlier release did.
     strips_invisible: ClassVar[bool] = True  # ignore trailing whitespace, and byte-order marks inside a file
-    not_split_names: ClassVar[tuple[str, ...]] = ()
+    not_split_names: ClassVar[tuple[str, ...]] = ()  # words in a file name that do not count as the name of a split
     pools_labels: ClassVar[bool] = False  # validate on the rows labeled `valid_hard` as well as those labeled `valid`
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ from minillm.data.files import BLOCK
 WINDOW = 28  # in non-whitespace characters; a Chinese, Japanese or Korean character counts as three
 SHORTEST_LINE = 18  # a shorter line, such as the name of a speaker, matches only together with its neighbors
 LONG_SPAN, LONG_SPAN_IN_EXAMPLE = 40, 256
-SAMPLED_WINDOW = 48  # in bytes; long enough that unrelated texts rarely share one
+SAMPLED_WINDOW = 96  # in bytes; long enough that texts with the same template rarely share one
 _OFFSETS = 0, 8, 16, WINDOW - 8
 _WIDTHS = np.array([0 if chr(code).isspace() else 1 if code < 0x2E80 else 3 for code in range(0x3002)], np.uint8)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93], np.uint64)

@@ -17,6 +17,7 @@ from minillm.system.progress import log
 
 NO_KEYS = np.zeros(0, np.uint32)
 CHANCE_OVERLAP = 0.03  # unrelated texts may share this fraction of their chunks by chance
+FEWEST_MATCHES = 4  # fewer matching windows could be a shared header or license, and say little about a short text
 
 
 class Seen(NamedTuple):
@@ -40,7 +41,8 @@ class Seen(NamedTuple):
     def fraction_copied(self, text: Corpus) -> float:
         """Estimate the fraction of the text that was trained on, with any line breaks."""
         windows = sample_windows(text) if len(self.windows) else NO_KEYS
-        return among(windows, self.windows).sum() / max(1, len(windows))
+        matches = int(among(windows, self.windows).sum())
+        return matches / len(windows) if matches >= FEWEST_MATCHES else 0.0
 
     def was_trained_on(self, units: Units) -> np.ndarray:
         keys = *units.recorded_keys, units.prompt_keys

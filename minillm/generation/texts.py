@@ -39,7 +39,7 @@ class TextSequence(decode.Sequence):
             self.capacity = min(max_new_tokens, 128)
         self.tokenizer, self.prompt_text, self.stops = tokenizer, prompt, [stop.encode() for stop in stops]
         self.number = 0  # its index among the texts of one call
-        # Speculative decoding counts its forward passes, and their tokens. These include any tokens after a stop text.
+        # The forward passes of speculative decoding, and the tokens that they generated, even after a stop text.
         self.passes = self.tokens_of_passes = 0
         self.text = ""  # the part of the output that no later token can change
         self._held = b""  # bytes that may turn out to be the start of a stop text

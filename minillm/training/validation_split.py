@@ -101,11 +101,11 @@ class Texts:
                 f"--init's model was trained on all of {text.name} that could be held out. Give --val-data.",
             )
             raise UsageError(f"{text.name} is too small or too repetitive to hold out a tenth of it. Give --val-data.")
-        split = self._split_by_keys(held, seen)
-        copied = known.fraction_copied(split.val) if sources else 0
-        cause = f"--init's model was trained on about {copied:.0%} of {split.val.name}, perhaps with other line breaks."
+        held_out = self._part_with(held)
+        copied = known.fraction_copied(held_out)
+        cause = f"--init's model was trained on about {copied:.0%} of {held_out.name}, perhaps with other line breaks."
         require(copied <= MAX_LEAK, f"{cause} Give --val-data.")
-        return split
+        return self._split_by_keys(held, seen)
 
     def split_as(self, checkpoint: Path) -> TrainValSplit:
         """Recreate a run's split from its own checkpoint. This is used when the --init model cannot be loaded."""
@@ -159,19 +159,24 @@ class Texts:
             log.info(f"Left out {amount}, because those lines or examples also occur in the held-out text.")
         return sources
 
+    def _part_with(self, keys: np.ndarray) -> Corpus:
+        """Return the chunks that have these keys, as the held-out part of the text."""
+        text, units = self.usable
+        own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, keys)) for name, x in units.items()}
+        return Corpus(f"the held-out part of {text.name}", own if len(keys) else {})
+
     def _split_by_keys(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
         text, units = self.usable
         names = self.with_weight(text).sources
         files = [x for x in text.files if any(x.is_relative_to(Path(name).expanduser()) for name in names)]
         seen = seen.after(map(units.__getitem__, names), held, files)
-        train, val, held_out = text, self.val, Corpus("", {})
+        train, val, held_out = text, self.val, self._part_with(held)
         if len(held):
-            own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, held)) for name, x in units.items()}
-            held_out = Corpus(f"the held-out part of {text.name}", own)
             kept = self.without_overlap(text, units, [held_out], held)
             train = Corpus(f"the training part of {text.name}", kept, text.files)
-            parts = {name: joined([x[name] for x in (self.val.sources, own) if name in x]) for name in self.order}
-            val = Corpus(held_out.name, parts, text.files)
+            parts = self.val.sources, held_out.sources
+            sources = {name: joined([x[name] for x in parts if name in x]) for name in self.order}
+            val = Corpus(held_out.name, sources, text.files)
         if not self.whole_examples:
             seen = seen.with_windows(self.with_weight(train), held_out)
         return TrainValSplit(train, val, seen, any(x.has_many_answers for x in units.values()))

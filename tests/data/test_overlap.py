@@ -146,3 +146,14 @@ def test_a_source_of_weight_zero_does_not_shape_the_tokenizer(cli, tmp_path):
     settings = SMALL | dict(tokenizer="bpe:400", steps=1, out=tmp_path / "run")
     cli("train", "--data", *files, "--weights", 1, 0, *flags(**settings))
     assert all(piece.isascii() for piece in load_tokenizer(tmp_path / "run").pieces[256:])
+
+
+def test_new_text_with_the_base_models_template_is_not_a_copy(tmp_path):
+    def problems(seed):
+        rng = random.Random(seed)
+        template = "{} has {} apples and buys {} more at the market. How many apples are there in the basket now?"
+        return [template.format(rng.choice(WORDS), rng.randrange(99), rng.randrange(99)) for _ in range(2000)]
+
+    old, new, val = write(tmp_path, old=problems(0), new=problems(1), val=LINES)
+    seen = split(old, val_data=val).seen
+    assert seen.fraction_copied(Corpus.from_files(new)) < 0.05 < 0.9 < seen.fraction_copied(Corpus.from_files(old))

@@ -101,16 +101,12 @@ class Texts:
                 f"--init's model was trained on all of {text.name} that could be held out. Give --val-data.",
             )
             raise UsageError(f"{text.name} is too small or too repetitive to hold out a tenth of it. Give --val-data.")
-        held_out = self._part_with(held)
-        copied = known.fraction_copied(held_out)
-        cause = f"--init's model was trained on about {copied:.0%} of {held_out.name}, perhaps with other line breaks."
-        require(copied <= MAX_LEAK, f"{cause} Give --val-data.")
-        return self._split_by_keys(held, seen)
+        return self._split_by_keys(held, seen, known)
 
     def split_as(self, checkpoint: Path) -> TrainValSplit:
         """Recreate a run's split from its own checkpoint. This is used when the --init model cannot be loaded."""
         seen, keys = native.read_seen(checkpoint), hold_out.keys_of(self.usable[1].values())
-        return self._split_by_keys(keys[among(keys, seen.held_out)], seen)
+        return self._split_by_keys(keys[among(keys, seen.held_out)], seen, Seen())
 
     def needing_validation(self) -> dict[str, Units]:
         """Return the sources that have no validation split. In `train.txt val.txt`, val.txt is train.txt's split."""
@@ -159,18 +155,19 @@ class Texts:
             log.info(f"Left out {amount}, because those lines or examples also occur in the held-out text.")
         return sources
 
-    def _part_with(self, keys: np.ndarray) -> Corpus:
-        """Return the chunks that have these keys, as the held-out part of the text."""
+    def _split_by_keys(self, held: np.ndarray, seen: Seen, known: Seen) -> TrainValSplit:
+        """Hold out the chunks whose keys are in `held`. Raise an error if they are a copy of text in `known`."""
         text, units = self.usable
-        own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, keys)) for name, x in units.items()}
-        return Corpus(f"the held-out part of {text.name}", own if len(keys) else {})
+        own = {name: only(text.sources[name], x.sizes, x.firsts, among(x.keys, held)) for name, x in units.items()}
+        held_out = Corpus(f"the held-out part of {text.name}", own if len(held) else {})
+        copied = known.fraction_copied(held_out)
+        cause = f"--init's model was trained on about {copied:.0%} of {held_out.name}, perhaps with other line breaks."
+        require(copied <= MAX_LEAK, f"{cause} Give --val-data.")
 
-    def _split_by_keys(self, held: np.ndarray, seen: Seen) -> TrainValSplit:
-        text, units = self.usable
         names = self.with_weight(text).sources
         files = [x for x in text.files if any(x.is_relative_to(Path(name).expanduser()) for name in names)]
         seen = seen.after(map(units.__getitem__, names), held, files)
-        train, val, held_out = text, self.val, self._part_with(held)
+        train, val = text, self.val
         if len(held):
             kept = self.without_overlap(text, units, [held_out], held)
             train = Corpus(f"the training part of {text.name}", kept, text.files)

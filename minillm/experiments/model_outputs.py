@@ -102,11 +102,10 @@ def _logprobs(
     config, params = replace(model.config, dtype="float32"), params_of(model)
     positions, inputs = np.linspace(0, len(text) - 2, 16, dtype=int), (text if inputs is None else inputs)[:-1]
     if use_reference:
-        on_host = {name: devices.to_host(x) if isinstance(x, jax.Array) else x for name, x in params.items()}
-        logits = stock.logits(config, on_host, inputs, positions)
+        logits = stock.logits(config, devices.to_host_arrays(params), inputs, positions)
     else:
         if device := hardware.exact_device():
-            params = jax.device_put({name: devices.to_host(x) for name, x in params.items()}, device)
+            params = jax.device_put(devices.to_host_arrays(params), device)
         arguments = assemble(config, params, type(model)), inputs[None], positions
         logits = devices.to_host(compile_check(trace_check(_logits, *arguments))(*arguments))
     logits = logits.astype(float) - logits.max(-1, keepdims=True)

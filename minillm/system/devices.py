@@ -83,7 +83,13 @@ def load_rows(names: np.ndarray, load: Callable[[np.ndarray], np.ndarray]) -> ja
 def to_host(array: jax.Array) -> np.ndarray:
     """Gather the full array on the host. All processes must call this together."""
     array = unwrap_rng_key(array)
-    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+    is_local = not isinstance(array, jax.Array) or array.is_fully_addressable
+    return np.asarray(array if is_local else multihost_utils.process_allgather(array, tiled=True))
+
+
+def to_host_arrays(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Apply `to_host` to each array. All processes must call this together."""
+    return {name: to_host(x) for name, x in arrays.items()}
 
 
 def on_any_host(condition: bool) -> bool:

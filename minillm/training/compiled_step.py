@@ -44,11 +44,6 @@ def batch_shapes(rows: int, time: int) -> Batch:
     return Batch(Shape((rows, time + 1), "int32"), Shape((rows, time), "float32"))
 
 
-def to_host_arrays(arrays: Params) -> Params:
-    """Copy the arrays to host memory. With several processes, all of them must call this function together."""
-    return {name: devices.to_host(x) for name, x in arrays.items()}
-
-
 class CompiledStep:
     """The training step for a plan. It is built from shapes alone, so invalid settings fail before any allocation."""
 

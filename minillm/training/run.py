@@ -30,7 +30,7 @@ from minillm.system import devices, hardware
 from minillm.system.progress import Progress, Reporter, log
 from minillm.training import find_run
 from minillm.training.code_record import hash_schedule, hash_traces, record_code
-from minillm.training.compiled_step import CompiledStep, by_name, to_host_arrays
+from minillm.training.compiled_step import CompiledStep, by_name
 from minillm.training.dataset import Data, coverage
 from minillm.training.objectives import BUILT_IN_METRICS, Drafts, Report
 from minillm.training.plan import Plan
@@ -289,7 +289,7 @@ class Run:
 
     def _checkpoint(self, state: TrainState) -> Checkpoint:
         """Return a checkpoint with copies of the weights, because the next step reuses the state's buffers."""
-        params = {name: x.copy() for name, x in to_host_arrays(state.params | state.frozen).items()}
+        params = {name: x.copy() for name, x in devices.to_host_arrays(state.params | state.frozen).items()}
         model, tokenizer = assemble(self.plan.model, params, self.plan.own.model), self.data.batches.store.tokenizer
         return Checkpoint(model, tokenizer, self.step, self.tokens, None, self.data.split.seen)
 
@@ -304,7 +304,7 @@ class Run:
 
     def save(self, state: TrainState) -> None:
         self._write_row()
-        plan, arrays = self.plan, to_host_arrays(by_name(state))
+        plan, arrays = self.plan, devices.to_host_arrays(by_name(state))
         self._require_finite(0 if all(np.isfinite(x).all() for x in arrays.values()) else math.nan, "Weights are")
         model = assemble(plan.model, arrays, plan.own.model)
         tokenizer = self.data.batches.store.tokenizer
